@@ -1,0 +1,10 @@
+/* All that is needed to train and run models. Kernel authors add kernel.h. */
+#ifndef ANEGRAD_ANEGRAD_H
+#define ANEGRAD_ANEGRAD_H
+
+#include "base.h"
+#include "device.h"
+#include "model.h"
+#include "train.h"
+
+#endif

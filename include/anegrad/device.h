@@ -1,0 +1,43 @@
+/* Devices: where kernels run, and in what precision. */
+#ifndef ANEGRAD_DEVICE_H
+#define ANEGRAD_DEVICE_H
+
+#include "base.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct ag_device ag_device;
+
+/* Every string also takes "auto" or NULL, a fixed function of the machine and the other fields. */
+typedef struct ag_device_options {
+    size_t      size;
+    const char *name;      /* "ane" or "cpu"; auto takes the ANE where it works, and falls back to the CPU */
+    const char *precision; /* "fp32", "bf16" or "fp16"; fp16 on the CPU emulates the ANE's arithmetic */
+    const char *isa;       /* "avx512bf16", "avx512", "avx2", "neon" or "portable" */
+    size_t      threads;   /* 0 takes one per core */
+    const char *dw;        /* weight gradients by "cblas", beside the kernels, or on the "device" */
+    const char *weights;   /* in fp16, weights are kernel "inputs" or are "baked" into the programs */
+    const char *norm;      /* a block's first RMSNorm runs on the "host" or is "fused" into its kernel */
+    ag_log_fn   log;       /* notices from the device and from all that is made on it */
+    void       *log_user;
+} ag_device_options;
+
+/* The caller owns *out, which is NULL on failure. A device outlives all that is made on it, and
+ * they share its one-thread-at-a-time rule. */
+AG_API ag_status ag_device_create(const ag_device_options *options, ag_device **out);
+AG_API void      ag_device_destroy(ag_device *device); /* accepts NULL, as every _destroy does */
+
+/* What the options resolved to. */
+AG_API const char *ag_device_name(const ag_device *device);
+AG_API const char *ag_device_precision(const ag_device *device);
+AG_API const char *ag_device_isa(const ag_device *device);
+
+/* Measures the device's best rate of multiply-adds, in FLOP/s. Takes a fraction of a second. */
+AG_API ag_status ag_device_measure_peak(ag_device *device, double *flops_per_s);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

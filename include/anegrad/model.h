@@ -1,0 +1,70 @@
+/* Models: a graph of nodes with its weights, on a device. */
+#ifndef ANEGRAD_MODEL_H
+#define ANEGRAD_MODEL_H
+
+#include "device.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct ag_model    ag_model;
+typedef struct ag_registry ag_registry; /* custom node types: see kernel.h */
+
+typedef struct ag_model_options {
+    size_t             size;
+    uint64_t           seed;         /* for the weights that are drawn rather than loaded */
+    const ag_registry *registry;     /* NULL has the built-in nodes only */
+    const char        *adapter;      /* a PEFT LoRA folder to load on top */
+    size_t             lora_rank;    /* above 0, adds a new LoRA adapter and freezes all else */
+    double             lora_alpha;   /* the adapter is scaled by alpha / rank; 0 takes twice the rank */
+    const char        *lora_targets; /* such as "q_proj,v_proj"; NULL takes every projection of the blocks */
+} ag_model_options;
+
+/* A model with random weights from a Hugging Face config.json, given as a file or as text. */
+AG_API ag_status ag_model_create(ag_device *device, const char *config_path, const ag_model_options *options,
+                                 ag_model **out);
+AG_API ag_status ag_model_create_from_json(ag_device *device, const char *config_json,
+                                           const ag_model_options *options, ag_model **out);
+/* A model from a Hugging Face folder. Its weight files are mapped until the model is destroyed. */
+AG_API ag_status ag_model_load(ag_device *device, const char *folder, const ag_model_options *options,
+                               ag_model **out);
+AG_API void      ag_model_destroy(ag_model *model);
+
+/* Writes a folder that transformers loads, or, for a model with an adapter, one that PEFT loads. */
+AG_API ag_status ag_model_save(const ag_model *model, const char *folder);
+
+AG_API size_t ag_model_vocab_size(const ag_model *model);
+
+/* Parameters, by their names in model.safetensors. Past the last index the name is NULL; an unknown
+ * name has 0 values. Values are row-major, and `n_values` must be the parameter's. */
+AG_API const char *ag_model_param_name(const ag_model *model, size_t index);
+AG_API size_t      ag_model_param_size(const ag_model *model, const char *name);
+AG_API ag_status ag_model_read_param(const ag_model *model, const char *name, float *values, size_t n_values);
+AG_API ag_status ag_model_write_param(ag_model *model, const char *name, const float *values,
+                                      size_t n_values);
+
+/* A target that is left out of the loss. */
+#define AG_NO_TARGET (-1)
+
+/* Scores `batch` windows of `seq` tokens. tokens, targets and losses are [batch][seq]; each loss is
+ * in nats, and 0 where there is no target. The plan of the last shape used is kept. */
+AG_API ag_status ag_model_score(ag_model *model, size_t batch, size_t seq, const int32_t *tokens,
+                                const int32_t *targets, float *losses);
+
+/* A decoder runs one sequence through a model piece by piece, with a KV cache for `capacity` tokens.
+ * The model outlives it. */
+typedef struct ag_decoder ag_decoder;
+
+AG_API ag_status ag_decoder_create(ag_model *model, size_t capacity, ag_decoder **out);
+AG_API void      ag_decoder_destroy(ag_decoder *decoder);
+/* Appends tokens. *logits has the vocabulary's scores for the next one, until the decoder's next call. */
+AG_API ag_status ag_decoder_feed(ag_decoder *decoder, const int32_t *tokens, size_t n_tokens,
+                                 const float **logits);
+/* Forgets all but the first n_tokens. */
+AG_API void ag_decoder_rewind(ag_decoder *decoder, size_t n_tokens);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

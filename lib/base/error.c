@@ -1,0 +1,43 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char message[AG__MESSAGE_BYTES];
+
+const char *ag_last_error(void) {
+    return message;
+}
+
+const char *ag_version(void) {
+    return AG__VERSION;
+}
+
+void ag__set_error(const char *format, ...) {
+    char    text[AG__MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    memcpy(message, text, strlen(text) + 1);
+}
+
+void ag__prefix_error(const char *format, ...) {
+    char    prefix[AG__MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(prefix, sizeof prefix, format, arguments);
+    va_end(arguments);
+    ag__set_error("%s: %s", prefix, message);
+}
+
+void ag__notice(const ag__log *log, const char *format, ...) {
+    if (!log || !log->write) return;
+    char    text[AG__MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    log->write(log->user, text);
+}

@@ -1,0 +1,89 @@
+/* A model's graph: an embedding node, residual nodes and a head node, with the parameters that they
+ * declare. It has no shapes of activations and no device; lowering adds those. */
+#ifndef AG_GRAPH_GRAPH_H
+#define AG_GRAPH_GRAPH_H
+
+#include <anegrad/kernel.h>
+
+#include "base/dtype.h"
+#include "base/memory.h"
+
+#include <cjson/cJSON.h>
+
+typedef enum ag__init {
+    AG__INIT_NORMAL,  /* mean 0, deviation init_value */
+    AG__INIT_UNIFORM, /* within +-init_value */
+    AG__INIT_FILL     /* init_value everywhere */
+} ag__init;
+
+typedef struct ag__param {
+    const char
+            *name; /* "model.layers.0.mlp.up_proj.weight"; LoRA's end in ".lora_A.weight", ".lora_B.weight" */
+    size_t   rows, cols; /* a vector has one column */
+    bool     is_matrix;  /* stored as [rows, cols] and decayed; otherwise as [rows] */
+    bool     is_adapter;
+    bool     trainable; /* everything, or the adapter alone where there is one */
+    ag__init init;
+    float    init_value;
+
+    /* Set by the model, which owns the memory: dense, row-major and aligned to an element. */
+    void     *data;
+    ag__dtype dtype;
+    float    *gradient; /* set by the trainer, which owns it */
+} ag__param;
+
+typedef struct ag__node_spec {
+    const char *type;   /* built in: "embedding", "attention", "ffn", "head" */
+    const char *prefix; /* of its parameters' names: "model.layers.3.", or "" */
+} ag__node_spec;
+
+typedef struct ag__lora {
+    size_t      rank;    /* 0 for none */
+    double      scale;   /* alpha / rank */
+    const char *targets; /* comma-separated ends of module names; NULL for all in the residual nodes */
+} ag__lora;
+
+typedef struct ag__graph_spec {
+    /* What nodes read with ag_config_size and its kin: config.json with the defaults filled in. The
+     * built-in nodes need vocab_size, hidden_size, intermediate_size, num_attention_heads,
+     * num_key_value_heads, head_dim, rms_norm_eps, initializer_range and the booleans
+     * tie_word_embeddings, mlp_bias, qkv_bias, o_bias and qk_norm. It outlives the graph. */
+    const cJSON         *settings;
+    const ag_registry   *registry; /* may be NULL */
+    const ag__node_spec *nodes;    /* the embedding first, the head last */
+    size_t               n_nodes;
+    const float         *rope_frequencies; /* radians per position, for each pair of a head's channels */
+    size_t               n_rope_frequencies;
+    ag__lora             lora;
+} ag__graph_spec;
+
+typedef struct ag__node {
+    ag_node_type type;
+    const char  *prefix;
+    /* In fp16 the node's output is computed times 2^-range_shift, and the host undoes that. It grows
+     * when the output overflows, so a checkpoint holds it. */
+    int range_shift;
+} ag__node;
+
+typedef struct ag__graph {
+    const cJSON *settings;
+    size_t       vocab_size, hidden_size;
+    ag__node    *nodes;
+    size_t       n_nodes;
+    AG__LIST(ag__param) params; /* in the order of declaration; a tied weight is there once */
+    float    *rope_frequencies;
+    size_t    n_rope_frequencies;
+    ag__lora  lora;
+    ag__arena arena;
+} ag__graph;
+
+/* Runs each node's declarations. All of the spec but its settings is copied. */
+ag_status  ag__graph_create(const ag__graph_spec *spec, ag__graph **out);
+void       ag__graph_destroy(ag__graph *graph);
+ag__param *ag__graph_param(const ag__graph *graph, const char *name); /* NULL if there is none */
+
+static inline size_t ag__param_size(const ag__param *param) {
+    return param->rows * param->cols;
+}
+
+#endif

@@ -1,0 +1,21 @@
+/* A model: its config, its graph, the memory of its parameters, and what runs them. */
+#ifndef AG_MODEL_MODEL_H
+#define AG_MODEL_MODEL_H
+
+#include <anegrad/model.h>
+
+#include "graph/graph.h"
+#include "sched/engine.h"
+
+struct ag_model {
+    ag_device  *device;
+    ag__graph  *graph;
+    ag__engine *engine;
+    bool        is_loaded; /* its weights came from a folder */
+    bool        has_trainer;
+};
+
+/* Gives every trainable parameter fp32 memory of the model's own, in place of a mapped file's. */
+ag_status ag__model_make_trainable(ag_model *model);
+
+#endif

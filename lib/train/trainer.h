@@ -1,0 +1,29 @@
+/* The trainer's state. A checkpoint holds the trainable parameters, the moments and the progress. */
+#ifndef AG_TRAIN_TRAINER_H
+#define AG_TRAIN_TRAINER_H
+
+#include <anegrad/train.h>
+
+#include "model/model.h"
+
+/* AdamW's running means of a gradient and of its square; NULL for a frozen parameter. */
+typedef struct ag__moments {
+    float *first, *second;
+} ag__moments;
+
+typedef struct ag__progress {
+    uint64_t steps;   /* taken, the skipped ones included: the place in the schedule */
+    uint64_t updates; /* applied: AdamW's bias correction */
+    uint64_t skipped_in_a_row;
+    uint64_t calm_steps; /* since the loss scale last changed */
+    double   loss_scale; /* a power of two; it has no effect except in fp16 */
+} ag__progress;
+
+struct ag_trainer {
+    ag_model          *model;
+    ag_trainer_options options; /* with defaults filled in, and real zeros for AG_ZERO */
+    ag__moments       *moments; /* one for each of the graph's parameters */
+    ag__progress       progress;
+};
+
+#endif

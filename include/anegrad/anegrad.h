@@ -5,6 +5,7 @@
 #include "base.h"
 #include "device.h"
 #include "model.h"
+#include "text.h"
 #include "train.h"
 
 #endif

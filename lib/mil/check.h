@@ -1,0 +1,62 @@
+/* The ANE's rules, and the checker that holds a parsed program against them. */
+#ifndef AG_MIL_CHECK_H
+#define AG_MIL_CHECK_H
+
+#include "mil/blob.h"
+
+/* A set of chips: bit n - 1 stands for the Mn. */
+enum { AG__M1 = 1, AG__M2 = 2, AG__M3 = 4, AG__M4 = 8, AG__M5 = 16, AG__ALL_CHIPS = 31 };
+
+typedef enum ag__severity {
+    AG__WARNING,
+    AG__ERROR,
+    AG__RANGE /* depends on the values, so only the emulator can tell */
+} ag__severity;
+
+typedef enum ag__rule_id {
+#define AG_RULE(id, name, severity, chips, scope, remedy, source) AG__RULE_##id,
+#include "mil/rules.def"
+#undef AG_RULE
+    AG__N_RULES
+} ag__rule_id;
+
+typedef enum ag__rule_scope {
+    AG__IN_TEXT,   /* the checker sees it */
+    AG__IN_DEVICE, /* about buffers and the process: the device keeps it */
+    AG__IN_VALUES  /* the emulator applies it */
+} ag__rule_scope;
+
+typedef struct ag__rule {
+    const char    *name; /* "port-width" */
+    ag__severity   severity;
+    unsigned       chips;
+    ag__rule_scope scope;
+    const char    *remedy, *source;
+} ag__rule;
+
+const ag__rule *ag__rule_at(ag__rule_id id);
+
+typedef struct ag__finding {
+    ag__rule_id  rule;
+    ag__severity severity;
+    size_t       line;
+    const char  *message; /* "<op> <variable> (<type>): <what is wrong>" */
+} ag__finding;
+
+/* Zeroed is empty. */
+typedef struct ag__findings {
+    AG__LIST(ag__finding) list; /* by line */
+    size_t    n_errors;
+    ag__arena arena;
+} ag__findings;
+
+/* Lists what breaks a rule on any of `chips`, and fails only when memory runs out. With NULL files,
+ * blob records are not looked at. */
+ag_status ag__mil_check(const ag__mil_program *program, ag__mil_files *files, unsigned chips,
+                        ag__findings *out);
+void      ag__findings_free(ag__findings *findings);
+
+/* AG_ERR_UNSUPPORTED at the first error, as "line N: <message> [<rule>]. <remedy>". */
+ag_status ag__mil_require_rules(const ag__mil_program *program, ag__mil_files *files, unsigned chips);
+
+#endif

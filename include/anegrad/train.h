@@ -50,6 +50,20 @@ typedef struct ag_step_result {
 AG_API ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, ag_trainer **out);
 AG_API void      ag_trainer_destroy(ag_trainer *trainer);
 
+/* What a trainer with these options would need. Touches no weight and compiles nothing. */
+typedef struct ag_estimate {
+    size_t size;
+    size_t n_params, n_trainable; /* values */
+    size_t memory_bytes;          /* weights, gradients, moments, device copies and activations */
+    size_t activation_bytes;      /* the share that grows with batch x seq */
+    double flops;                 /* of one batch */
+} ag_estimate;
+
+AG_API ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *options, ag_estimate *out);
+
+/* Changes the length of the schedule, from the next step on. */
+AG_API void ag_trainer_set_steps(ag_trainer *trainer, size_t steps);
+
 /* One update over any number of windows, taken `batch` at a time; every target weighs the same.
  * tokens and targets are [n_windows][seq]. `result` may be NULL. A step that fails changes nothing.
  * After ten skipped steps in a row the status is AG_ERR_DIVERGED. */

@@ -4,6 +4,7 @@ project(anegrad VERSION 0.1.0 LANGUAGES C
 
 option(ANEGRAD_BUILD_EXAMPLES "Build the anegrad command and the example trainers" ${PROJECT_IS_TOP_LEVEL})
 option(ANEGRAD_BUILD_TESTS "Build the tests, if cmocka is installed" ${PROJECT_IS_TOP_LEVEL})
+option(ANEGRAD_ANE "On macOS, use the Neural Engine. OFF leaves out every private Apple name" ON)
 option(ANEGRAD_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,0 +1,1 @@
+target_sources(anegrad_objects PRIVATE absent.c)

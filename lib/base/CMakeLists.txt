@@ -1,8 +1,12 @@
 target_sources(anegrad_objects PRIVATE
   dtype.c
+  encoding.c
   error.c
   file.c
+  json.c
+  json_parse.c
   memory.c
   options.c
+  safetensors.c
   string.c
 )

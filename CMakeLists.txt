@@ -6,6 +6,8 @@ option(ANEGRAD_BUILD_EXAMPLES "Build the anegrad command and the example trainer
 option(ANEGRAD_BUILD_TESTS "Build the tests, if cmocka is installed" ${PROJECT_IS_TOP_LEVEL})
 option(ANEGRAD_ANE "On macOS, use the Neural Engine. OFF leaves out every private Apple name" ON)
 option(ANEGRAD_WERROR "Treat compiler warnings as errors" OFF)
+option(ANEGRAD_FUZZ "Build the fuzz targets with libFuzzer (clang only)" OFF)
+set(ANEGRAD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -16,6 +18,7 @@ endif()
 
 include(cmake/TargetDefaults.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Sanitizers.cmake)
 
 add_subdirectory(lib)
 add_subdirectory(kernels)

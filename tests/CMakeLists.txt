@@ -25,3 +25,4 @@ function(anegrad_add_test name)
 endfunction()
 
 add_subdirectory(unit)
+add_subdirectory(fuzz)

@@ -15,7 +15,13 @@ struct ag_model {
     bool        has_trainer;
 };
 
-/* Gives every trainable parameter fp32 memory of the model's own, in place of a mapped file's. */
+/* Until this is called a parameter has its dtype but may have no `data`: nothing has been drawn or
+ * read, so a model larger than memory can be planned. Call it before each use of the weights; after
+ * the first time it costs nothing. */
+ag_status ag__model_prepare(ag_model *model);
+
+/* Prepares the model, and gives every trainable parameter fp32 memory of the model's own, in place of
+ * a mapped file's. */
 ag_status ag__model_make_trainable(ag_model *model);
 
 #endif

@@ -39,6 +39,9 @@ typedef struct ag__mil_files {
 ag__mil_file *ag__mil_files_add(ag__mil_files *files, const char *path);
 void          ag__mil_files_free(ag__mil_files *files);
 
+/* Where a typed BLOBFILE value points, the prefix included. */
+ag_status ag__mil_blob_place(const ag__mil_node *value, const char **path, uint64_t *offset);
+
 /* The data of a typed BLOBFILE value, once its record's type and size are seen to match. Paths that
  * lead out of the program's folder are refused. `files` may be NULL, and then has no file. */
 ag_status ag__mil_files_read(ag__mil_files *files, const ag__mil_node *value, ag__blob_record *out);

@@ -7,6 +7,8 @@
 /* A set of chips: bit n - 1 stands for the Mn. */
 enum { AG__M1 = 1, AG__M2 = 2, AG__M3 = 4, AG__M4 = 8, AG__M5 = 16, AG__ALL_CHIPS = 31 };
 
+enum { AG__ANE_MAX_CHANNELS = 65536 };
+
 typedef enum ag__severity {
     AG__WARNING,
     AG__ERROR,

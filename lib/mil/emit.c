@@ -1,0 +1,415 @@
+/* Statements are written loosely, in the 1.3 spelling, and then parsed and printed: layout and the
+ * spelling of scalars are the printer's alone. As in Apple's own output, arguments are sorted by name
+ * and each constant one is a statement of its own. */
+#include "mil/emit.h"
+
+#include "base/random.h"
+#include "mil/check.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The set that has run on the most machines, from maderix/ANE. */
+static const char build_info[] =
+    "[buildInfo = dict<string, string>({{\"coremlc-component-MIL\", \"3510.2.1\"}, "
+    "{\"coremlc-version\", \"3505.4.1\"}, {\"coremltools-component-milinternal\", \"\"}, "
+    "{\"coremltools-version\", \"9.0\"}})]";
+
+typedef struct variable {
+    char text[96];
+} variable;
+
+typedef struct stored_tensor {
+    uint64_t hash;
+    size_t   file, offset, size_bytes;
+} stored_tensor;
+
+typedef struct emitter {
+    ag__mil_emit_options options;
+    ag__mil_files       *files;
+    AG__LIST(stored_tensor) stored;
+    ag__string text;
+
+    const ag__func *func;
+    variable       *variables; /* by op */
+    const char     *result;    /* of the statement being written */
+    ag__string      arguments; /* and what it has so far, each after a comma */
+} emitter;
+
+/* ---- Statements ---- */
+
+static void write_list(ag__string *text, const size_t *numbers, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        ag__string_printf(text, "%s%zu", i ? "," : "", numbers[i]);
+}
+
+static void write_type(emitter *e, const ag__shape *shape) {
+    ag__string_printf(&e->text, "tensor<fp16, [");
+    write_list(&e->text, shape->dim, shape->rank);
+    ag__string_printf(&e->text, "]>");
+}
+
+/* Exact, and spelt as C's %a would, whose point follows the locale. */
+static variable half_text(uint16_t half) {
+    variable    number;
+    float       value = ag__f16_to_float(half);
+    const char *sign  = half & 0x8000 ? "-" : "";
+    if (isinf(value) || value == 0) {
+        snprintf(number.text, sizeof number.text, "%s%s", sign, value == 0 ? "0x0p+0" : "inf");
+        return number;
+    }
+    unsigned fraction = ag__float_bits(value) >> 11 & 0xfff;
+    int      digits   = 3;
+    for (; digits > 0 && fraction % 16 == 0; digits--)
+        fraction /= 16;
+    snprintf(number.text, sizeof number.text, "%s0x1%s%.*xp%+d", sign, digits ? "." : "", digits, fraction,
+             ilogbf(value));
+    return number;
+}
+
+static void pass_variable(emitter *e, const char *key, const char *name) {
+    ag__string_printf(&e->arguments, ",%s = %s", key, name);
+}
+
+/* Leaves the constant's statement open at its payload. */
+static void open_argument(emitter *e, const char *key, const char *type) {
+    ag__string_printf(&e->arguments, ",%s = %s_%s", key, e->result, key);
+    ag__string_printf(&e->text, "%s %s_%s = const()[name = string(\"%s_%s\"), val = %s(", type, e->result,
+                      key, e->result, key, type);
+}
+
+static void pass_scalar(emitter *e, const char *key, const char *type, const char *payload) {
+    open_argument(e, key, type);
+    ag__string_printf(&e->text, "%s)];\n", payload);
+}
+
+static void pass_flag(emitter *e, const char *key, bool flag) {
+    pass_scalar(e, key, "bool", flag ? "true" : "false");
+}
+
+static void pass_integer(emitter *e, const char *key, long long number) {
+    open_argument(e, key, "int32");
+    ag__string_printf(&e->text, "%lld)];\n", number);
+}
+
+static void pass_vector(emitter *e, const char *key, const size_t *numbers, size_t count) {
+    char type[48];
+    snprintf(type, sizeof type, "tensor<int32, [%zu]>", count);
+    open_argument(e, key, type);
+    ag__string_printf(&e->text, "[");
+    write_list(&e->text, numbers, count);
+    ag__string_printf(&e->text, "])];\n");
+}
+
+static void finish_statement(emitter *e, const char *op, const ag__shape *shape) {
+    write_type(e, shape);
+    ag__string_printf(&e->text, " %s = %s(%.*s)[name = string(\"%s\")];\n", e->result, op,
+                      (int)ag__max(e->arguments.length, 1) - 1,
+                      e->arguments.data ? e->arguments.data + 1 : "", e->result);
+    e->arguments.length = 0;
+}
+
+/* ---- Constants ---- */
+
+static ag_status round_to_half(double value, uint16_t *half) {
+    *half = ag__float_to_f16((float)value);
+    if (isnan(value)) return AG__FAIL(AG_ERR_UNSUPPORTED, "a constant is NaN");
+    if (isinf(ag__f16_to_float(*half)) && !isinf(value))
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "the constant %g is too large for fp16", value);
+    return AG_OK;
+}
+
+static bool is_stored(const emitter *e, const stored_tensor *tensor, const stored_tensor *wanted,
+                      const uint16_t *halves) {
+    if (tensor->hash != wanted->hash || tensor->size_bytes != wanted->size_bytes) return false;
+    const ag__string *file = &e->files->list.items[tensor->file].contents;
+    ag__blob_record   record;
+    return ag__blob_read(file->data, file->length, tensor->offset, &record) == AG_OK &&
+           memcmp(record.data, halves, record.size_bytes) == 0;
+}
+
+static ag_status store_halves(emitter *e, const uint16_t *halves, size_t size_bytes, stored_tensor *out) {
+    *out = (stored_tensor){.hash = ag__hash_bytes(0, halves, size_bytes), .size_bytes = size_bytes};
+    for (size_t i = 0; i < e->stored.count; i++) {
+        if (!is_stored(e, &e->stored.items[i], out, halves)) continue;
+        *out = e->stored.items[i];
+        return AG_OK;
+    }
+    char path[48] = "weights/weight.bin";
+    if (e->options.file_per_tensor) snprintf(path, sizeof path, "weights/w%03zu.bin", e->stored.count);
+    if (e->options.file_per_tensor || e->stored.count == 0)
+        if (!ag__mil_files_add(e->files, path)) return AG__NO_MEMORY();
+
+    out->file        = e->files->list.count - 1;
+    ag__string *file = &e->files->list.items[out->file].contents;
+    out->offset      = ag__blob_append(file, ag__mil_element_named("fp16")->blob_code, halves, size_bytes);
+    stored_tensor *stored = file->failed ? NULL : AG__PUSH(&e->stored);
+    if (!stored) return AG__NO_MEMORY();
+    *stored = *out;
+    return AG_OK;
+}
+
+static ag_status store_tensor(emitter *e, const ag__op *op, stored_tensor *out) {
+    size_t    count  = ag__shape_size(&op->shape);
+    uint16_t *halves = calloc(count, sizeof *halves);
+    ag_status status = halves ? AG_OK : AG__NO_MEMORY();
+    for (size_t i = 0; i < count && status == AG_OK; i++)
+        status = round_to_half(op->data ? ag__dtype_get(op->data, op->data_dtype, i) : op->attrs.number,
+                               &halves[i]);
+    if (status == AG_OK) status = store_halves(e, halves, count * sizeof *halves, out);
+    free(halves);
+    return status;
+}
+
+static ag_status write_constant(emitter *e, const ag__op *op) {
+    write_type(e, &op->shape);
+    ag__string_printf(&e->text, " %s = const()[name = string(\"%s\"), val = ", e->result, e->result);
+    write_type(e, &op->shape);
+    if (op->shape.rank == 0) {
+        uint16_t half;
+        AG__TRY(
+            round_to_half(op->data ? ag__dtype_get(op->data, op->data_dtype, 0) : op->attrs.number, &half));
+        ag__string_printf(&e->text, "(%s)];\n", half_text(half).text);
+        return AG_OK;
+    }
+    stored_tensor stored;
+    AG__TRY(store_tensor(e, op, &stored));
+    ag__string_printf(&e->text,
+                      "(BLOBFILE(path = string(\"" AG__MIL_PATH_PREFIX "%s\"), offset = uint64(%zu)))];\n",
+                      e->files->list.items[stored.file].path, stored.offset);
+    return AG_OK;
+}
+
+/* ---- Ops ---- */
+
+static void pass_conv_form(emitter *e) {
+    static const size_t ones[2] = {1, 1}, zeros[4] = {0};
+    pass_vector(e, "dilations", ones, 2);
+    pass_integer(e, "groups", 1);
+    pass_vector(e, "pad", zeros, 4);
+    pass_scalar(e, "pad_type", "string", "\"valid\"");
+    pass_vector(e, "strides", ones, 2);
+}
+
+static void pass_concat_form(emitter *e, size_t axis) {
+    pass_integer(e, "axis", (long long)axis);
+    pass_flag(e, "interleave", false);
+    ag__string_printf(&e->arguments, ",values = (");
+}
+
+/* The arguments whose names sort before x. The last axis is written -1, the form that has run. */
+static void pass_leading_arguments(emitter *e, const ag__op *op) {
+    size_t    rank = op->shape.rank;
+    long long axis = op->attrs.axis + 1 == rank ? -1 : (long long)op->attrs.axis;
+    char      axes[32];
+    switch (op->code) {
+    case AG__OP_RESHAPE: pass_vector(e, "shape", op->shape.dim, rank); break;
+    case AG__OP_TRANSPOSE: pass_vector(e, "perm", op->attrs.index, rank); break;
+    case AG__OP_SOFTMAX: pass_integer(e, "axis", axis); break;
+    case AG__OP_SLICE:
+        pass_vector(e, "begin", op->attrs.index, rank);
+        pass_vector(e, "size", op->shape.dim, rank);
+        break;
+    case AG__OP_REDUCE_SUM:
+        snprintf(axes, sizeof axes, "[%lld]", axis);
+        pass_scalar(e, "axes", "tensor<int32, [1]>", axes);
+        pass_flag(e, "keep_dims", true);
+        break;
+    case AG__OP_MATMUL:
+        pass_flag(e, "transpose_x", op->attrs.transpose_x);
+        pass_flag(e, "transpose_y", op->attrs.transpose_y);
+        break;
+    case AG__OP_CONV:
+        pass_conv_form(e);
+        pass_variable(e, "weight", e->variables[op->operands[1]].text);
+        break;
+    default: break;
+    }
+}
+
+static ag_status write_op(emitter *e, const ag__op *op) {
+    if (!ag__op_is(op->code, AG__PROVEN))
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "%s is not one of the ANE's proven ops", ag__op_name(op->code));
+    if (op->code == AG__OP_CONST) return write_constant(e, op);
+    if (op->code == AG__OP_CONCAT) {
+        pass_concat_form(e, op->attrs.axis);
+        for (size_t i = 0; i < op->n_operands; i++)
+            ag__string_printf(&e->arguments, "%s%s", e->variables[op->operands[i]].text,
+                              i + 1 < op->n_operands ? "," : ")");
+    } else {
+        pass_leading_arguments(e, op);
+        pass_variable(e, "x", e->variables[op->operands[0]].text);
+        if (op->n_operands == 2 && op->code != AG__OP_CONV)
+            pass_variable(e, "y", e->variables[op->operands[1]].text);
+    }
+    if (op->code == AG__OP_POW) {
+        uint16_t exponent;
+        AG__TRY(round_to_half(op->attrs.number, &exponent));
+        pass_scalar(e, "y", "fp16", half_text(exponent).text);
+    }
+    finish_statement(e, ag__op_name(op->code), &op->shape);
+    return AG_OK;
+}
+
+/* ---- Joined outputs ---- */
+
+static size_t common_divisor(size_t a, size_t b) {
+    return b ? common_divisor(b, a % b) : a;
+}
+
+ag__shape ag__mil_joined_shape(const ag__func *func) {
+    if (func->outputs.count == 1) return ag__shape_of(func, func->outputs.items[0].value);
+    size_t width = 0, common_size = 0, total = 0;
+    for (size_t i = 0; i < func->outputs.count; i++) {
+        ag__shape shape = ag__shape_of(func, func->outputs.items[i].value);
+        width           = common_divisor(width, ag__shape_width(&shape));
+        common_size     = common_divisor(common_size, ag__shape_size(&shape));
+        total += ag__shape_size(&shape);
+    }
+    width = ag__max(width, 1);
+    while (total / width > AG__ANE_MAX_CHANNELS && common_size % (2 * width) == 0)
+        width *= 2;
+    return ag__shape4(1, total / width, 1, width);
+}
+
+static variable joined_part(size_t index) {
+    variable part;
+    snprintf(part.text, sizeof part.text, "part%zu", index);
+    return part;
+}
+
+static void write_join(emitter *e) {
+    const ag__ports *outputs = &e->func->outputs;
+    ag__shape        joined  = ag__mil_joined_shape(e->func);
+    for (size_t i = 0; i < outputs->count; i++) {
+        ag__shape given = ag__shape_of(e->func, outputs->items[i].value);
+        ag__shape shape = ag__shape4(1, ag__shape_size(&given) / joined.dim[3], 1, joined.dim[3]);
+        variable  part  = joined_part(i);
+        e->result       = part.text;
+        pass_vector(e, "shape", shape.dim, shape.rank);
+        pass_variable(e, "x", e->variables[outputs->items[i].value].text);
+        finish_statement(e, "reshape", &shape);
+    }
+    e->result = "o00";
+    pass_concat_form(e, 1);
+    for (size_t i = 0; i < outputs->count; i++)
+        ag__string_printf(&e->arguments, "%s%s", joined_part(i).text, i + 1 < outputs->count ? "," : ")");
+    finish_statement(e, "concat", &joined);
+}
+
+/* ---- Functions ---- */
+
+/* "[<name>_]<op>_<index>". The index keeps it unique, whatever a kernel's author called the op. */
+static variable name_variable(const ag__op *op, size_t index) {
+    static const char allowed[] = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+    variable          name;
+    bool              named = op->name && op->name[0];
+    snprintf(name.text, sizeof name.text, "%.40s%s%s_%zu", named ? op->name : "", named ? "_" : "",
+             ag__op_name(op->code), index);
+    for (char *c = name.text; *c; c++)
+        if (!strchr(c == name.text ? allowed + 10 : allowed, *c)) *c = '_';
+    return name;
+}
+
+static void name_ports(emitter *e, const ag__ports *ports) {
+    for (size_t i = 0; i < ports->count; i++)
+        snprintf(e->variables[ports->items[i].value].text, sizeof e->variables->text, "%s",
+                 ports->items[i].name);
+}
+
+static ag_status write_function(emitter *e, const char *name) {
+    const ag__func *func = e->func;
+    bool            join = e->options.join_outputs && func->outputs.count > 1;
+    for (ag__id id = 1; id < func->ops.count; id++)
+        e->variables[id] = name_variable(ag__op_at(func, id), id);
+    name_ports(e, &func->inputs);
+    if (!join) name_ports(e, &func->outputs);
+
+    ag__string_printf(&e->text, "func %s<%s>(", name, e->options.old_header ? "ios16" : "ios18");
+    for (size_t i = 0; i < func->inputs.count; i++) {
+        write_type(e, &ag__op_at(func, func->inputs.items[i].value)->shape);
+        ag__string_printf(&e->text, " %s%s", func->inputs.items[i].name,
+                          i + 1 < func->inputs.count ? "," : "");
+    }
+    ag__string_printf(&e->text, ") {\n");
+    for (ag__id id = 1; id < func->ops.count; id++) {
+        e->result = e->variables[id].text;
+        if (ag__op_at(func, id)->code == AG__OP_INPUT) continue;
+        ag_status status = write_op(e, ag__op_at(func, id));
+        if (status != AG_OK) return AG__CONTEXT(status, "%s: %s", func->name, e->result);
+    }
+    if (join) write_join(e);
+    ag__string_printf(&e->text, "} -> (");
+    for (size_t i = 0; i < (join ? 1 : func->outputs.count); i++)
+        ag__string_printf(&e->text, "%s%s", i ? "," : "", func->outputs.items[i].name);
+    ag__string_printf(&e->text, ");\n");
+    return AG_OK;
+}
+
+static ag_status write_program(emitter *e, const ag__func *const *funcs, size_t n_funcs) {
+    ag__string_printf(&e->text, "program(%s) %s {\n", e->options.old_header ? "1.0" : "1.3", build_info);
+    for (size_t i = 0; i < n_funcs; i++) {
+        e->func      = funcs[i];
+        e->variables = calloc(e->func->ops.count, sizeof *e->variables);
+        if (!e->variables) return AG__NO_MEMORY();
+        ag_status status = write_function(e, ag__mil_function_name(i, n_funcs).text);
+        free(e->variables);
+        AG__TRY(status);
+    }
+    ag__string_printf(&e->text, "}");
+    return e->text.failed || e->arguments.failed ? AG__NO_MEMORY() : AG_OK;
+}
+
+ag_status ag__mil_emit(const ag__func *const *funcs, size_t n_funcs, const ag__mil_emit_options *options,
+                       ag__mil_bundle *out) {
+    *out      = (ag__mil_bundle){0};
+    emitter e = {.files = &out->files};
+    if (options) e.options = *options;
+
+    ag__mil_program *program = NULL;
+    ag_status        status  = write_program(&e, funcs, n_funcs);
+    if (status == AG_OK) status = ag__mil_parse(e.text.data, e.text.length, &program);
+    if (status == AG_OK) status = ag__mil_print(program, &out->text);
+    if (status == AG_OK)
+        out->length = strlen(out->text);
+    else
+        ag__mil_bundle_free(out);
+    ag__mil_program_destroy(program);
+    free(e.text.data);
+    free(e.arguments.data);
+    free(e.stored.items);
+    return status;
+}
+
+ag__mil_function_string ag__mil_function_name(size_t index, size_t n_funcs) {
+    ag__mil_function_string name = {"main"};
+    if (n_funcs > 1) snprintf(name.text, sizeof name.text, "f%03zu", index);
+    return name;
+}
+
+void ag__mil_bundle_free(ag__mil_bundle *bundle) {
+    free(bundle->text);
+    ag__mil_files_free(&bundle->files);
+    *bundle = (ag__mil_bundle){0};
+}
+
+static ag_status write_under(const char *folder, const char *name, const void *bytes, size_t size_bytes) {
+    char *path = ag__format("%s/%s", folder, name);
+    if (!path) return AG__NO_MEMORY();
+    char *slash      = strrchr(path, '/');
+    *slash           = '\0';
+    ag_status status = ag__folder_make(path);
+    *slash           = '/';
+    if (status == AG_OK) status = ag__file_write(path, bytes, size_bytes);
+    free(path);
+    return status;
+}
+
+ag_status ag__mil_bundle_write(const ag__mil_bundle *bundle, const char *folder) {
+    for (size_t i = 0; i < bundle->files.list.count; i++) {
+        const ag__mil_file *file = &bundle->files.list.items[i];
+        AG__TRY(write_under(folder, file->path, file->contents.data, file->contents.length));
+    }
+    return write_under(folder, "model.mil", bundle->text, bundle->length);
+}

@@ -1,0 +1,153 @@
+/* fp16 on the CPU. A kernel takes the ANE's whole road, through expansion, text and the rules, and what
+ * runs is what was read back from that text. */
+#include "sched/device.h"
+
+#include "base/clock.h"
+#include "cpu/emulator.h"
+#include "mil/check.h"
+#include "mil/emit.h"
+#include "mil/expand.h"
+#include "mil/import.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+struct ag__kernel {
+    const ag__func      *source;
+    ag__func            *reread;
+    ag__emulator_kernel *compiled;
+};
+
+struct ag__call {
+    const ag__kernel *kernel;
+    void             *ports[];
+};
+
+static void destroy(ag_device *device) {
+    ag__emulator_destroy(device->state);
+}
+
+static ag_status read_back(ag__mil_bundle *bundle, ag__func **out) {
+    ag__mil_program *program;
+    AG__TRY(ag__mil_parse(bundle->text, bundle->length, &program));
+    ag_status status = ag__mil_require_rules(program, &bundle->files, AG__ALL_CHIPS);
+    if (status == AG_OK) status = ag__mil_import(program->functions, &bundle->files, out);
+    ag__mil_program_destroy(program);
+    return status;
+}
+
+static ag_status through_text(const ag__func *func, ag__func **out) {
+    ag__func *expanded;
+    AG__TRY(ag__expand(func, &expanded));
+    ag__mil_bundle bundle;
+    ag_status      status = ag__mil_emit((const ag__func *[]){expanded}, 1, NULL, &bundle);
+    ag__func_destroy(expanded);
+    AG__TRY(status);
+    status = read_back(&bundle, out);
+    ag__mil_bundle_free(&bundle);
+    return status == AG_OK ? AG_OK : AG__CONTEXT(status, "%s, as written for the ANE", func->name);
+}
+
+static void kernel_destroy(ag_device *device, ag__kernel *kernel) {
+    (void)device;
+    if (!kernel) return;
+    ag__emulator_kernel_destroy(kernel->compiled);
+    ag__func_destroy(kernel->reread);
+    free(kernel);
+}
+
+static ag_status compile_one(ag_device *device, const ag__func *func, ag__kernel **out) {
+    ag__kernel *kernel = *out = calloc(1, sizeof *kernel);
+    if (!kernel) return AG__NO_MEMORY();
+    kernel->source = func;
+    AG__TRY(through_text(func, &kernel->reread));
+    return ag__emulator_compile(device->state, kernel->reread, &kernel->compiled);
+}
+
+static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t n_funcs,
+                         ag__kernel **kernels) {
+    ag_status status  = AG_OK;
+    size_t    n_begun = 0;
+    for (; n_begun < n_funcs && status == AG_OK; n_begun++)
+        status = compile_one(device, funcs[n_begun], &kernels[n_begun]);
+    for (size_t i = 0; status != AG_OK && i < n_begun; i++) {
+        kernel_destroy(device, kernels[i]);
+        kernels[i] = NULL;
+    }
+    return status;
+}
+
+static ag_status call_create(ag_device *device, ag__kernel *kernel, const ag__buffer *buffers,
+                             ag__call **out) {
+    (void)device;
+    size_t    n_ports = kernel->source->inputs.count + kernel->source->outputs.count;
+    ag__call *call = *out = malloc(sizeof *call + n_ports * sizeof *call->ports);
+    if (!call) return AG__NO_MEMORY();
+    call->kernel = kernel;
+    for (size_t i = 0; i < n_ports; i++)
+        call->ports[i] = buffers[i].data;
+    return AG_OK;
+}
+
+static void call_destroy(ag_device *device, ag__call *call) {
+    (void)device;
+    free(call);
+}
+
+static ag_status submit(ag_device *device, ag__call *call, double *span) {
+    span[0]               = ag__now();
+    const ag__op *culprit = ag__emulator_run(call->kernel->compiled, call->ports);
+    span[1]               = ag__now();
+    if (culprit && !device->overflow[0])
+        snprintf(device->overflow, sizeof device->overflow, "%s: %s", call->kernel->source->name,
+                 culprit->name);
+    return AG_OK;
+}
+
+static ag_status time_product(ag__emulator *emulator, const ag__func *func, size_t port_bytes,
+                              double *seconds) {
+    ag__emulator_kernel *kernel;
+    AG__TRY(ag__emulator_compile(emulator, func, &kernel));
+    char *memory = ag__pages_alloc(2 * port_bytes);
+    for (int trial = 0; memory && trial < 8; trial++) {
+        double start = ag__now();
+        ag__emulator_run(kernel, (void *[]){memory, memory + port_bytes});
+        double elapsed = ag__now() - start;
+        if (trial == 0 || elapsed < *seconds) *seconds = elapsed;
+    }
+    ag_status status = memory ? AG_OK : AG__NO_MEMORY();
+    ag__pages_free(memory);
+    ag__emulator_kernel_destroy(kernel);
+    return status;
+}
+
+static ag_status measure_peak(ag_device *device, double *flops_per_s) {
+    const size_t side = 768;
+    ag__func    *func;
+    AG__TRY(ag__func_create("peak", &func));
+    ag__id x = ag__input(func, "x", ag__shape4(1, 1, side, side), AG__F16);
+    ag__output(func, "y", ag__matmul(func, x, false, x, false), AG__F16);
+    double    seconds = 1;
+    ag_status status  = time_product(device->state, func, side * side * sizeof(uint16_t), &seconds);
+    if (status == AG_OK) *flops_per_s = ag__func_flops(func) / seconds;
+    ag__func_destroy(func);
+    return status;
+}
+
+ag_status ag__emulator_device_open(ag_device *device) {
+    static const ag__device_ops ops = {
+        .destroy        = destroy,
+        .compile        = compile,
+        .kernel_destroy = kernel_destroy,
+        .call_create    = call_create,
+        .call_destroy   = call_destroy,
+        .submit         = submit,
+        .measure_peak   = measure_peak,
+    };
+    ag__emulator *emulator;
+    AG__TRY(ag__emulator_create(device->host, AG__EMULATE_RANGES, &emulator));
+    device->ops   = &ops;
+    device->state = emulator;
+    device->name  = "cpu";
+    return AG_OK;
+}

@@ -1,0 +1,42 @@
+/* What emulator.c, which places a function's values in memory, shares with emulator_ops.c, which
+ * computes them. Values are stored as fp16 and widened a piece at a time. */
+#ifndef AG_CPU_EMULATOR_PLAN_H
+#define AG_CPU_EMULATOR_PLAN_H
+
+#include "cpu/emulator.h"
+
+struct ag__emulator {
+    const ag__cpu    *cpu;
+    ag__emulator_mode mode;
+    uint16_t         *temporaries; /* the results of the running kernel's ops */
+    float            *scratch;     /* one op's widened operands */
+    size_t            temporaries_bytes, scratch_bytes;
+};
+
+/* Where a value's elements are, in the memory of the op called `home`. Units are elements. */
+typedef struct ag__emulated_value {
+    ag__id home; /* itself, unless it only re-indexes another value */
+    size_t offset, stride[AG__MAX_RANK];
+
+    /* Of a home. */
+    const uint16_t *constant;
+    size_t          place; /* an input's port, or the offset among the temporaries */
+    ag__id          last_use;
+} ag__emulated_value;
+
+struct ag__emulator_kernel {
+    const ag__emulator *emulator;
+    const ag__func     *func;
+    ag__emulated_value *values; /* by op */
+    ag__arena           arena;
+};
+
+/* How many floats of scratch the op needs. */
+size_t ag__emulator_scratch_floats(const ag__func *func, const ag__op *op);
+
+/* Whether the op is a slice that starts past 0 on the last axis, which on the ANE has a ceiling. */
+static inline bool ag__is_width_slice(const ag__op *op) {
+    return op->code == AG__OP_SLICE && op->shape.rank > 0 && op->attrs.index[op->shape.rank - 1] > 0;
+}
+
+#endif

@@ -34,6 +34,15 @@ AG_API void      ag_model_destroy(ag_model *model);
 /* Writes a folder that transformers loads, or, for a model with an adapter, one that PEFT loads. */
 AG_API ag_status ag_model_save(const ag_model *model, const char *folder);
 
+typedef struct ag_export_options {
+    size_t      size;
+    const char *dtype; /* of the stored weights: "fp32", "bf16" or "fp16"; fp32 */
+} ag_export_options;
+
+/* Writes a folder that transformers loads, with the adapter, if there is one, merged into the weights
+ * in fp32. The device's log is told if rounding to the dtype erases much of the adapter's update. */
+AG_API ag_status ag_model_export(const ag_model *model, const char *folder, const ag_export_options *options);
+
 AG_API size_t ag_model_vocab_size(const ag_model *model);
 
 /* Parameters, by their names in model.safetensors. Past the last index the name is NULL; an unknown

@@ -79,6 +79,11 @@ void ag__file_unmap(ag__mapping *mapping) {
     *mapping = (ag__mapping){0};
 }
 
+void ag__mapped_pages_release(const void *data, size_t size_bytes) {
+    size_t into_page = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)data - into_page, into_page + size_bytes, MADV_DONTNEED);
+}
+
 ag_status ag__folder_make(const char *path) {
     if (!*path) return AG__FAIL(AG_ERR_FILE, "the folder's name is empty");
     char *prefix = ag__format("%s/", path);

@@ -21,6 +21,8 @@ typedef struct ag__mapping {
 
 ag_status ag__file_map(const char *path, ag__mapping *mapping);
 void      ag__file_unmap(ag__mapping *mapping);
+/* Lets the pages under a part of a mapping leave memory. They are read again if they are touched. */
+void ag__mapped_pages_release(const void *data, size_t size_bytes);
 
 /* Makes a folder and its missing parents. */
 ag_status ag__folder_make(const char *path);

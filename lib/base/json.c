@@ -120,6 +120,15 @@ void ag__json_append_number(ag__string *json, double value) {
     append_text(json, digits);
 }
 
+cJSON *ag__json_float(double value) {
+    ag__string digits = {0};
+    ag__json_append_number(&digits, value);
+    if (!digits.failed && !strpbrk(digits.data, ".en")) append_text(&digits, ".0");
+    cJSON *item = digits.failed ? NULL : cJSON_CreateRaw(digits.data);
+    free(digits.data);
+    return item;
+}
+
 static void append_item(ag__string *json, const cJSON *item, bool indented, int depth);
 
 static void append_members(ag__string *json, const cJSON *item, bool indented, int depth) {

@@ -41,6 +41,8 @@ ag_status ag__json_string(const cJSON *object, const char *key, const char **val
 
 /* Adds or replaces a member. It takes over `item` even on failure; a NULL one is AG_ERR_MEMORY. */
 ag_status ag__json_set(cJSON *object, const char *key, cJSON *item);
+/* A number for writing only, which Python reads as a float even when it is whole. NULL without memory. */
+cJSON *ag__json_float(double value);
 
 /* A quoted string, with U+FFFD for each byte that is not UTF-8. */
 void ag__json_append_string(ag__string *json, const char *text, size_t length);

@@ -29,7 +29,8 @@ typedef struct ag__param {
     /* Set by the model, which owns the memory: dense, row-major and aligned to an element. */
     void     *data;
     ag__dtype dtype;
-    float    *gradient; /* set by the trainer, which owns it */
+    bool      is_mapped; /* in a read-only file: whoever copies it calls ag__mapped_pages_release */
+    float    *gradient;  /* set by the trainer, which owns it */
 } ag__param;
 
 typedef struct ag__node_spec {

@@ -1,0 +1,11 @@
+target_sources(anegrad_objects PRIVATE
+  adapter.c
+  config.c
+  config_keys.c
+  draw.c
+  folder.c
+  model.c
+  params.c
+  rope.c
+  save.c
+)

@@ -4,7 +4,9 @@
 
 #include <anegrad/model.h>
 
+#include "base/safetensors.h"
 #include "graph/graph.h"
+#include "model/config.h"
 #include "sched/engine.h"
 
 struct ag_model {
@@ -13,6 +15,14 @@ struct ag_model {
     ag__engine *engine;
     bool        is_loaded; /* its weights came from a folder */
     bool        has_trainer;
+
+    ag__config config;
+    uint64_t   seed;
+    double     lora_alpha; /* such that the graph's scale is alpha / rank */
+    bool       is_prepared;
+    char      *folder;               /* that it was loaded from, or NULL */
+    char      *generation_config;    /* the text of that folder's generation_config.json, or NULL */
+    AG__LIST(ag__safetensors) files; /* that parameters are mapped from */
 };
 
 /* Until this is called a parameter has its dtype but may have no `data`: nothing has been drawn or

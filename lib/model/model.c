@@ -1,0 +1,183 @@
+/* Makes a model: config, then graph, then the files that its weights lie in. */
+#include "model/weights.h"
+
+#include "base/encoding.h"
+#include "base/options.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { PREFIX_BYTES = 40 };
+
+/* The embedding, attention and a feed-forward node for each layer, and the head. */
+static ag_status list_nodes(const ag__config *config, ag__arena *arena, ag__graph_spec *spec) {
+    ag__node_spec *nodes = ag__arena_alloc(arena, 2 * config->n_layers + 2, sizeof *nodes), *node = nodes;
+    if (!nodes) return AG__NO_MEMORY();
+    *node++ = (ag__node_spec){"embedding", ""};
+    for (size_t layer = 0; layer < config->n_layers; layer++) {
+        char *prefix = ag__arena_alloc(arena, PREFIX_BYTES, 1);
+        if (!prefix) return AG__NO_MEMORY();
+        snprintf(prefix, PREFIX_BYTES, "model.layers.%zu.", layer);
+        *node++ = (ag__node_spec){"attention", prefix};
+        *node++ = (ag__node_spec){"ffn", prefix};
+    }
+    *node++       = (ag__node_spec){"head", ""};
+    spec->nodes   = nodes;
+    spec->n_nodes = (size_t)(node - nodes);
+    return AG_OK;
+}
+
+static ag_status make_graph(ag_model *model, const ag_registry *registry, ag__lora lora) {
+    const ag__config *config      = &model->config;
+    ag__arena         arena       = {0};
+    float            *frequencies = ag__arena_alloc(&arena, config->head_dim / 2, sizeof *frequencies);
+    if (!frequencies) return AG__NO_MEMORY();
+    ag__rope_frequencies(&config->rope, config->head_dim, frequencies);
+    ag__graph_spec spec   = {config->settings, registry, .rope_frequencies = frequencies,
+                             .n_rope_frequencies = config->head_dim / 2, .lora = lora};
+    ag_status      status = list_nodes(config, &arena, &spec);
+    if (status == AG_OK) status = ag__graph_create(&spec, &model->graph);
+    ag__arena_free(&arena);
+    return status;
+}
+
+static ag_status make_graph_for_adapter(ag_model *model, const ag_model_options *options) {
+    ag__lora  lora    = {0};
+    char     *targets = NULL;
+    ag_status status  = ag__adapter_open(model, options->adapter, &lora, &targets);
+    if (status == AG_OK) status = make_graph(model, options->registry, lora);
+    free(targets);
+    if (status == AG_ERR_INVALID)
+        return AG__CONTEXT(AG_ERR_FILE, "%s: the adapter does not fit this model", options->adapter);
+    return status == AG_OK ? ag__adapter_map(model) : status;
+}
+
+static ag_status check_lora_options(const ag_model_options *options) {
+    bool has_settings = options->lora_alpha != 0 || options->lora_targets;
+    if (options->adapter && (options->lora_rank || has_settings))
+        return AG__FAIL(AG_ERR_INVALID, "an adapter that is loaded has its own LoRA rank, alpha and targets");
+    if (has_settings && !options->lora_rank)
+        return AG__FAIL(AG_ERR_INVALID, "a LoRA alpha or LoRA targets need a LoRA rank");
+    if (options->lora_rank > AG__MOST_LORA_RANK)
+        return AG__FAIL(AG_ERR_INVALID, "the LoRA rank is %zu, above the limit of %d", options->lora_rank,
+                        AG__MOST_LORA_RANK);
+    if (!isfinite(options->lora_alpha) || options->lora_alpha < 0)
+        return AG__FAIL(AG_ERR_INVALID, "the LoRA alpha must be positive, not %g", options->lora_alpha);
+    return AG_OK;
+}
+
+/* Takes over `source`. */
+static ag_status assemble(ag_model *model, cJSON *source, const char *name, const ag_model_options *options) {
+    const ag__config_reading reading = {name, &model->device->log, .is_handwritten = !model->is_loaded,
+                                        .has_custom_nodes = options->registry != NULL};
+    AG__TRY(ag__config_read(source, &reading, &model->config));
+    if (options->adapter) {
+        AG__TRY(make_graph_for_adapter(model, options));
+    } else {
+        size_t rank       = options->lora_rank;
+        model->lora_alpha = options->lora_alpha != 0 ? options->lora_alpha : 2 * (double)rank;
+        ag__lora lora     = {rank, rank ? model->lora_alpha / (double)rank : 0, options->lora_targets};
+        AG__TRY(make_graph(model, options->registry, lora));
+    }
+    if (model->is_loaded) AG__TRY(ag__model_map_folder(model));
+    return ag__engine_create(model->graph, model->device, &model->engine);
+}
+
+static ag_status from_config_file(ag_model *model, const char *path, const ag_model_options *options) {
+    cJSON *source;
+    AG__TRY(ag__json_read(path, AG__CONFIG_LIMIT_BYTES, &source));
+    return assemble(model, source, path, options);
+}
+
+static ag_status from_config_text(ag_model *model, const char *text, const ag_model_options *options) {
+    cJSON *source;
+    AG__TRY(ag__json_parse(&(ag__json_source){.name = "config"}, text, strlen(text), &source));
+    return assemble(model, source, "config", options);
+}
+
+static ag_status keep_generation_config(ag_model *model) {
+    char *path = ag__format("%s/generation_config.json", model->folder);
+    if (!path) return AG__NO_MEMORY();
+    size_t    length;
+    ag_status status = ag__is_file(path)
+                           ? ag__text_read(path, AG__CONFIG_LIMIT_BYTES, &model->generation_config, &length)
+                           : AG_OK;
+    free(path);
+    return status;
+}
+
+static ag_status from_folder(ag_model *model, const char *folder, const ag_model_options *options) {
+    if (!ag__is_folder(folder))
+        return AG__FAIL(AG_ERR_FILE,
+                        "%s: %s; a model is a folder on disk with config.json and safetensors files", folder,
+                        ag__is_file(folder) ? "not a folder" : "no such folder");
+    char *path       = ag__format("%s/config.json", folder),
+         *adapter    = ag__format("%s/" AG__ADAPTER_CONFIG_FILE, folder);
+    model->is_loaded = true;
+    model->folder    = ag__format("%s", folder);
+    ag_status status = path && adapter && model->folder ? keep_generation_config(model) : AG__NO_MEMORY();
+    if (status == AG_OK && !ag__is_file(path) && ag__is_file(adapter))
+        status = AG__FAIL(AG_ERR_FILE,
+                          "%s: holds a LoRA adapter, not a model: load it on top of its base model", folder);
+    if (status == AG_OK) status = from_config_file(model, path, options);
+    free(path);
+    free(adapter);
+    return status;
+}
+
+typedef ag_status model_source(ag_model *model, const char *argument, const ag_model_options *options);
+
+static ag_status create(ag_device *device, model_source *fill, const char *argument,
+                        const ag_model_options *given, ag_model **out) {
+    ag_model_options options;
+    if (out) *out = NULL;
+    if (!device || !argument || !out) return AG__FAIL(AG_ERR_INVALID, "the device, source or result is NULL");
+    AG__TRY(ag__options_read(given, &options, sizeof options, "ag_model_options"));
+    AG__TRY(check_lora_options(&options));
+    ag_model *model = calloc(1, sizeof *model);
+    if (!model) return AG__NO_MEMORY();
+    model->device    = device;
+    model->seed      = options.seed;
+    ag_status status = fill(model, argument, &options);
+    if (status == AG_OK)
+        *out = model;
+    else
+        ag_model_destroy(model);
+    return status;
+}
+
+ag_status ag_model_create(ag_device *device, const char *config_path, const ag_model_options *options,
+                          ag_model **out) {
+    return create(device, from_config_file, config_path, options, out);
+}
+
+ag_status ag_model_create_from_json(ag_device *device, const char *config_json,
+                                    const ag_model_options *options, ag_model **out) {
+    return create(device, from_config_text, config_json, options, out);
+}
+
+ag_status ag_model_load(ag_device *device, const char *folder, const ag_model_options *options,
+                        ag_model **out) {
+    return create(device, from_folder, folder, options, out);
+}
+
+void ag_model_destroy(ag_model *model) {
+    if (!model) return;
+    ag__engine_destroy(model->engine);
+    for (size_t i = 0; model->graph && i < model->graph->params.count; i++)
+        if (!model->graph->params.items[i].is_mapped) ag__pages_free(model->graph->params.items[i].data);
+    ag__graph_destroy(model->graph);
+    for (size_t i = 0; i < model->files.count; i++)
+        ag__safetensors_close(&model->files.items[i]);
+    ag__config_free(&model->config);
+    free(model->files.items);
+    free(model->generation_config);
+    free(model->folder);
+    free(model);
+}
+
+size_t ag_model_vocab_size(const ag_model *model) {
+    return model ? model->graph->vocab_size : 0;
+}

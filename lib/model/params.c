@@ -1,0 +1,146 @@
+/* The memory of a model's parameters. One starts with no values or in a mapped file, and gets memory of
+ * its own only when it is drawn, trained or overwritten, or lies misaligned in the file. */
+#include "model/weights.h"
+
+#include <string.h>
+#include <unistd.h>
+
+enum { COPY_PIECE_VALUES = 1 << 20 };
+
+ag__stored_tensor ag__param_layout(const ag__param *param) {
+    return (ag__stored_tensor){param->name, AG__F32, param->is_matrix ? 2 : 1,
+                               .shape = {param->rows, param->cols}};
+}
+
+ag_status ag__param_map(ag__param *param, const ag__safetensors *file, const char *name) {
+    const ag__stored_tensor layout = ag__param_layout(param), *tensor;
+    AG__TRY(ag__safetensors_expect(file, name, layout.rank, layout.shape, &tensor));
+    param->data      = (void *)tensor->data;
+    param->dtype     = tensor->dtype;
+    param->is_mapped = true;
+    return AG_OK;
+}
+
+static ag_status allocate(const ag__param *param, ag__dtype dtype, void **memory) {
+    size_t size_bytes = ag__size_mul(ag__param_size(param), ag__dtype_bytes(dtype));
+    *memory           = ag__pages_alloc(size_bytes);
+    if (*memory) return AG_OK;
+    return AG__FAIL(AG_ERR_MEMORY, "out of memory: %s needs %zu MB", param->name, size_bytes >> 20);
+}
+
+ag_status ag__param_realize(ag__param *param, uint64_t seed) {
+    if (param->data) return AG_OK;
+    AG__TRY(allocate(param, AG__F32, &param->data));
+    ag__param_draw(param, seed, param->data);
+    return AG_OK;
+}
+
+/* Piece by piece, so that no tensor is in memory twice. */
+static void copy_out(const ag__param *param, void *to, ag__dtype dtype) {
+    size_t count = ag__param_size(param), item_bytes = ag__dtype_bytes(param->dtype);
+    for (size_t done = 0; done < count; done += COPY_PIECE_VALUES) {
+        size_t      n    = ag__min(count - done, COPY_PIECE_VALUES);
+        const char *from = (const char *)param->data + done * item_bytes;
+        ag__dtype_convert((char *)to + done * ag__dtype_bytes(dtype), dtype, from, param->dtype, n);
+        if (param->is_mapped) ag__mapped_pages_release(from, n * item_bytes);
+    }
+}
+
+static void adopt(ag__param *param, void *memory, ag__dtype dtype) {
+    if (!param->is_mapped) ag__pages_free(param->data);
+    param->data      = memory;
+    param->dtype     = dtype;
+    param->is_mapped = false;
+}
+
+static bool is_own_fp32(const ag__param *param) {
+    return param->data && !param->is_mapped && param->dtype == AG__F32;
+}
+
+/* Whether a parameter needs new memory, and of which type. */
+static bool needs_memory(const ag__param *param, bool for_training, ag__dtype *dtype) {
+    bool is_trained = for_training && param->trainable;
+    *dtype          = is_trained ? AG__F32 : param->dtype;
+    if (is_trained) return !is_own_fp32(param);
+    return !param->data || (uintptr_t)param->data % ag__dtype_bytes(param->dtype) != 0;
+}
+
+/* Allocation is lazy, so without this the system would kill the process halfway through. */
+static ag_status check_fit(const ag__graph *graph, bool for_training) {
+    size_t    needed = 0;
+    ag__dtype dtype;
+    for (const ag__param *param = graph->params.items; param < graph->params.items + graph->params.count;
+         param++)
+        if (needs_memory(param, for_training, &dtype))
+            needed = ag__size_add(needed, ag__size_mul(ag__param_size(param), ag__dtype_bytes(dtype)));
+    size_t present = ag__size_mul((size_t)sysconf(_SC_PHYS_PAGES), (size_t)sysconf(_SC_PAGESIZE));
+    if (needed <= present) return AG_OK;
+    return AG__FAIL(AG_ERR_MEMORY, "the model's weights need %zu MB of memory, and this machine has %zu MB",
+                    needed >> 20, present >> 20);
+}
+
+static ag_status prepare(ag_model *model, bool for_training) {
+    AG__TRY(check_fit(model->graph, for_training));
+    for (size_t i = 0; i < model->graph->params.count; i++) {
+        ag__param *param = &model->graph->params.items[i];
+        ag__dtype  dtype;
+        void      *memory;
+        AG__TRY(ag__param_realize(param, model->seed));
+        if (!needs_memory(param, for_training, &dtype)) continue;
+        AG__TRY(allocate(param, dtype, &memory));
+        copy_out(param, memory, dtype);
+        adopt(param, memory, dtype);
+        ag__engine_weights_changed(model->engine);
+    }
+    model->is_prepared = true;
+    return AG_OK;
+}
+
+ag_status ag__model_prepare(ag_model *model) {
+    return model->is_prepared ? AG_OK : prepare(model, false);
+}
+
+ag_status ag__model_make_trainable(ag_model *model) {
+    return prepare(model, true);
+}
+
+const char *ag_model_param_name(const ag_model *model, size_t index) {
+    return model && index < model->graph->params.count ? model->graph->params.items[index].name : NULL;
+}
+
+size_t ag_model_param_size(const ag_model *model, const char *name) {
+    const ag__param *param = model && name ? ag__graph_param(model->graph, name) : NULL;
+    return param ? ag__param_size(param) : 0;
+}
+
+static ag_status find(const ag_model *model, const char *name, const float *values, size_t n_values,
+                      ag__param **param) {
+    if (!model || !name || !values) return AG__FAIL(AG_ERR_INVALID, "the model, name or values are NULL");
+    *param = ag__graph_param(model->graph, name);
+    if (!*param) return AG__FAIL(AG_ERR_INVALID, "the model has no parameter \"%s\"", name);
+    if (ag__param_size(*param) == n_values) return AG_OK;
+    return AG__FAIL(AG_ERR_INVALID, "%s has %zu values, not %zu", name, ag__param_size(*param), n_values);
+}
+
+ag_status ag_model_read_param(const ag_model *model, const char *name, float *values, size_t n_values) {
+    ag__param *param;
+    AG__TRY(find(model, name, values, n_values, &param));
+    if (param->data)
+        copy_out(param, values, AG__F32);
+    else
+        ag__param_draw(param, model->seed, values);
+    return AG_OK;
+}
+
+ag_status ag_model_write_param(ag_model *model, const char *name, const float *values, size_t n_values) {
+    ag__param *param;
+    AG__TRY(find(model, name, values, n_values, &param));
+    if (!is_own_fp32(param)) {
+        void *memory;
+        AG__TRY(allocate(param, AG__F32, &memory));
+        adopt(param, memory, AG__F32);
+    }
+    memcpy(param->data, values, n_values * sizeof *values);
+    ag__engine_weights_changed(model->engine);
+    return AG_OK;
+}

@@ -1,0 +1,51 @@
+/* Where a model's parameters get their values: drawn, mapped from a folder, or from a PEFT adapter. */
+#ifndef AG_MODEL_WEIGHTS_H
+#define AG_MODEL_WEIGHTS_H
+
+#include "model/model.h"
+
+#define AG__WEIGHTS_FILE "model.safetensors"
+#define AG__ADAPTER_WEIGHTS_FILE "adapter_model.safetensors"
+#define AG__ADAPTER_CONFIG_FILE "adapter_config.json"
+#define AG__PEFT_PREFIX "base_model.model." /* before a parameter's name, in an adapter's file */
+#define AG__LORA_A ".lora_A.weight"         /* [rank, in] */
+#define AG__LORA_B ".lora_B.weight"         /* [out, rank] */
+
+enum { AG__MOST_LORA_RANK = 4096 };
+
+/* ---- One parameter ---- */
+
+/* Its initial values, which depend on the seed and its name alone. */
+void ag__param_draw(const ag__param *param, uint64_t seed, float *values);
+
+/* Its name, rank and shape in a file. */
+ag__stored_tensor ag__param_layout(const ag__param *param);
+
+/* Points it at the tensor `name` of a file, if the shapes agree. */
+ag_status ag__param_map(ag__param *param, const ag__safetensors *file, const char *name);
+
+/* Draws it if it has no values yet. Mapped values may still be misaligned. */
+ag_status ag__param_realize(ag__param *param, uint64_t seed);
+
+/* ---- Folders ---- */
+
+/* Opens a file that then lives as long as the model. *file lasts until the next call. */
+ag_status ag__model_open_file(ag_model *model, const char *path, const ag__safetensors **file);
+
+/* Maps all parameters but the adapter's from the model's folder. */
+ag_status ag__model_map_folder(ag_model *model);
+
+/* ---- PEFT adapters ---- */
+
+/* Opens the adapter's file, as the last of the model's, and says what LoRA the graph needs for it.
+ * *targets is lora->targets, for the caller to free. */
+ag_status ag__adapter_open(ag_model *model, const char *folder, ag__lora *lora, char **targets);
+/* Maps the graph's adapter parameters from that file. */
+ag_status ag__adapter_map(ag_model *model);
+/* adapter_config.json for the model's adapter. *out is freed with cJSON_Delete, even on failure. */
+ag_status ag__adapter_config(const ag_model *model, cJSON **out);
+
+/* The length of the module's name where `name` is a module's name and then `suffix`; otherwise 0. */
+size_t ag__module_length(const char *name, const char *suffix);
+
+#endif

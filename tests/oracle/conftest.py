@@ -37,8 +37,8 @@ class Command:
     def __call__(self, *arguments: object, status: int | None = 0, **options: Any) -> Any:
         """Returns the finished process, whose exit status must be `status` unless that is None."""
         words = [str(word) for word in (self.path, *arguments)]
-        options = {"capture_output": True, "encoding": "utf-8", "timeout": 600} | options
-        done = subprocess.run(words, check=False, **options)
+        defaults: dict[str, Any] = {"capture_output": True, "encoding": "utf-8", "timeout": 600}
+        done = subprocess.run(words, check=False, **(defaults | options))
         assert status in (None, done.returncode), f"{' '.join(words)}: {done.returncode}\n{done.stderr}"
         return done
 
@@ -118,7 +118,7 @@ def hub_model() -> Callable[..., Path]:
         try:
             return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
         except OSError as error:
-            pytest.skip(f"{name} could not be downloaded: {error}")
+            raise pytest.skip.Exception(f"{name} could not be downloaded: {error}") from error
 
     return fetch
 

@@ -1,0 +1,222 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds, and runs the tests.
+#
+# Usage: tests/run.sh [all | STAGE...]
+#
+#   unit     the C tests, through CTest; needs no Python. This is the default.
+#   format   clang-format
+#   shell    shellcheck
+#   tidy     clang-tidy
+#   asan     the C tests under AddressSanitizer and UBSan, built by clang
+#   fuzz     a short seeded run of each fuzzer, in the same build
+#   tsan     the C tests under ThreadSanitizer
+#   cross    each tests/cross/*.sh
+#   python   ruff and mypy
+#   oracle   the command against PyTorch, transformers, PEFT and coremltools
+#   tools    only installs the Python packages and cross tools, into build-tools/
+#
+# ANEGRAD_PYTHON names a Python that has the packages already.
+
+# shellcheck disable=SC2317 # stages are called by name
+set -euo pipefail
+# shellcheck source=cmake/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
+cd "$ANEGRAD_ROOT"
+
+ALL_STAGES=(unit format shell tidy asan fuzz tsan cross python oracle)
+SKIPPED=77
+PYTHON=${ANEGRAD_PYTHON:-$ANEGRAD_WORK/python/bin/python}
+export ANEGRAD_TOOLS=${ANEGRAD_TOOLS:-$ANEGRAD_WORK/conda}
+
+# ---- What the stages need ----
+
+TEST_PACKAGES=(libcmocka-dev:cmocka gobjc: libgnustep-base-dev: locales:)
+
+packages_for() {
+    case $1 in
+    format) echo clang-format:clang-format:clang-format ;;
+    shell) echo shellcheck:shellcheck:shellcheck ;;
+    tidy) echo clang-tidy:llvm:clang-tidy libc6-dev-arm64-cross: ;;
+    asan | fuzz) echo clang:llvm libclang-rt-dev: ;;
+    cross) echo gcc-aarch64-linux-gnu: libc6-dev-arm64-cross: qemu-user: ;;
+    python | oracle) have micromamba || [ -n "${ANEGRAD_PYTHON:-}" ] || echo python3-venv:python@3.12 ;;
+    esac
+}
+
+# Homebrew keeps LLVM off the PATH, and Apple's clang has no libFuzzer.
+llvm() {
+    if have brew && ! have apt-get; then echo "$(brew --prefix llvm)/bin/$1"; else echo "$1"; fi
+}
+
+install_python() {
+    local prefix=$ANEGRAD_WORK/python
+    local packages=(transformers==5.17.* peft==0.18.* pytest==9.* ruff==0.16.* mypy==1.20.*)
+    [ -z "${ANEGRAD_PYTHON:-}" ] && [ ! -f "$prefix/complete" ] || return 0
+    say "Installing the Python packages into $prefix"
+    rm -rf "$prefix"
+    if have micromamba; then # its PyTorch is a CPU build, a tenth of the size of PyPI's
+        quietly micromamba create -y -p "$prefix" -c conda-forge python=3.12 pip 'pytorch=2.13.*=cpu*' \
+            "${packages[@]}"
+    else
+        quietly "$(command -v python3.12 || echo python3)" -m venv "$prefix"
+        quietly "$PYTHON" -m pip install 'torch==2.13.*' "${packages[@]}"
+    fi
+    quietly "$PYTHON" -m pip install coremltools==9.0
+    touch "$prefix/complete"
+}
+
+# zig and libdispatch come only from conda-forge. Without them, their checks show as skipped.
+install_cross_tools() {
+    [ "$(uname)" = Linux ] && have micromamba && [ ! -x "$ANEGRAD_TOOLS/bin/zig" ] || return 0
+    say "Installing zig and libdispatch into $ANEGRAD_TOOLS"
+    quietly micromamba create -y -p "$ANEGRAD_TOOLS" -c conda-forge zig=0.15.2 libdispatch
+}
+
+# The tests check that the library survives a locale with a decimal comma.
+make_comma_locale() {
+    local folder=$ANEGRAD_WORK/locales
+    [ "$(uname)" = Linux ] && [ -f /usr/share/i18n/locales/de_DE ] || return 0
+    mkdir -p "$folder"
+    [ -d "$folder/de_DE.UTF-8" ] || localedef -i de_DE -f UTF-8 "$folder/de_DE.UTF-8"
+    export LOCPATH=$folder
+}
+
+# ---- The stages ----
+
+# sources PATTERN...: this project's files with such names, each ended by a NUL.
+sources() {
+    local pattern
+    for pattern in "$@"; do
+        find cmake include lib kernels examples tests -name 'build*' -type d -prune -o -name "$pattern" -print0
+    done
+}
+
+run_ctest() {
+    local folder=$1
+    shift
+    make_comma_locale
+    ctest --test-dir "$folder" --parallel "$JOBS" --output-on-failure --no-tests=error "$@"
+}
+
+build_sanitized() {
+    local folder=$1
+    shift
+    build "$folder" all -DCMAKE_BUILD_TYPE=Debug "-DCMAKE_C_FLAGS_DEBUG=-O1 -g1" "$@"
+}
+
+build_asan() {
+    build_sanitized "$ANEGRAD_BUILD-asan" "-DCMAKE_C_COMPILER=$(llvm clang)" -DANEGRAD_FUZZ=ON \
+        -DANEGRAD_SANITIZE=address,undefined
+}
+
+stage_tools() {
+    install_python
+    install_cross_tools
+}
+
+stage_unit() {
+    build "$ANEGRAD_BUILD" all
+    run_ctest "$ANEGRAD_BUILD"
+}
+
+stage_format() {
+    sources '*.[chm]' '*.inc' '*.cpp' | xargs -0 clang-format --dry-run --Werror
+}
+
+stage_shell() {
+    sources '*.sh' | xargs -0 shellcheck --external-sources .ci/run
+}
+
+stage_tidy() {
+    [ -f "$ANEGRAD_BUILD/compile_commands.json" ] || build "$ANEGRAD_BUILD" all
+    sources '*.c' | xargs -0 -n 4 -P "$JOBS" "$(llvm clang-tidy)" -p "$ANEGRAD_BUILD" --quiet \
+        --extra-arg=-fno-caret-diagnostics
+}
+
+stage_asan() {
+    build_asan
+    run_ctest "$ANEGRAD_BUILD-asan" --label-exclude fuzz
+}
+
+stage_fuzz() {
+    build_asan
+    run_ctest "$ANEGRAD_BUILD-asan" --label-regex fuzz
+}
+
+stage_tsan() {
+    build_sanitized "$ANEGRAD_BUILD-tsan" -DANEGRAD_SANITIZE=thread
+    run_ctest "$ANEGRAD_BUILD-tsan" --label-exclude fuzz
+}
+
+stage_cross() {
+    install_cross_tools
+    bash "$1"
+}
+
+stage_python() {
+    install_python
+    "$PYTHON" -m ruff check tests
+    "$PYTHON" -m ruff format --check tests
+    "$PYTHON" -m mypy
+}
+
+stage_oracle() {
+    install_python
+    build "$ANEGRAD_BUILD" all
+    "$PYTHON" -m pytest tests/oracle -ra --durations=10
+}
+
+# ---- Running them ----
+
+summary=""
+exit_status=0
+
+# timed LABEL COMMAND...: a failure is recorded, and the next stage still runs.
+timed() {
+    local label=$1 began=$SECONDS result
+    shift
+    echo "==== $label"
+    set +e
+    (set -e && "$@")
+    case $? in
+    0) result=passed ;;
+    "$SKIPPED") result=skipped ;;
+    *) result=FAILED exit_status=1 ;;
+    esac
+    set -e
+    summary+=$(printf '\n%-28s %-8s %4d s' "$label" "$result" $((SECONDS - began)))
+}
+
+case ${1:-} in
+-h | --help) sed -n '2,/^$/s/^# \{0,1\}//p' tests/run.sh && exit ;;
+all) export ANEGRAD_WERROR=${ANEGRAD_WERROR:-ON} && set -- "${ALL_STAGES[@]}" ;;
+tools) stage_tools && exit ;;
+"") set -- unit ;;
+esac
+
+stage_packages=""
+for stage in "$@"; do
+    [[ " ${ALL_STAGES[*]} " == *" $stage "* ]] || { say "unknown stage \"$stage\": see tests/run.sh --help" && exit 2; }
+    stage_packages+=" $(packages_for "$stage")"
+done
+# shellcheck disable=SC2086 # a list of words
+need_to_build "${TEST_PACKAGES[@]}" $stage_packages
+mkdir -p "$ANEGRAD_WORK"
+
+# With many stages, the downloads go on behind the builds.
+downloads=""
+if [ $# = ${#ALL_STAGES[@]} ]; then
+    stage_tools &
+    downloads=$!
+fi
+
+for stage in "$@"; do
+    case $stage in cross | python | oracle) [ -z "$downloads" ] || wait "$downloads" || true ;; esac
+    if [ "$stage" = cross ]; then
+        for script in tests/cross/*.sh; do timed "cross/$(basename "$script" .sh)" stage_cross "$script"; done
+    else
+        timed "$stage" "stage_$stage"
+    fi
+done
+[ $# = 1 ] && [ "$1" != cross ] || echo "==== Stages$summary"
+exit $exit_status

@@ -24,5 +24,16 @@ function(anegrad_add_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
+# The same, for a test that uses support/failing_malloc.h. Apple's linker has no --wrap.
+function(anegrad_add_allocation_test name)
+  if(APPLE)
+    add_test(NAME ${name} COMMAND sh -c "exit 77")
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+    return()
+  endif()
+  anegrad_add_test(${name} ${ARGN} "${PROJECT_SOURCE_DIR}/tests/support/failing_malloc.c")
+  target_link_options(test_${name} PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free)
+endfunction()
+
 add_subdirectory(unit)
 add_subdirectory(fuzz)

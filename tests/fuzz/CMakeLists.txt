@@ -28,3 +28,4 @@ function(anegrad_add_fuzzer name)
 endfunction()
 
 anegrad_add_fuzzer(safetensors fuzz_safetensors.c)
+anegrad_add_fuzzer(config fuzz_config.c)

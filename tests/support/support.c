@@ -4,6 +4,7 @@
 #include "base/memory.h"
 
 #include <ftw.h>
+#include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -92,4 +93,9 @@ const char *reference_path(const char *name) {
     const char *folder = getenv("ANEGRAD_REFERENCE_DATA");
     const char *path   = join(folder ? folder : TEST_SOURCE_DIR "/../shared", name);
     return access(path, R_OK) == 0 ? path : NULL;
+}
+
+void use_decimal_comma(void) {
+    if (!setlocale(LC_NUMERIC, "de_DE.UTF-8")) skip();
+    assert_string_equal(localeconv()->decimal_point, ",");
 }

@@ -42,4 +42,8 @@ const char *scratch_text(const char *name, const char *text);
  * $ANEGRAD_REFERENCE_DATA, or "shared" beside the checkout. */
 const char *reference_path(const char *name);
 
+/* Gives the process a locale with a decimal comma, or skips the test where none is installed.
+ * Undo it with setlocale(LC_ALL, "C"). */
+void use_decimal_comma(void);
+
 #endif

@@ -3,6 +3,7 @@
 #define ANEGRAD_ANEGRAD_H
 
 #include "base.h"
+#include "checkpoint.h"
 #include "device.h"
 #include "model.h"
 #include "text.h"

@@ -170,12 +170,11 @@ static int end_diverged(train_run *run) {
 static int end_early(train_run *run, ag_status reason) {
     train_close_view(run);
     if (reason == AG_ERR_DIVERGED) return end_diverged(run);
-    if (reason != AG_ERR_CANCELLED) train_say(run, "%s", ag_last_error());
+    if (reason != AG_ERR_CANCELLED && !run->has_failed_to_save) train_say(run, "%s", ag_last_error());
 
     bool      can_save = run->trainer && run->state.step && run->has_unsaved_work && !run->has_failed_to_save;
     ag_status saving   = can_save ? train_save_checkpoint(run) : AG_OK;
     if (saving == AG_ERR_DIVERGED) return end_diverged(run);
-    if (saving != AG_OK) train_say(run, "%s", ag_last_error());
 
     if (reason == AG_ERR_RESTART && run->has_advanced && !run->has_unsaved_work) {
         train_say(run, "restarting at step %zu", run->state.step);
@@ -227,6 +226,8 @@ static int finish(train_run *run) {
 
     status = train_save_model(run, run->out);
     if (status != AG_OK) return end_early(run, status);
+    run->state.calm_step = run->state.step;
+    train_thin_out(run);
     if (validation == AG_OK && !train_is_interrupted()) train_sample(run);
     train_close_view(run);
     train_write_report(run, "finished");

@@ -139,8 +139,10 @@ int train_compare_note(const train_run *run, const char *note);
 /* ---- saves.c: checkpoints and models. ---- */
 
 int       train_resume(train_run *run);
-ag_status train_save_checkpoint(train_run *run);
+ag_status train_save_checkpoint(train_run *run); /* prints its own message */
 ag_status train_save_model(train_run *run, const char *folder);
+/* Deletes all checkpoints but the newest --keep and the last good one. */
+void train_thin_out(const train_run *run);
 /* Deletes the checkpoints that were written after the last calm step. */
 void train_roll_back(train_run *run);
 

@@ -25,6 +25,10 @@ static void thin_out(const train_run *run, size_t n_kept, double needed_bytes) {
     free(saves.steps);
 }
 
+void train_thin_out(const train_run *run) {
+    if (!run->rank) thin_out(run, run->options.keep, 0);
+}
+
 static void make_room(const train_run *run, double size_bytes) {
     thin_out(run, SIZE_MAX, 1.02 * size_bytes + 65536); /* with the header and the small files */
 }
@@ -50,11 +54,17 @@ static ag_status write_checkpoint(train_run *run) {
     state->seconds       = train_elapsed(run);
     state->metrics_bytes = train_metrics_sync(&run->metrics);
     char *note           = train_write_note(run);
-    if (!note) return AG_ERR_MEMORY;
+    if (!note) {
+        train_say(run, "out of memory");
+        return AG_ERR_MEMORY;
+    }
     make_room(run, run->plan.checkpoint_bytes);
     ag_status status = ag_checkpoint_save(run->trainer, train_checkpoint_path(run, state->step).text, note);
     free(note);
-    if (status == AG_OK) thin_out(run, run->options.keep, 0);
+    if (status == AG_OK)
+        train_thin_out(run);
+    else
+        train_say(run, "%s", ag_last_error());
     return status;
 }
 

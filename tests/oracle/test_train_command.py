@@ -32,7 +32,9 @@ def held_out_loss_in_transformers(folder, text, seq):
     with torch.no_grad():
         for windows in (batch for batch in batches if batch.shape[1] > 1):
             logits = model(windows[:, :-1]).logits.flatten(0, 1)
-            total += torch.nn.functional.cross_entropy(logits, windows[:, 1:].flatten(), reduction="sum").item()
+            total += torch.nn.functional.cross_entropy(
+                logits, windows[:, 1:].flatten(), reduction="sum"
+            ).item()
     return total / (len(tokens) - 1)
 
 
@@ -45,7 +47,9 @@ def test_the_tiny_model_learns_the_plays_and_transformers_agrees(anegrad, root, 
     text = plays.read_bytes()
     assert result["val_tokens"] == len(text) - len(text) * 9 // 10 - 1
     (tmp_path / "end.txt").write_bytes(text[-20000:])
-    ours = anegrad.json("eval", "--model", out, "--data", tmp_path / "end.txt", "--seq", 64, "--precision", "fp32")
+    ours = anegrad.json(
+        "eval", "--model", out, "--data", tmp_path / "end.txt", "--seq", 64, "--precision", "fp32"
+    )
     assert ours["loss"] == pytest.approx(held_out_loss_in_transformers(out, text[-20000:], 64), abs=1e-4)
 
 
@@ -77,7 +81,11 @@ def test_each_run_gets_a_new_folder_and_its_own_files_are_not_data(job):
     job.data.rename(notes / "text.txt")
     job.flags |= {"out": None, "data": "."}
     runs = [job.words(steps=5), job.words(steps=5), job.words(steps=9, resume=True)]
-    assert [job.anegrad.json(*words, cwd=notes)["out"] for words in runs] == ["runs/001", "runs/002", "runs/002"]
+    assert [job.anegrad.json(*words, cwd=notes)["out"] for words in runs] == [
+        "runs/001",
+        "runs/002",
+        "runs/002",
+    ]
 
 
 def test_bad_data_is_named_and_leaves_no_folder(job):
@@ -131,7 +139,9 @@ def test_a_learnt_tokenizer_travels_with_the_model(job):
 def test_the_best_model_outlives_overfitting(job):
     job.data.write_text(prose(12))
     result = job.run(steps=600, lr=0.01, val_fraction=0.4, batch=4)
-    best = min((line for line in job.metrics("val_loss") if "final" not in line), key=lambda line: line["val_loss"])
+    best = min(
+        (line for line in job.metrics("val_loss") if "final" not in line), key=lambda line: line["val_loss"]
+    )
     assert result["best_step"] == best["step"] < 600
     scored = job.run(config=None, model=job.out / "best", steps=0, val_fraction=0.4, out=job.folder / "again")
     assert scored["val_loss"] == pytest.approx(best["val_loss"], rel=1e-3)
@@ -178,7 +188,12 @@ def test_memory_is_flat_over_5000_steps(job):
     ids=str,
 )
 def test_the_dry_run_foresees_memory_and_disk(job, root, flags):
-    job.flags |= {"config": root / "examples/configs/layer768.json", "steps": 2, "seq": 128, "batch": 1} | flags
+    job.flags |= {
+        "config": root / "examples/configs/layer768.json",
+        "steps": 2,
+        "seq": 128,
+        "batch": 1,
+    } | flags
     plan = job.run(dry_run=True)
     assert plan["fits"] and not job.out.exists()
     assert plan["peak_rss_mb"] == pytest.approx(job.run()["peak_rss_mb"], rel=0.15)
@@ -224,7 +239,9 @@ def test_the_report_is_self_contained_and_text_stays_text(job):
     assert not {"script", "img", "link"} & set(page.tags) and not {"src", "href"} & page.attributes
     assert page.tags.count("svg") == 2 and page.tags.count("circle") == 3
     samples = job.metrics("sample")
-    assert [(line["step"], line["prompt"]) for line in samples] == [(step, prompt) for step in (100, 200, 250)]
+    assert [(line["step"], line["prompt"]) for line in samples] == [
+        (step, prompt) for step in (100, 200, 250)
+    ]
     assert all(words in page.text for words in ("finished", "kFwdAttn", "adamw", prompt, job.out.name))
 
 
@@ -250,7 +267,9 @@ def test_a_terminal_gets_a_live_curve_and_a_pipe_plain_lines(job):
 
 
 def test_lora_lowers_a_real_models_held_out_loss(job, smollm2):
-    pairs = [(thing, place) for thing in ("fox", "bell", "kettle", "map") for place in ("mill", "loft", "boat")]
+    pairs = [
+        (thing, place) for thing in ("fox", "bell", "kettle", "map") for place in ("mill", "loft", "boat")
+    ]
     chats = [
         [
             {"role": "user", "content": f"I left the {thing} in the {place}. Where is it?"},

@@ -6,6 +6,7 @@
 #include "train/checkpoint.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 

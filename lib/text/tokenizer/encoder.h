@@ -1,0 +1,36 @@
+/* Text to token ids. */
+#ifndef AG_TEXT_ENCODER_H
+#define AG_TEXT_ENCODER_H
+
+#include "text/tokenizer/tokenizer.h"
+
+/* One thread's working memory. Set `tokenizer` and zero the rest. */
+struct ag__encoder {
+    const ag_tokenizer     *tokenizer;
+    ag__matcher             matcher;
+    ag__bpe_scratch         scratch;
+    ag__string              normalized[2], spaced;
+    struct ag__cached_word *cache;
+    size_t                  n_words;
+    ag__ids                *ids; /* where the current call appends */
+};
+
+typedef enum ag__text_place {
+    AG__TEXT_STARTS,
+    AG__TEXT_CONTINUES /* it follows other text, so it gains no leading space */
+} ag__text_place;
+
+/* Appends the text's tokens. */
+ag_status ag__encode(ag__encoder *encoder, ag__span text, ag__text_place place, ag__ids *ids);
+void      ag__encoder_free(ag__encoder *encoder);
+
+/* The text after the tokenizer's normalizers, until the encoder's next call. */
+ag_status ag__normalize(ag__encoder *encoder, ag__span *text, ag__text_place place);
+
+/* The last place past `from` where encoding the two sides apart changes no token, or 0. */
+size_t ag__last_cut(const ag_tokenizer *tokenizer, ag__span text, size_t from);
+
+/* Hands `ids` to the caller if `status` is AG_OK, and frees them otherwise. */
+ag_status ag__ids_finish(ag_status status, ag__ids *ids, int32_t **items, size_t *count);
+
+#endif

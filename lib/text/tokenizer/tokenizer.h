@@ -1,0 +1,95 @@
+/* A tokenizer's parts. Text goes through them in this order: added tokens, normalizers, added tokens
+ * that match normalized text, the leading space, the split patterns, BPE. */
+#ifndef AG_TEXT_TOKENIZER_H
+#define AG_TEXT_TOKENIZER_H
+
+#include "text/tokenizer/chat.h"
+#include "text/tokenizer/patterns.h"
+
+enum {
+    AG__MAX_VOCAB_SIZE        = 1 << 24,
+    AG__MAX_ADDED_TOKEN_BYTES = 1024,
+    AG__MAX_STEPS             = 8 /* normalizers, or split patterns */
+};
+
+typedef struct ag__added_token {
+    ag__span content;
+    int32_t  id;
+    bool     takes_left_space, takes_right_space;
+} ag__added_token;
+
+/* Added tokens as a trie: from a node and a byte to the next node, and from a node and AG__TRIE_END to
+ * the token's index. The root is node 0. */
+typedef struct ag__added_set {
+    AG__LIST(ag__added_token) tokens;
+    ag__table trie;
+    bool      starts_token[256];
+} ag__added_set;
+
+enum { AG__TRIE_END = 256 };
+
+typedef enum ag__normalizer {
+    AG__NORMALIZE_NFC,
+    AG__NORMALIZE_PREPEND, /* a space mark */
+    AG__NORMALIZE_REPLACE  /* each space by a space mark */
+} ag__normalizer;
+
+/* Which runs of text between added tokens gain a leading space, if they have none. */
+typedef enum ag__leading_space { AG__SPACE_NEVER, AG__SPACE_FIRST, AG__SPACE_ALWAYS } ag__leading_space;
+
+/* The tokens that tokenizer_config.json gives a role. */
+enum { AG__BOS_TOKEN, AG__EOS_TOKEN, AG__PAD_TOKEN, AG__UNK_TOKEN, AG__N_ROLE_TOKENS };
+extern const char *const ag__role_token_keys[AG__N_ROLE_TOKENS];
+
+typedef struct ag__kept_file {
+    const char *name;
+    char       *text;
+} ag__kept_file;
+
+struct ag_tokenizer {
+    bool is_bytes; /* a byte is a token, and only `pieces` and the stop ids below are set */
+
+    ag__added_set     added[2]; /* matched before normalizing, and after */
+    ag__normalizer    normalizers[AG__MAX_STEPS];
+    size_t            n_normalizers;
+    ag__leading_space leading_space;
+    bool              marks_spaces; /* "Metaspace": spaces become AG__SPACE_MARK */
+    pcre2_code       *patterns[AG__MAX_STEPS];
+    size_t            n_patterns;
+    ag__bpe           bpe;
+    ag__ids           before, after; /* what the post-processor puts around a text */
+
+    /* Whether a long text may be encoded in parts, cut between a letter and a space, or also between a
+     * letter and a line end or an ideographic full stop. */
+    bool cuts_at_spaces, cuts_at_line_ends;
+
+    ag__span *pieces; /* each id's bytes */
+    size_t    vocab_size;
+    bool      adds_space; /* decoding drops the first space again */
+
+    ag__ids     stop_ids;
+    int32_t     end_of_text_id; /* or AG__NO_TOKEN */
+    const char *role_tokens[AG__N_ROLE_TOKENS];
+    ag__chat    chat;
+
+    AG__LIST(ag__kept_file) files; /* to save */
+    ag__arena arena;
+};
+
+/* Fills in an empty tokenizer from the text of a tokenizer.json. */
+ag_status ag__tokenizer_parse(ag_tokenizer *tokenizer, const char *path, ag__span json);
+/* A tokenizer with no folder around it. It takes over `json`, even on failure. */
+ag_status ag__tokenizer_from_json(const char *path, char *json, ag_tokenizer **out);
+
+int32_t ag__added_token_id(const ag_tokenizer *tokenizer, const char *content); /* or AG__NO_TOKEN */
+
+/* Empty for an id that the tokenizer lacks: a model's vocabulary may be the larger. */
+static inline ag__span ag__token_bytes(const ag_tokenizer *tokenizer, int32_t id) {
+    bool is_known = id >= 0 && (size_t)id < tokenizer->vocab_size && tokenizer->pieces[id].data;
+    return is_known ? tokenizer->pieces[id] : (ag__span){"", 0};
+}
+
+/* Of what each id stands for. */
+uint64_t ag__tokenizer_fingerprint(const ag_tokenizer *tokenizer);
+
+#endif

@@ -1,8 +1,11 @@
 add_executable(anegrad_cli
+  data.c
   flags.c
   json_output.c
   main.c
   messages.c
+  tokenize.c
+  tokenizer_train.c
 )
 anegrad_target_defaults(anegrad_cli)
 set_target_properties(anegrad_cli PROPERTIES OUTPUT_NAME anegrad RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

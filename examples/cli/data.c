@@ -1,0 +1,136 @@
+/* anegrad data: counts a data set, shows one window with its trained tokens marked, and saves a token file.
+ */
+#include "cli.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+/* One window, with its last target after its tokens. */
+typedef struct preview {
+    int32_t *ids, *trained; /* trained is 1 for a token that is a target, else 0 */
+    size_t   count;
+    char    *text;
+    size_t   length;
+} preview;
+
+/* Decodes from the start each time, because a token's text may depend on its place. */
+static ag_status mark_runs(const ag_tokenizer *tokenizer, const preview *p, FILE *stream) {
+    for (size_t end = 1, done = 0; end <= p->count; end++) {
+        if (end < p->count && p->trained[end] == p->trained[end - 1]) continue;
+        char     *text;
+        size_t    length;
+        ag_status status = ag_tokenizer_decode(tokenizer, p->ids, end, &text, &length);
+        if (status != AG_OK) return status;
+        fputs(p->trained[end - 1] ? "\u27e6" : "", stream);
+        if (length > done) fwrite(text + done, 1, length - done, stream);
+        fputs(p->trained[end - 1] ? "\u27e7" : "", stream);
+        done = length;
+        ag_free(text);
+    }
+    return AG_OK;
+}
+
+static int make_preview(const ag_dataset *dataset, const ag_tokenizer *tokenizer, size_t seq, size_t window,
+                        preview *p) {
+    p->ids     = calloc(seq + 1, sizeof *p->ids);
+    p->trained = calloc(seq + 1, sizeof *p->trained);
+    if (!p->ids || !p->trained) return cli_fail("out of memory");
+    ag_status status = ag_dataset_val_windows(dataset, window, 1, p->ids, p->trained + 1);
+    if (status != AG_OK) return cli_exit_status(status);
+    for (size_t i = 1; i <= seq; i++) {
+        int32_t target = p->trained[i];
+        p->trained[i]  = target != AG_NO_TARGET;
+        if (target == AG_NO_TARGET) continue;
+        p->ids[i] = target;
+        p->count  = i + 1;
+    }
+    FILE *stream = open_memstream(&p->text, &p->length);
+    if (!stream) return cli_fail("out of memory");
+    status = mark_runs(tokenizer, p, stream);
+    return fclose(stream) == 0 ? cli_exit_status(status) : cli_fail("out of memory");
+}
+
+static void print_json(const ag_dataset_info *info, const preview *p) {
+    cli_json json = cli_json_begin(stdout);
+    cli_json_size(&json, "files", info->n_files);
+    cli_json_size(&json, "skipped_files", info->n_skipped_files);
+    cli_json_size(&json, "tokens", info->n_tokens);
+    cli_json_size(&json, "windows", info->n_val_windows);
+    cli_json_size(&json, "examples", info->n_examples);
+    cli_json_size(&json, "cut", info->n_cut);
+    cli_json_size(&json, "dropped", info->n_dropped);
+    cli_json_text(&json, "preview", p->text, p->length);
+    cli_json_ids(&json, "ids", p->ids, p->count);
+    cli_json_ids(&json, "trained", p->trained, p->count);
+    cli_json_end(&json);
+}
+
+static void print_text(const ag_dataset_info *info, const preview *p, size_t seq, size_t number) {
+    printf("files     %zu read, %zu skipped\n", info->n_files, info->n_skipped_files);
+    printf("tokens    %zu\n", info->n_tokens);
+    printf("windows   %zu, of %zu tokens\n", info->n_val_windows, seq);
+    if (info->n_examples + info->n_dropped > 0)
+        printf("examples  %zu, of which %zu cut short; %zu more dropped\n", info->n_examples, info->n_cut,
+               info->n_dropped);
+    printf("\n%s %zu, with the trained tokens in \u27e6 \u27e7:\n\n", info->n_examples ? "Example" : "Window",
+           number);
+    fwrite(p->text, 1, p->length, stdout);
+    putchar('\n');
+}
+
+/* Examples follow the windows of running text. */
+static int report(const ag_dataset *dataset, const ag_dataset_options *options, size_t number, bool as_json) {
+    ag_dataset_info info = AG_INIT(ag_dataset_info);
+    ag_dataset_describe(dataset, &info);
+    size_t count = info.n_examples ? info.n_examples : info.n_val_windows;
+    if (number > count) return cli_fail("--example is %zu, but there are only %zu", number, count);
+    preview p = {0};
+    int     exit_status =
+        make_preview(dataset, options->tokenizer, options->seq, info.n_val_windows - count + number - 1, &p);
+    if (exit_status == CLI_DONE && as_json) print_json(&info, &p);
+    if (exit_status == CLI_DONE && !as_json) print_text(&info, &p, options->seq, number);
+    free(p.ids);
+    free(p.trained);
+    free(p.text);
+    return exit_status;
+}
+
+static bool is_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+int cli_data(const cli_call *call) {
+    ag_dataset_options options = {sizeof options, .seq = 256, .val_fraction = 1, .log = cli_log};
+    cli_list           data    = {0};
+    const char        *model = NULL, *out = NULL;
+    size_t             number  = 1;
+    bool               as_json = false;
+    const cli_flag     flags[] = {
+            {"--data", "PATH", "files and folders of text, JSONL or tokens", .list = &data, .required = true},
+            {"--model", "DIR", "the model folder whose tokenizer to use (a byte is a token)", .text = &model},
+            {"--tokenizer", "PATH", "the same, for a tokenizer.json or its folder", .text = &model},
+            {"--seq", "N", "tokens in a window (256)", .size = &options.seq, .min = 1, .max = 1 << 24},
+            {"--example", "N", "which example or window to show (1)", .size = &number, .min = 1},
+            {"--out", "FILE", "write all tokens as one file, which opens with no tokenizing", .text = &out},
+            CLI_JSON_FLAG(&as_json),
+    };
+    int exit_status;
+    if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
+    for (size_t i = 0; out && i < data.count; i++)
+        if (is_same_file(data.items[i], out))
+            return cli_usage_error(call, "--out would replace the data, %s", out);
+
+    ag_tokenizer *tokenizer;
+    ag_dataset   *dataset = NULL;
+    ag_status     status  = ag_tokenizer_load(model, &tokenizer);
+    options.tokenizer     = tokenizer;
+    options.vocab_size    = model ? 0 : INT32_MAX; /* with no model, a token file may hold any id */
+    if (status == AG_OK) status = ag_dataset_open(data.items, data.count, &options, &dataset);
+    if (status == AG_OK && out) status = ag_dataset_save(dataset, out);
+    exit_status = status == AG_OK ? report(dataset, &options, number, as_json) : cli_exit_status(status);
+    ag_dataset_destroy(dataset);
+    ag_tokenizer_destroy(tokenizer);
+    return exit_status;
+}

@@ -4,6 +4,7 @@
 #define AG_CPU_EMULATOR_PLAN_H
 
 #include "cpu/emulator.h"
+#include "mil/check.h"
 
 struct ag__emulator {
     const ag__cpu    *cpu;
@@ -33,10 +34,5 @@ struct ag__emulator_kernel {
 
 /* How many floats of scratch the op needs. */
 size_t ag__emulator_scratch_floats(const ag__func *func, const ag__op *op);
-
-/* Whether the op is a slice that starts past 0 on the last axis, which on the ANE has a ceiling. */
-static inline bool ag__is_width_slice(const ag__op *op) {
-    return op->code == AG__OP_SLICE && op->shape.rank > 0 && op->attrs.index[op->shape.rank - 1] > 0;
-}
 
 #endif

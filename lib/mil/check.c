@@ -278,16 +278,21 @@ ag_status ag__mil_check(const ag__mil_program *program, ag__mil_files *files, un
     return AG_OK;
 }
 
-ag_status ag__mil_require_rules(const ag__mil_program *program, ag__mil_files *files, unsigned chips) {
-    ag__findings findings;
-    ag_status    status = ag__mil_check(program, files, chips, &findings);
-    for (size_t i = 0; i < findings.list.count && status == AG_OK; i++) {
-        const ag__finding *finding = &findings.list.items[i];
+ag_status ag__findings_status(const ag__findings *findings) {
+    for (size_t i = 0; i < findings->list.count; i++) {
+        const ag__finding *finding = &findings->list.items[i];
         const ag__rule    *rule    = ag__rule_at(finding->rule);
         if (finding->severity == AG__ERROR)
-            status = AG__FAIL(AG_ERR_UNSUPPORTED, "line %zu: %s [%s]. %s", finding->line, finding->message,
-                              rule->name, rule->remedy);
+            return AG__FAIL(AG_ERR_UNSUPPORTED, "line %zu: %s [%s]. %s", finding->line, finding->message,
+                            rule->name, rule->remedy);
     }
+    return AG_OK;
+}
+
+ag_status ag__mil_require_rules(const ag__mil_program *program, ag__mil_files *files, unsigned chips) {
+    ag__findings findings;
+    AG__TRY(ag__mil_check(program, files, chips, &findings));
+    ag_status status = ag__findings_status(&findings);
     ag__findings_free(&findings);
     return status;
 }

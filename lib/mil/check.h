@@ -3,6 +3,7 @@
 #define AG_MIL_CHECK_H
 
 #include "mil/blob.h"
+#include "mil/ir.h"
 
 /* A set of chips: bit n - 1 stands for the Mn. */
 enum { AG__M1 = 1, AG__M2 = 2, AG__M3 = 4, AG__M4 = 8, AG__M5 = 16, AG__ALL_CHIPS = 31 };
@@ -38,6 +39,11 @@ typedef struct ag__rule {
 
 const ag__rule *ag__rule_at(ag__rule_id id);
 
+/* Whether the op is a slice that starts past 0 on the last axis, which on the ANE has a ceiling. */
+static inline bool ag__is_width_slice(const ag__op *op) {
+    return op->code == AG__OP_SLICE && op->shape.rank > 0 && op->attrs.index[op->shape.rank - 1] > 0;
+}
+
 typedef struct ag__finding {
     ag__rule_id  rule;
     ag__severity severity;
@@ -59,6 +65,8 @@ ag_status ag__mil_check(const ag__mil_program *program, ag__mil_files *files, un
 void      ag__findings_free(ag__findings *findings);
 
 /* AG_ERR_UNSUPPORTED at the first error, as "line N: <message> [<rule>]. <remedy>". */
+ag_status ag__findings_status(const ag__findings *findings);
+/* Checks, and gives that status. */
 ag_status ag__mil_require_rules(const ag__mil_program *program, ag__mil_files *files, unsigned chips);
 
 #endif

@@ -1,0 +1,307 @@
+/* A device that computes in plain memory runs on the caller's buffers themselves. An fp16 device gets
+ * padded copies, and a kernel that also tells whether it overflowed. */
+#include "sched/raw.h"
+
+#include "base/options.h"
+#include "mil/document.h"
+#include "mil/expand.h"
+#include "mil/import.h"
+#include "mil/sentinel.h"
+#include "sched/device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+struct ag_kernel {
+    ag_device *device;
+    ag__func  *exact;           /* with the caller's ports */
+    ag__func  *padded, *narrow; /* for an fp16 device: with its ports, then expanded and watched */
+    void     **bound;           /* the caller's buffers, by port */
+
+    ag__kernel *compiled;
+    ag__buffer *buffers; /* the device's, by port; the sentinel's comes last */
+    size_t      n_buffers;
+    ag__call   *call;
+
+    ag__cpu_kernel *fallback;
+    bool            fell_back; /* in the last run */
+};
+
+static size_t count_ports(const ag__func *func) {
+    return func->inputs.count + func->outputs.count;
+}
+
+static ag__port *port_at(const ag__func *func, size_t index) {
+    size_t n_inputs = func->inputs.count;
+    return index < n_inputs ? &func->inputs.items[index] : &func->outputs.items[index - n_inputs];
+}
+
+static const ag__shape *port_shape(const ag__func *func, size_t index) {
+    return &ag__op_at(func, port_at(func, index)->value)->shape;
+}
+
+static void lay_out_ports(ag__func *func, ag__dtype dtype, size_t row_align) {
+    for (size_t i = 0; i < count_ports(func); i++) {
+        port_at(func, i)->dtype = dtype;
+        port_at(func, i)->pitch = ag__round_up(ag__shape_width(port_shape(func, i)), row_align);
+    }
+}
+
+/* ---- Compiling ---- */
+
+static ag_status copy_func(const ag__func *from, ag__func **out) {
+    AG__TRY(ag__func_create(from->name, out));
+    ag__id *map = calloc(from->ops.count, sizeof *map);
+    if (!map) return AG__NO_MEMORY();
+    for (size_t i = 0; i < count_ports(from); i++) {
+        const ag__port *port = port_at(from, i);
+        if (i < from->inputs.count)
+            map[port->value] = ag__input(*out, port->name, *port_shape(from, i), port->dtype);
+        else
+            ag__output(*out, port->name, ag__func_copy_value(*out, from, port->value, map), port->dtype);
+    }
+    free(map);
+    return ag__func_status(*out);
+}
+
+static ag_status make_narrow(ag_kernel *kernel) {
+    AG__TRY(copy_func(kernel->exact, &kernel->padded));
+    lay_out_ports(kernel->padded, AG__F16, AG__NARROW_ROW_ALIGN);
+    AG__TRY(ag__expand(kernel->padded, &kernel->narrow));
+    ag__id sentinel = ag__overflow_sentinel(kernel->narrow);
+    if (sentinel) ag__output(kernel->narrow, "sentinel", sentinel, AG__F16);
+    AG__TRY(ag__func_status(kernel->narrow));
+    lay_out_ports(kernel->narrow, AG__F16, AG__NARROW_ROW_ALIGN);
+    return AG_OK;
+}
+
+static ag_status create_buffers(ag_kernel *kernel) {
+    const ag__device_ops *ops = kernel->device->ops;
+    for (size_t i = 0; i < count_ports(kernel->narrow); i++, kernel->n_buffers++) {
+        ag__buffer *buffer     = &kernel->buffers[i];
+        size_t      size_bytes = ag__size_mul(ag__shape_rows(port_shape(kernel->narrow, i)),
+                                              port_at(kernel->narrow, i)->pitch * sizeof(uint16_t));
+        if (ops->buffer_create)
+            AG__TRY(ops->buffer_create(kernel->device, size_bytes, buffer));
+        else
+            *buffer = (ag__buffer){.data = ag__pages_alloc(size_bytes), .size_bytes = size_bytes};
+        if (!buffer->data) return AG__NO_MEMORY();
+    }
+    return AG_OK;
+}
+
+static ag_status compile(ag_kernel *kernel) {
+    ag_device *device = kernel->device;
+    AG__TRY(ag__func_status(kernel->exact));
+    if (kernel->exact->outputs.count == 0)
+        return AG__FAIL(AG_ERR_INVALID, "%s: the kernel has no output", kernel->exact->name);
+    lay_out_ports(kernel->exact, AG__F32, 1);
+    kernel->bound   = calloc(count_ports(kernel->exact), sizeof *kernel->bound);
+    kernel->buffers = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->buffers);
+    if (!kernel->bound || !kernel->buffers) return AG__NO_MEMORY();
+    if (device->traits.narrow) AG__TRY(make_narrow(kernel));
+
+    const ag__func *func = kernel->narrow ? kernel->narrow : kernel->exact;
+    ag__kernel     *compiled;
+    AG__TRY(device->ops->compile(device, &func, 1, &compiled));
+    kernel->compiled = compiled;
+    return kernel->narrow ? create_buffers(kernel) : AG_OK;
+}
+
+ag_status ag__raw_kernel_create(ag_device *device, ag__func *func, ag_kernel **out) {
+    ag_kernel *kernel = *out = calloc(1, sizeof *kernel);
+    if (!kernel) {
+        ag__func_destroy(func);
+        return AG__NO_MEMORY();
+    }
+    kernel->device   = device;
+    kernel->exact    = func;
+    ag_status status = compile(kernel);
+    if (status == AG_OK) return AG_OK;
+    ag_kernel_destroy(kernel);
+    *out = NULL;
+    return status;
+}
+
+ag_status ag_kernel_create_from_mil(ag_device *device, ag_mil *mil, const char *function, ag_kernel **out) {
+    *out = NULL;
+    if (!device || !mil) return AG__FAIL(AG_ERR_INVALID, "a kernel needs a device and a program");
+    const ag__mil_function *found;
+    ag__func               *func;
+    ag_status               status = ag__mil_find_function(mil->program, function, &found);
+    if (status == AG_OK) status = ag__mil_import(found, &mil->files, &func);
+    if (status == AG_OK) status = ag__raw_kernel_create(device, func, out);
+    return ag__mil_locate(mil, status);
+}
+
+static void drop_call(ag_kernel *kernel) {
+    if (kernel->call) kernel->device->ops->call_destroy(kernel->device, kernel->call);
+    kernel->call = NULL;
+}
+
+void ag_kernel_destroy(ag_kernel *kernel) {
+    if (!kernel) return;
+    const ag__device_ops *ops = kernel->device->ops;
+    drop_call(kernel);
+    for (size_t i = 0; i < kernel->n_buffers; i++) {
+        if (ops->buffer_destroy)
+            ops->buffer_destroy(kernel->device, &kernel->buffers[i]);
+        else
+            ag__pages_free(kernel->buffers[i].data);
+    }
+    if (kernel->compiled) ops->kernel_destroy(kernel->device, kernel->compiled);
+    ag__cpu_kernel_destroy(kernel->fallback);
+    ag__func_destroy(kernel->narrow);
+    ag__func_destroy(kernel->padded);
+    ag__func_destroy(kernel->exact);
+    free(kernel->buffers);
+    free(kernel->bound);
+    free(kernel);
+}
+
+/* ---- Ports ---- */
+
+int ag_kernel_port(const ag_kernel *kernel, size_t index, ag_port *port) {
+    const ag__func *func = kernel->exact;
+    if (index >= count_ports(func)) return 0;
+    const ag__shape *shape = port_shape(func, index);
+    ag_port          found = {.name      = port_at(func, index)->name,
+                              .is_output = index >= func->inputs.count,
+                              .rank      = shape->rank,
+                              .shape     = shape->dim,
+                              .n_values  = ag__shape_size(shape)};
+    ag__result_write(port, &found, sizeof found);
+    return 1;
+}
+
+static ag_status fail_on_name(const ag__func *func, const ag__ports *ports, const char *kind,
+                              const char *name) {
+    char   known[512] = "";
+    size_t length     = 0;
+    for (size_t i = 0; i < ports->count && length < sizeof known; i++)
+        length += (size_t)snprintf(known + length, sizeof known - length, "%s%s", i ? ", " : "",
+                                   ports->items[i].name);
+    return AG__FAIL(AG_ERR_INVALID, "%s: there is no %s called %s; it has %s", func->name, kind,
+                    name ? name : "NULL", ports->count ? known : "none");
+}
+
+static ag_status bind_port(ag_kernel *kernel, bool is_output, const char *name, void *values,
+                           size_t n_values) {
+    const ag__func  *func  = kernel->exact;
+    const ag__ports *ports = is_output ? &func->outputs : &func->inputs;
+    for (size_t i = 0; name && i < ports->count; i++) {
+        if (strcmp(ports->items[i].name, name) != 0) continue;
+        size_t           index = i + (is_output ? func->inputs.count : 0);
+        const ag__shape *shape = port_shape(func, index);
+        if (n_values != ag__shape_size(shape))
+            return AG__FAIL(AG_ERR_INVALID, "%s: %s is %s, which is %zu values, not %zu", func->name, name,
+                            ag__shape_text(shape).text, ag__shape_size(shape), n_values);
+        kernel->bound[index] = values;
+        if (kernel->narrow) return AG_OK;
+        kernel->buffers[index] = (ag__buffer){.data = values, .size_bytes = n_values * sizeof(float)};
+        drop_call(kernel);
+        return AG_OK;
+    }
+    return fail_on_name(func, ports, is_output ? "output" : "input", name);
+}
+
+ag_status ag_kernel_bind_input(ag_kernel *kernel, const char *name, const float *values, size_t n_values) {
+    return bind_port(kernel, false, name, (float *)values, n_values);
+}
+
+ag_status ag_kernel_bind_output(ag_kernel *kernel, const char *name, float *values, size_t n_values) {
+    return bind_port(kernel, true, name, values, n_values);
+}
+
+static ag_status check_bindings(const ag_kernel *kernel) {
+    const ag__func *func = kernel->exact;
+    for (size_t i = 0; i < count_ports(func); i++) {
+        if (!kernel->bound[i])
+            return AG__FAIL(AG_ERR_INVALID, "%s: no buffer is bound to %s", func->name,
+                            port_at(func, i)->name);
+        uintptr_t begin = (uintptr_t)kernel->bound[i];
+        uintptr_t end   = begin + ag__shape_size(port_shape(func, i)) * sizeof(float);
+        for (size_t j = 0; i >= func->inputs.count && j < i; j++) {
+            uintptr_t other = (uintptr_t)kernel->bound[j];
+            if (other < end && begin < other + ag__shape_size(port_shape(func, j)) * sizeof(float))
+                return AG__FAIL(AG_ERR_INVALID, "%s: the buffers of %s and %s overlap", func->name,
+                                port_at(func, j)->name, port_at(func, i)->name);
+        }
+    }
+    return AG_OK;
+}
+
+/* ---- Running ---- */
+
+static ag_status run_on_device(ag_kernel *kernel) {
+    ag_device *device = kernel->device;
+    double     span[2];
+    if (!kernel->call) {
+        ag__call *call;
+        AG__TRY(device->ops->call_create(device, kernel->compiled, kernel->buffers, &call));
+        kernel->call = call;
+    }
+    AG__TRY(device->ops->submit(device, kernel->call, span));
+    return device->ops->wait ? device->ops->wait(device, kernel->call) : AG_OK;
+}
+
+static bool all_finite(const uint16_t *halves, size_t count) {
+    bool finite = true;
+    for (size_t i = 0; i < count; i++)
+        finite &= (halves[i] & 0x7c00) != 0x7c00;
+    return finite;
+}
+
+/* Converts a port between the caller's buffer and the device's, and notes a value that is not finite. */
+static ag_status exchange(ag_kernel *kernel, size_t index) {
+    ag_device        *device   = kernel->device;
+    const ag__buffer *buffer   = &kernel->buffers[index];
+    bool              is_input = index < kernel->exact->inputs.count, finite = true;
+    bool              is_sentinel = index == count_ports(kernel->exact);
+    const ag__shape  *shape       = port_shape(is_sentinel ? kernel->narrow : kernel->exact, index);
+    size_t            width = ag__shape_width(shape), pitch = port_at(kernel->narrow, index)->pitch;
+
+    if (buffer->handle) AG__TRY(device->ops->buffer_lock(device, buffer, is_input));
+    for (size_t row = 0, n_rows = ag__shape_rows(shape); row < n_rows; row++) {
+        uint16_t *halves = (uint16_t *)buffer->data + row * pitch;
+        float    *floats = is_sentinel ? NULL : (float *)kernel->bound[index] + row * width;
+        if (is_input)
+            ag__cpu_convert(device->host, halves, AG__F16, floats, AG__F32, width);
+        else if (floats)
+            ag__cpu_convert(device->host, floats, AG__F32, halves, AG__F16, width);
+        finite &= all_finite(halves, width);
+    }
+    if (buffer->handle) device->ops->buffer_unlock(device, buffer, is_input);
+
+    if (!finite && !device->overflow[0])
+        snprintf(device->overflow, sizeof device->overflow, "%s: %s", kernel->exact->name,
+                 is_sentinel ? "an intermediate value" : port_at(kernel->exact, index)->name);
+    return AG_OK;
+}
+
+static ag_status run_narrow(ag_kernel *kernel) {
+    ag_device *device   = kernel->device;
+    size_t     n_inputs = kernel->exact->inputs.count;
+    device->overflow[0] = '\0';
+    for (size_t i = 0; i < n_inputs; i++)
+        AG__TRY(exchange(kernel, i));
+    if (!device->overflow[0]) AG__TRY(run_on_device(kernel));
+    for (size_t i = n_inputs; i < kernel->n_buffers && !device->overflow[0]; i++)
+        AG__TRY(exchange(kernel, i));
+
+    if (device->overflow[0] && !kernel->fell_back)
+        ag__notice(&device->log, "%s is out of fp16's range, so the kernel runs in fp32 on the CPU",
+                   device->overflow);
+    kernel->fell_back   = device->overflow[0] != '\0';
+    device->overflow[0] = '\0';
+    if (!kernel->fell_back) return AG_OK;
+    if (!kernel->fallback)
+        AG__TRY(ag__cpu_compile(device->host, kernel->exact, AG__CPU_EXACT, &kernel->fallback));
+    ag__cpu_run(kernel->fallback, kernel->bound, NULL);
+    return AG_OK;
+}
+
+ag_status ag_kernel_run(ag_kernel *kernel) {
+    AG__TRY(check_bindings(kernel));
+    return kernel->narrow ? run_narrow(kernel) : run_on_device(kernel);
+}

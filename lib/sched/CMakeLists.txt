@@ -1,0 +1,5 @@
+# Raw kernels.
+target_sources(anegrad_objects PRIVATE
+  raw.c
+  raw_files.c
+)

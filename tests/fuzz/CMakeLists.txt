@@ -29,3 +29,4 @@ endfunction()
 
 anegrad_add_fuzzer(safetensors fuzz_safetensors.c)
 anegrad_add_fuzzer(config fuzz_config.c)
+anegrad_add_fuzzer(blob fuzz_blob.c)

@@ -47,7 +47,9 @@ class Program:
 
     def constant(self, variable: Variable, statement: str) -> Any:
         payload = statement.partition("val = ")[2].partition("(")[2].removesuffix(")];")
-        if blob := re.match(r'BLOBFILE\(path = string\("@model_path/(.*)"\), offset = uint64\((\d+)\)', payload):
+        if blob := re.match(
+            r'BLOBFILE\(path = string\("@model_path/(.*)"\), offset = uint64\((\d+)\)', payload
+        ):
             halves = _BlobStorageReader(str(self.folder / blob[1])).read_fp16_data(int(blob[2]))
             return np.array(halves, np.uint16).view(np.float16).reshape(variable.shape)
         if variable.element == "fp16":
@@ -63,11 +65,15 @@ class Program:
             op, _, rest = call.partition("(")
             if op == "const":
                 value = self.constant(variable, statement)
-                values[variable.name] = value.astype(ELEMENTS[element]) if variable.element == "fp16" else value
+                values[variable.name] = (
+                    value.astype(ELEMENTS[element]) if variable.element == "fp16" else value
+                )
                 continue
             arguments = {
                 key: [values[name] for name in many.split(", ")] if many else values[one]
-                for key, many, one in re.findall(r"(\w+) = (?:\(([^)]*)\)|(\w+))", rest.partition(")[name")[0])
+                for key, many, one in re.findall(
+                    r"(\w+) = (?:\(([^)]*)\)|(\w+))", rest.partition(")[name")[0]
+                )
             }
             result = getattr(mb, op)(**arguments)
             assert result.shape == variable.shape, statement
@@ -93,4 +99,6 @@ class Program:
 def evaluate_op(op: str, arguments: dict[str, Any]) -> list[Any]:
     with Function({}, opset_version=ct.target.iOS18):
         results = getattr(mb, op)(**arguments)
-    return [np.asarray(result.val) for result in (results if isinstance(results, list | tuple) else [results])]
+    return [
+        np.asarray(result.val) for result in (results if isinstance(results, list | tuple) else [results])
+    ]

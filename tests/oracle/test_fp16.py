@@ -5,7 +5,16 @@ def test_fp16_training_ends_where_fp32_does(anegrad, root, reference_path, tmp_p
     def validation_loss(precision):
         return anegrad.json(
             *("train", "--config", root / "examples/configs/tiny.json", "--out", tmp_path / precision),
-            *("--data", reference_path("data/tinyshakespeare.txt"), "--seq", 64, "--batch", 12, "--steps", 300),
+            *(
+                "--data",
+                reference_path("data/tinyshakespeare.txt"),
+                "--seq",
+                64,
+                "--batch",
+                12,
+                "--steps",
+                300,
+            ),
             *("--device", "cpu", "--precision", precision),
         )["val_loss"]
 

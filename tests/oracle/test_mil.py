@@ -41,7 +41,9 @@ def dump(anegrad, config, folder, *flags):
     return programs
 
 
-@pytest.mark.parametrize("config", sorted((ROOT / "examples/configs").glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "config", sorted((ROOT / "examples/configs").glob("*.json")), ids=lambda path: path.stem
+)
 def test_dumped_programs_keep_the_rules_and_have_apples_types(anegrad, config, tmp_path):
     programs = dump(anegrad, config, tmp_path, "--seq", 256)
     for chip in ("m1", "m2", "m3", "m4", "m5"):
@@ -58,13 +60,17 @@ def test_dumped_programs_keep_the_rules_and_have_apples_types(anegrad, config, t
 )
 def test_dumped_programs_give_apples_values(anegrad, family, flags, tmp_path):
     config = tmp_path / "config.json"
-    config.write_text(json.dumps(SMALL_CONFIG | {"model_type": family, "head_dim": 14, "initializer_range": 0.13}))
+    config.write_text(
+        json.dumps(SMALL_CONFIG | {"model_type": family, "head_dim": 14, "initializer_range": 0.13})
+    )
     random = np.random.default_rng(0)
     ops = set()
     for folder in dump(anegrad, config, tmp_path / "dump", "--seq", 23, *flags):
         program = Program(folder)
         ops |= program.ops()
-        inputs = {port.name: random.uniform(-0.5, 0.5, port.shape).astype(np.float16) for port in program.inputs}
+        inputs = {
+            port.name: random.uniform(-0.5, 0.5, port.shape).astype(np.float16) for port in program.inputs
+        }
         expected = program.evaluate(inputs)
         # fp16 rounds each of some dozens of ops by up to 2^-11.
         for precision, bound in (("fp32", 1e-5), ("fp16", 1e-2)):
@@ -203,7 +209,9 @@ def test_run_names_an_input_that_is_absent_or_misshapen(anegrad, tmp_path):
 
 def test_run_redoes_an_overflow_in_fp32(anegrad, tmp_path):
     (tmp_path / "model.mil").write_text(SQUARE)
-    outputs, notices = run(anegrad, tmp_path, {"x": np.full((1, 2, 1, 64), 300, np.float16)}, "--precision", "fp16")
+    outputs, notices = run(
+        anegrad, tmp_path, {"x": np.full((1, 2, 1, 64), 300, np.float16)}, "--precision", "fp16"
+    )
     assert (outputs["y"] == 90000).all()
     assert "mul" in notices
     assert "fp32" in notices

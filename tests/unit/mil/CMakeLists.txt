@@ -1,0 +1,1 @@
+anegrad_add_test(mil_syntax test_syntax.c)

@@ -194,7 +194,7 @@ static void numbers_are_read_exactly(void **state) {
 
 static void numbers_are_read_in_a_decimal_comma_locale(void **state) {
     (void)state;
-    if (!setlocale(LC_ALL, "de_DE.UTF-8")) skip();
+    use_decimal_comma();
     assert_numbers_are_read();
     setlocale(LC_ALL, "C");
 }

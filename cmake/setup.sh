@@ -25,7 +25,7 @@ use_unpacked() {
     [ -d "$UNPACKED/usr" ] || return 0
     local arch libraries
     arch=$(cc -print-multiarch)
-    libraries=$UNPACKED/usr/lib/$arch:$UNPACKED/usr/lib/$arch/openblas-pthread
+    libraries=$UNPACKED/lib/$arch:$UNPACKED/usr/lib/$arch:$UNPACKED/usr/lib/$arch/openblas-pthread
     export PATH=$UNPACKED/usr/bin:$PATH
     export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     export CMAKE_LIBRARY_PATH=$libraries
@@ -42,7 +42,9 @@ unpack_packages() {
     quietly apt-get "${private[@]}" update
     quietly apt-get "${private[@]}" install -y --download-only --no-install-recommends "$@"
     for package in "$apt"/archives/*.deb; do
-        dpkg -x "$package" "$UNPACKED" && rm "$package"
+        # An upgrade, of the C library above all, must not come before the system's own copy.
+        is_installed "$(dpkg-deb --field "$package" Package)" || dpkg -x "$package" "$UNPACKED"
+        rm "$package"
     done
     printf '%s\n' "$@" >>"$UNPACKED/installed"
     use_unpacked

@@ -117,7 +117,7 @@ void ag__rope_frequencies(const ag__rope *rope, size_t head_dim, float *frequenc
     for (size_t i = 0; i < head_dim / 2; i++) {
         /* Rounded where transformers rounds: a last bit grows with the position. */
         float  exponent  = (float)(2 * i) / (float)head_dim;
-        double frequency = 1.0f / (float)pow((float)rope->theta, exponent);
+        double frequency = 1.0f / (float)pow(rope->theta, (double)exponent);
         if (rope->type == AG__ROPE_LINEAR) frequency /= rope->factor;
         if (rope->type == AG__ROPE_LLAMA3) frequency = llama3_frequency(rope, frequency);
         frequencies[i] = (float)frequency;

@@ -30,7 +30,7 @@ use_unpacked() {
     export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     export CMAKE_LIBRARY_PATH=$libraries
     export CMAKE_INCLUDE_PATH=$UNPACKED/usr/include:$UNPACKED/usr/include/$arch/openblas-pthread
-    export LDFLAGS="${LDFLAGS:-} '-Wl,--disable-new-dtags,-rpath,$libraries'"
+    export LDFLAGS="${LDFLAGS:-} -Wl,--disable-new-dtags,-rpath,\"$libraries\""
 }
 
 unpack_packages() {

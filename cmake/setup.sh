@@ -14,7 +14,7 @@ say() { printf '%s\n' "$*" >&2; }
 quietly() {
     local output
     output=$("$@" 2>&1) && return
-    say "$output"
+    grep -v '^\[[0-9]*/[0-9]*\] ' <<<"$output" >&2 # without Ninja's progress
     return 1
 }
 

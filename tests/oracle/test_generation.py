@@ -1,0 +1,97 @@
+"""eval, generate and chat against transformers."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+import torch
+from text_samples import save_tokenizer, source_text
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+EXACT = ("--device", "cpu", "--precision", "fp32")
+
+
+def loss_sum(model, ids, trained=None):
+    """The summed loss of one window's targets."""
+    window = torch.tensor(ids)
+    with torch.no_grad():
+        losses = torch.nn.functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="none")
+    return float((losses * torch.tensor(trained[1:]) if trained else losses).sum())
+
+
+def greedy(model, ids, count):
+    return model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
+
+
+@pytest.mark.parametrize(("length", "batch"), [(2, 1), (33, 1), (34, 2), (200, 3), (200, 16)])
+def test_eval_scores_every_token_but_the_first_once(anegrad, tmp_path, random_model, length, batch):
+    model, text = random_model(tmp_path), source_text()[:length].encode()
+    (tmp_path / "text").write_bytes(text)
+    flags = ["--model", tmp_path, "--data", tmp_path / "text", "--seq", 32, "--batch", batch]
+    result = anegrad.json("eval", *flags, *EXACT)
+    total = sum(loss_sum(model, list(text[start : start + 33])) for start in range(0, length - 1, 32))
+    assert result["tokens"] == length - 1
+    assert result["loss"] == pytest.approx(total / (length - 1), abs=1e-4)
+
+
+def test_eval_weighs_examples_by_their_trained_tokens(anegrad, tmp_path, random_model):
+    model, rows = random_model(tmp_path), [("a long prompt: ", "no"), ("p", "a much longer completion")]
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"prompt": p, "completion": c}) for p, c in rows))
+    result = anegrad.json("eval", "--model", tmp_path, "--data", tmp_path / "rows.jsonl", "--seq", 40, *EXACT)
+    total = sum(loss_sum(model, list((p + c).encode()), [0] * len(p) + [1] * len(c)) for p, c in rows)
+    assert result["tokens"] == 26
+    assert result["loss"] == pytest.approx(total / 26, abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "style"), [("llama", "llama3"), ("qwen2", "qwen"), ("qwen3", "qwen")])
+def test_greedy_tokens_of_each_family(anegrad, tmp_path, random_model, family, style):
+    tokenizer, prompt = save_tokenizer(style, tmp_path), source_text()[:300]
+    model = random_model(tmp_path, family, vocab_size=tokenizer.get_vocab_size() + 5)
+    flags = ["--model", tmp_path, "--prompt", prompt, "--max-tokens", 64, "--temperature", 0]
+    result = anegrad.json("generate", *flags, *EXACT)
+    assert result["ids"] == greedy(model, tokenizer.encode(prompt).ids, 64)
+    assert result["text"] == tokenizer.decode(result["ids"], skip_special_tokens=False)
+
+
+def test_a_byte_model_samples_bytes_by_its_seed(anegrad, tmp_path, random_model):
+    random_model(tmp_path, vocab_size=1000)
+    flags = ["generate", "--model", tmp_path, "--max-tokens", 100, "--temperature", 1]
+    first, again, other = (anegrad.json(*flags, "--seed", seed) for seed in (1, 1, 2))
+    assert first["ids"] == again["ids"] != other["ids"]
+    assert first["text"] == bytes(first["ids"]).decode(errors="replace")
+    assert anegrad(*flags, "--seed", 1, encoding=None).stdout == first["text"].encode() + b"\n"
+
+
+def test_an_interrupt_ends_generation(build, tmp_path, random_model):
+    random_model(tmp_path)
+    command = [build / "anegrad", "generate", "--model", tmp_path, "--max-tokens", "100000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        process.stdout.read().decode()
+    assert process.returncode == 130
+
+
+@pytest.fixture(scope="module")
+def published(smollm2):
+    model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    return model, PreTrainedTokenizerFast.from_pretrained(smollm2)
+
+
+def test_64_greedy_tokens_of_a_published_model(anegrad, smollm2, published):
+    (model, tokenizer), prompt = published, "Once upon a time, in 1492,"
+    flags = ["--model", smollm2, "--prompt", prompt, "--max-tokens", 64, "--temperature", 0]
+    result = anegrad.json("generate", *flags, *EXACT)
+    assert len(result["ids"]) == 64
+    assert result["ids"] == greedy(model, tokenizer.encode(prompt), 64)
+
+
+def test_a_published_model_chats_up_to_its_stop_token(anegrad, smollm2, published):
+    model, tokenizer = published
+    questions = "What is the capital of France?\nAnd of Italy?\n"
+    result = anegrad.json("chat", "--model", smollm2, "--temperature", 0, *EXACT, input=questions)
+    prompt = tokenizer.apply_chat_template(result["messages"][:-1], add_generation_prompt=True, return_dict=False)
+    assert result["ids"] == greedy(model, prompt, 200)
+    assert result["ids"][-1] == tokenizer.eos_token_id
+    assert result["text"] == tokenizer.decode(result["ids"][:-1])

@@ -12,7 +12,8 @@ enum { SEQ = 24, VOCAB_SIZE = 1000 };
 static void check_window(const int32_t *tokens, const int32_t *targets) {
     bool has_target = false;
     for (size_t i = 0; i < SEQ; i++) {
-        if (tokens[i] < 0 || tokens[i] >= VOCAB_SIZE || targets[i] < AG_NO_TARGET || targets[i] >= VOCAB_SIZE) abort();
+        if (tokens[i] < 0 || tokens[i] >= VOCAB_SIZE || targets[i] < AG_NO_TARGET || targets[i] >= VOCAB_SIZE)
+            abort();
         has_target |= targets[i] != AG_NO_TARGET;
     }
     if (!has_target) abort();
@@ -28,8 +29,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     FILE *file = fopen(path, "wb");
     if (!file || fwrite(data, 1, size, file) != size || fclose(file) != 0) abort();
 
-    ag_dataset_options options = {.tokenizer = tokenizer, .vocab_size = VOCAB_SIZE, .seq = SEQ, .val_fraction = 1};
-    ag_dataset        *dataset;
+    ag_dataset_options options = {
+        .tokenizer = tokenizer, .vocab_size = VOCAB_SIZE, .seq = SEQ, .val_fraction = 1};
+    ag_dataset *dataset;
     if (open_data(path, options, &dataset) != AG_OK) return 0;
     for (size_t window = 0; window < describe(dataset).n_val_windows; window++) {
         int32_t tokens[SEQ], targets[SEQ];

@@ -24,7 +24,9 @@ def chat(*contents, system=None):
 
 CONVERSATIONS = [
     chat("Hi", "Hello."),
-    chat(" one\n", "\n\nfirst \u3000", "two", "", "thr\xe9e {{ x }}", "\U0001f9ed 123", system=" Be brief.\n"),
+    chat(
+        " one\n", "\n\nfirst \u3000", "two", "", "thr\xe9e {{ x }}", "\U0001f9ed 123", system=" Be brief.\n"
+    ),
     chat("why?", "<think>\nso\n</think>\n\nBecause.", "and?", "<think>\n\nhm\n\n</think>\nThat is all."),
     [*chat("sum"), {"role": "assistant", "content": "4", "reasoning_content": "2 + 2"}],
     chat("a", "b", "unanswered", system=""),

@@ -16,7 +16,9 @@ def loss_sum(model, ids, trained=None):
     """The summed loss of one window's targets."""
     window = torch.tensor(ids)
     with torch.no_grad():
-        losses = torch.nn.functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="none")
+        losses = torch.nn.functional.cross_entropy(
+            model(window[None, :-1]).logits[0], window[1:], reduction="none"
+        )
     return float((losses * torch.tensor(trained[1:]) if trained else losses).sum())
 
 
@@ -37,7 +39,9 @@ def test_eval_scores_every_token_but_the_first_once(anegrad, tmp_path, random_mo
 
 def test_eval_weighs_examples_by_their_trained_tokens(anegrad, tmp_path, random_model):
     model, rows = random_model(tmp_path), [("a long prompt: ", "no"), ("p", "a much longer completion")]
-    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"prompt": p, "completion": c}) for p, c in rows))
+    (tmp_path / "rows.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": p, "completion": c}) for p, c in rows)
+    )
     result = anegrad.json("eval", "--model", tmp_path, "--data", tmp_path / "rows.jsonl", "--seq", 40, *EXACT)
     total = sum(loss_sum(model, list((p + c).encode()), [0] * len(p) + [1] * len(c)) for p, c in rows)
     assert result["tokens"] == 26
@@ -91,7 +95,9 @@ def test_a_published_model_chats_up_to_its_stop_token(anegrad, smollm2, publishe
     model, tokenizer = published
     questions = "What is the capital of France?\nAnd of Italy?\n"
     result = anegrad.json("chat", "--model", smollm2, "--temperature", 0, *EXACT, input=questions)
-    prompt = tokenizer.apply_chat_template(result["messages"][:-1], add_generation_prompt=True, return_dict=False)
+    prompt = tokenizer.apply_chat_template(
+        result["messages"][:-1], add_generation_prompt=True, return_dict=False
+    )
     assert result["ids"] == greedy(model, prompt, 200)
     assert result["ids"][-1] == tokenizer.eos_token_id
     assert result["text"] == tokenizer.decode(result["ids"][:-1])

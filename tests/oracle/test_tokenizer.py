@@ -80,7 +80,9 @@ def test_a_trained_tokenizer_is_read_alike_and_compresses_as_well(anegrad, tmp_p
 
     text, out = source_text(), tmp_path / "trained"
     (tmp_path / "corpus.txt").write_text(text)
-    result = anegrad.json("tokenizer", "train", "--data", tmp_path / "corpus.txt", "--vocab-size", 900, "--out", out)
+    result = anegrad.json(
+        "tokenizer", "train", "--data", tmp_path / "corpus.txt", "--vocab-size", 900, "--out", out
+    )
     assert result["vocab_size"] == 900
     check(anegrad, out, tmp_path, text + "<|endoftext|>" + random_text(4, 2000))
     loaded = AutoTokenizer.from_pretrained(out)

@@ -22,9 +22,46 @@ SPECIAL_TOKENS = {
 }
 
 FRAGMENTS = [
-    *[" ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "\x0b", "\x1c", "\x85", "\xa0", "\u180e", "\u2028", "\u3000"],
-    *["the", " the", "'s", "'LL", "'\u017f", "we'LL pay 1234567\r\n", "12", "\xbd", "...", "\0", MARK, "\u3002"],
-    *["\xf1", "n\u0303", "\u0323\u0307", "\u1112\u1161\u11ab", "\ud558\u11a7", "\u212b", "\u0958", "\U0001f9ed"],
+    *[
+        " ",
+        " ",
+        "  ",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        "\x0b",
+        "\x1c",
+        "\x85",
+        "\xa0",
+        "\u180e",
+        "\u2028",
+        "\u3000",
+    ],
+    *[
+        "the",
+        " the",
+        "'s",
+        "'LL",
+        "'\u017f",
+        "we'LL pay 1234567\r\n",
+        "12",
+        "\xbd",
+        "...",
+        "\0",
+        MARK,
+        "\u3002",
+    ],
+    *[
+        "\xf1",
+        "n\u0303",
+        "\u0323\u0307",
+        "\u1112\u1161\u11ab",
+        "\ud558\u11a7",
+        "\u212b",
+        "\u0958",
+        "\U0001f9ed",
+    ],
     *["<plan>", "<plan>x", "<pla", "<left>", "caf\xe9", "cafe\u0301", "<|im_end|>", "</s>", "<0x41>"],
 ]
 BLOCKS = [(0x20, 0x7E), (0x1, 0x24F), (0x300, 0x36F), (0x370, 0x1FFF), (0x1100, 0x11FF), (0x2000, 0xD7FF)]
@@ -58,7 +95,9 @@ def train(tokenizer: Tokenizer, alphabet: list[str], special_tokens: list[str]) 
         special_tokens=special_tokens,
         show_progress=False,
     )
-    tokenizer.train_from_iterator((source_text() + random_text(1, 8000) + "z" * 4000).splitlines(True), trainer)
+    tokenizer.train_from_iterator(
+        (source_text() + random_text(1, 8000) + "z" * 4000).splitlines(True), trainer
+    )
 
 
 def byte_level(style: str) -> Tokenizer:
@@ -91,7 +130,9 @@ def sentence_piece(style: str) -> Tokenizer:
         saved["pre_tokenizer"] = None
     tokenizer = Tokenizer.from_str(json.dumps(saved))
     if style == "llama2":
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(MARK), normalizers.Replace(" ", MARK)])
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend(MARK), normalizers.Replace(" ", MARK)]
+        )
     if style == "mistral":
         tokenizer.pre_tokenizer = splitters.Metaspace(prepend_scheme="first", split=False)
     undo = [decoders.Replace(MARK, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
@@ -109,8 +150,12 @@ def add_bos(tokenizer: Tokenizer, bos: str) -> None:
 @cache
 def make_tokenizer(style: str) -> Tokenizer:
     tokenizer = byte_level(style) if style in STYLES[:5] else sentence_piece(style)
-    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<plan>", "<plan>x", "<think>", "</think>")])
-    tokenizer.add_tokens([AddedToken("<left>", lstrip=True, normalized=False), AddedToken("caf\xe9", normalized=True)])
+    tokenizer.add_tokens(
+        [AddedToken(text, normalized=False) for text in ("<plan>", "<plan>x", "<think>", "</think>")]
+    )
+    tokenizer.add_tokens(
+        [AddedToken("<left>", lstrip=True, normalized=False), AddedToken("caf\xe9", normalized=True)]
+    )
     return tokenizer
 
 

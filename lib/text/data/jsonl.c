@@ -100,7 +100,7 @@ static ag_status read_line(reader *r, ag__span line) {
         ag__json_parse(&(ag__json_source){r->path, r->line, true}, line.data, line.length, &object);
     bool is_bad = status == AG_ERR_FILE;
     if (status == AG_OK) {
-        ag__row row = {AG__TEXT_ROW};
+        ag__row row = {.kind = AG__TEXT_ROW};
         status      = read_row(r, object, &row);
         if (status == AG_OK) status = r->visit(r->user, &row);
         if (status != AG_OK) ag__prefix_error("%s:%zu", r->path, r->line);

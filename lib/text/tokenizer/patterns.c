@@ -17,6 +17,7 @@
     "\\p{N}\\x{10D40}-\\x{10D49}\\x{116D0}-\\x{116E3}\\x{11BF0}-\\x{11BF9}\\x{11F50}-\\x{11F59}" \
     "\\x{16130}-\\x{16139}\\x{16D70}-\\x{16D79}\\x{1CCF0}-\\x{1CCF9}\\x{1D2C0}-\\x{1D2D3}"       \
     "\\x{1E4F0}-\\x{1E4F9}\\x{1E5F1}-\\x{1E5FA}"
+#define DIGIT NUMBER "\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}" /* its "Digits" step knows Unicode 17 */
 #define SPACE "\\t-\\r\\x{85}\\p{Z}"
 
 #define CONTRACTION "'s|'t|'re|'ve|'m|'ll|'d"
@@ -38,8 +39,8 @@ static const struct {
                                             "]++|" SPACES},
     [AG__PATTERN_QWEN2]      = {GPT4_SOURCE(""), GPT4_PCRE2("")},
     [AG__PATTERN_LLAMA3]     = {GPT4_SOURCE("{1,3}"), GPT4_PCRE2("{1,3}")},
-    [AG__PATTERN_EACH_DIGIT] = {NULL, "[" NUMBER "]"},
-    [AG__PATTERN_DIGIT_RUNS] = {NULL, "[" NUMBER "]++"},
+    [AG__PATTERN_EACH_DIGIT] = {NULL, "[" DIGIT "]"},
+    [AG__PATTERN_DIGIT_RUNS] = {NULL, "[" DIGIT "]++"},
     [AG__PATTERN_EACH_MARK]  = {NULL, AG__SPACE_MARK "[^" AG__SPACE_MARK "]*+"},
     [AG__PATTERN_MARK_RUNS]  = {NULL, AG__SPACE_MARK "++[^" AG__SPACE_MARK "]*+"},
 };

@@ -25,10 +25,12 @@ static const char *in_folder(const char *folder, const char *name) {
 
 const char *write_byte_level(const char *folder, const char *members, const char *merges) {
     ag__string json = {0}, spelling = {0};
-    ag__string_printf(&json, "{%s 'pre_tokenizer': {'type': 'ByteLevel', 'add_prefix_space': false},", members);
-    ag__string_printf(&json, "'added_tokens': [{'content': '<|endoftext|>', 'special': true},"
-                             "{'content': '<|im_start|>', 'special': true}, {'content': '<|im_end|>', 'special': true},"
-                             "{'content': '<plan>'}, {'content': '<plan>x'}],");
+    ag__string_printf(&json, "{%s 'pre_tokenizer': {'type': 'ByteLevel', 'add_prefix_space': false},",
+                      members);
+    ag__string_printf(
+        &json, "'added_tokens': [{'content': '<|endoftext|>', 'special': true},"
+               "{'content': '<|im_start|>', 'special': true}, {'content': '<|im_end|>', 'special': true},"
+               "{'content': '<plan>'}, {'content': '<plan>x'}],");
     ag__string_printf(&json, "'model': {'type': 'BPE', 'merges': %s, 'vocab': {", merges);
     for (int byte = 0; byte < 256; byte++) {
         size_t at = spelling.length = 0;
@@ -44,7 +46,8 @@ const char *write_byte_level(const char *folder, const char *members, const char
 
 const char *write_chat_folder(const char *folder, const char *template) {
     scratch_text(in_folder(folder, "chat_template.jinja"), template);
-    scratch_json(in_folder(folder, "tokenizer_config.json"), "{'eos_token': '<|im_end|>', 'pad_token': '<|im_end|>'}");
+    scratch_json(in_folder(folder, "tokenizer_config.json"),
+                 "{'eos_token': '<|im_end|>', 'pad_token': '<|im_end|>'}");
     return write_byte_level(folder, "", PAIR_MERGES);
 }
 

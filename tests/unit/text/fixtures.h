@@ -10,7 +10,7 @@
 enum { LO = 256, LOW, SPACE_LOW, END_OF_TEXT, TURN_START, TURN_END, PLAN, PLAN_X, N_TOKENS };
 
 #define PAIR_MERGES "[['l', 'o'], ['lo', 'w'], ['\xC4\xA0', 'low']]"
-#define CHATML                                                                                     \
+#define CHATML                                                                                 \
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}" \
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
@@ -25,7 +25,7 @@ const char *write_chat_folder(const char *folder, const char *template);
 
 ag_tokenizer *load_tokenizer(const char *path);
 
-#define assert_encodes(tokenizer, text, ...)                      \
+#define assert_encodes(tokenizer, text, ...)                        \
     check_encoding(tokenizer, text, (const int32_t[]){__VA_ARGS__}, \
                    sizeof((const int32_t[]){__VA_ARGS__}) / sizeof(int32_t))
 void check_encoding(const ag_tokenizer *tokenizer, const char *text, const int32_t *expected, size_t count);

@@ -10,11 +10,12 @@
 
 /* A token file whose ids are 0, 1, 2 and so on. */
 static ag_status open_counting(size_t count, size_t seq, double val_fraction, ag_dataset **dataset) {
-    uint16_t ids[1024];
+    uint16_t ids[1024] = {0};
     for (size_t i = 0; i < count; i++)
         ids[i] = (uint16_t)i;
     return open_data(scratch_file("counting.bin", ids, 2 * count),
-                     (ag_dataset_options){.vocab_size = 1024, .seq = seq, .val_fraction = val_fraction}, dataset);
+                     (ag_dataset_options){.vocab_size = 1024, .seq = seq, .val_fraction = val_fraction},
+                     dataset);
 }
 
 static void assert_text(const char *path, const char *expected) {
@@ -36,11 +37,14 @@ static void too_little_data_says_what_is_needed(void **state) {
     assert_fails(open_counting(0, 32, 0, &dataset), AG_ERR_FILE, "counting.bin", "needs 33", "found 0");
     assert_fails(open_counting(1, 32, 0, &dataset), AG_ERR_FILE, "needs 33", "found 1");
     assert_fails(open_counting(32, 32, 0, &dataset), AG_ERR_FILE, "needs 33", "found 32");
-    assert_fails(open_counting(33, 32, 0.1, &dataset), AG_ERR_FILE, "needs 33", "found 29", "4 more are held out");
+    assert_fails(open_counting(33, 32, 0.1, &dataset), AG_ERR_FILE, "needs 33", "found 29",
+                 "4 more are held out");
     assert_fails(open_counting(0, 32, 1, &dataset), AG_ERR_FILE, "needs 2", "found 0");
     assert_fails(open_counting(100, 32, 0.01, &dataset), AG_ERR_FILE, "held-out part needs 2", "found 1");
-    assert_fails(open_data(scratch_text("empty.txt", ""), (ag_dataset_options){0}, &dataset), AG_ERR_FILE, "found 0");
-    assert_fails(open_data(scratch_path("absent.txt"), (ag_dataset_options){0}, &dataset), AG_ERR_FILE, "absent.txt");
+    assert_fails(open_data(scratch_text("empty.txt", ""), (ag_dataset_options){0}, &dataset), AG_ERR_FILE,
+                 "found 0");
+    assert_fails(open_data(scratch_path("absent.txt"), (ag_dataset_options){0}, &dataset), AG_ERR_FILE,
+                 "absent.txt");
 
     int32_t tokens[3][32], targets[3][32];
     assert_ok(open_counting(33, 32, 0, &dataset));
@@ -145,8 +149,8 @@ static void text_is_the_same_however_it_was_saved(void **state) {
     assert_text(scratch_file("little.txt", little, sizeof little - 1), "\u00E9\nz");
     assert_text(scratch_file("big.txt", big, sizeof big - 1), "\u00E9\nz");
     ag_dataset *dataset;
-    assert_fails(open_data(scratch_text("latin.txt", "a\n\xE9z"), (ag_dataset_options){0}, &dataset), AG_ERR_FILE,
-                 "latin.txt:2", "UTF-8");
+    assert_fails(open_data(scratch_text("latin.txt", "a\n\xE9z"), (ag_dataset_options){0}, &dataset),
+                 AG_ERR_FILE, "latin.txt:2", "UTF-8");
 }
 
 static void a_folder_is_read_in_order_and_lists_what_it_skips(void **state) {
@@ -161,7 +165,8 @@ static void a_folder_is_read_in_order_and_lists_what_it_skips(void **state) {
     scratch_text("notes/run/report.html", "output");
     scratch_file("notes/photo.png", "\x89PNG\0\0", 6);
     scratch_file("notes/blob.bin", "a\0b\0", 4);
-    REQUIRE(symlink("..", scratch_path("notes/b/up")) == 0 && symlink("nowhere", scratch_path("notes/dead")) == 0);
+    REQUIRE(symlink("..", scratch_path("notes/b/up")) == 0 &&
+            symlink("nowhere", scratch_path("notes/dead")) == 0);
     assert_text(scratch_path("notes"), "first\ninner\nrow\nlast");
     const char *skipped[] = {"notes/run:", "photo.png", "blob.bin", "b/up:", "notes/dead:"};
     for (size_t i = 0; i < AG__COUNT(skipped); i++)
@@ -170,15 +175,16 @@ static void a_folder_is_read_in_order_and_lists_what_it_skips(void **state) {
 
     ag_dataset *dataset;
     scratch_file("photos/photo.png", "\x89PNG\0\0", 6);
-    assert_fails(open_data(scratch_path("photos"), (ag_dataset_options){0}, &dataset), AG_ERR_FILE, "holds no text");
+    assert_fails(open_data(scratch_path("photos"), (ag_dataset_options){0}, &dataset), AG_ERR_FILE,
+                 "holds no text");
 }
 
 static void documents_are_parted_by_the_end_of_text_token(void **state) {
     (void)state;
     write_byte_level("bpe", "", PAIR_MERGES);
     ag_tokenizer      *tokenizer = load_tokenizer(scratch_path("bpe/tokenizer.json"));
-    const char        *rows      = scratch_json("two.jsonl", "{'text': 'a low'}\n{'text': ''}\n{'text': 'lo'}\n");
-    ag_dataset_options options   = {.tokenizer = tokenizer, .seq = 3};
+    const char        *rows = scratch_json("two.jsonl", "{'text': 'a low'}\n{'text': ''}\n{'text': 'lo'}\n");
+    ag_dataset_options options = {.tokenizer = tokenizer, .seq = 3};
     ag_dataset        *dataset;
     int32_t            tokens[3], targets[3];
     assert_ok(open_data(rows, options, &dataset));
@@ -190,18 +196,21 @@ static void documents_are_parted_by_the_end_of_text_token(void **state) {
     ag_tokenizer_destroy(tokenizer);
 }
 
-#define HARMLESS_LINES \
-    "\xEF\xBB\xBF{'text': 'a'}\r\n\r\n{'text': '\\ud83e\\udded', 'id': 4}\r\n \n{'text': 'b'}\n{'text': 'c'}"
+#define HARMLESS_LINES                                                                                    \
+    "\xEF\xBB\xBF{'text': 'a'}\r\n\r\n{'text': '\\ud83e\\udded', 'id': 4}\r\n \n{'text': 'b'}\n{'text': " \
+    "'c'}"
 
 static void bad_rows_are_all_reported_with_their_lines(void **state) {
     (void)state;
     assert_text(scratch_json("good.jsonl", HARMLESS_LINES), "a\n\U0001F9ED\nb\nc");
     ag_dataset *dataset;
-    const char *rows = scratch_json("bad.jsonl", HARMLESS_LINES "\n{'text': 'cut\n{'text': 'd'}\n"
-                                    "{'messages': [{'role': 'user', 'content': null}]}\n{'input': 'e'}\n{'prompt': 'f'}");
-    assert_fails(open_data(rows, (ag_dataset_options){0}, &dataset), AG_ERR_FILE, "bad.jsonl:7:",
-                 "bad.jsonl:9: message 1: \"content\" must be a string, not null", "bad.jsonl:10: a row needs",
-                 "bad.jsonl:11: \"completion\" is missing");
+    const char *rows =
+        scratch_json("bad.jsonl", HARMLESS_LINES
+                     "\n{'text': 'cut\n{'text': 'd'}\n"
+                     "{'messages': [{'role': 'user', 'content': null}]}\n{'input': 'e'}\n{'prompt': 'f'}");
+    assert_fails(open_data(rows, (ag_dataset_options){0}, &dataset), AG_ERR_FILE,
+                 "bad.jsonl:7:", "bad.jsonl:9: message 1: \"content\" must be a string, not null",
+                 "bad.jsonl:10: a row needs", "bad.jsonl:11: \"completion\" is missing");
     assert_null(strstr(ag_last_error(), "bad.jsonl:8"));
     assert_fails(open_data(scratch_json("list.json", "[{'text': 'a'}]"), (ag_dataset_options){0}, &dataset),
                  AG_ERR_FILE, "list.json:1", "not an array");

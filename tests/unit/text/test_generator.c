@@ -29,8 +29,8 @@ size_t ag_model_vocab_size(const ag_model *model) {
     return VOCAB_SIZE;
 }
 
-ag_status ag_model_score(ag_model *model, size_t batch, size_t seq, const int32_t *tokens, const int32_t *targets,
-                         float *losses) {
+ag_status ag_model_score(ag_model *model, size_t batch, size_t seq, const int32_t *tokens,
+                         const int32_t *targets, float *losses) {
     (void)model, (void)tokens;
     for (size_t i = 0; i < batch * seq; i++)
         losses[i] = targets[i] == AG_NO_TARGET ? 0 : (float)targets[i];
@@ -65,7 +65,8 @@ void ag_decoder_rewind(ag_decoder *decoder, size_t n_tokens) {
     decoder->count = n_tokens;
 }
 
-#define SCRIPT(...) {(const int32_t[]){__VA_ARGS__}, .length = sizeof((int32_t[]){__VA_ARGS__}) / sizeof(int32_t)}
+#define SCRIPT(...) \
+    { (const int32_t[]){__VA_ARGS__}, .length = sizeof((int32_t[]){__VA_ARGS__}) / sizeof(int32_t) }
 
 /* Writes each piece with a bar after it, and cancels at a "!". */
 static int collect(void *pieces, const char *text, size_t length) {
@@ -74,11 +75,12 @@ static int collect(void *pieces, const char *text, size_t length) {
 }
 
 /* The prompt is the script's first token. */
-static void assert_generates(ag_model *model, const char *folder, size_t max_tokens, size_t n_ids, const char *pieces,
-                             const char *text) {
+static void assert_generates(ag_model *model, const char *folder, size_t max_tokens, size_t n_ids,
+                             const char *pieces, const char *text) {
     ag__string           streamed  = {0};
     ag_tokenizer        *tokenizer = load_tokenizer(folder);
-    ag_generator_options options   = {sizeof options, max_tokens, .on_text = collect, .on_text_user = &streamed};
+    ag_generator_options options   = {sizeof options, max_tokens, .on_text = collect,
+                                      .on_text_user = &streamed};
     ag_generator        *generator;
     ag_generation        result = AG_INIT(ag_generation);
     assert_ok(ag_generator_create(model, tokenizer, &options, &generator));
@@ -107,7 +109,8 @@ static void a_turn_of_a_chat_stops_at_its_end(void **state) {
     const char *folder = write_chat_folder("turns", CHATML);
     scratch_json("turns/generation_config.json", "{'eos_token_id': 259}");
     assert_generates(&(ag_model)SCRIPT(TURN_START, 'a', TURN_END), folder, 3, 2, "a||", "a");
-    assert_generates(&(ag_model)SCRIPT('>', 'a', TURN_END, '>'), folder, 3, 3, "a|<|im_end|>|>|", "a<|im_end|>>");
+    assert_generates(&(ag_model)SCRIPT('>', 'a', TURN_END, '>'), folder, 3, 3, "a|<|im_end|>|>|",
+                     "a<|im_end|>>");
 }
 
 static void only_whole_characters_are_streamed(void **state) {
@@ -115,7 +118,8 @@ static void only_whole_characters_are_streamed(void **state) {
     ag_model compass = SCRIPT('>', 0xF0, 0x9F, 0xA7, 0xAD);
     assert_generates(&compass, NULL, 4, 4, "|||\U0001F9ED|", "\U0001F9ED");
     assert_generates(&compass, NULL, 2, 2, "|\uFFFD|", "\uFFFD");
-    assert_generates(&(ag_model)SCRIPT('>', 0xF0, 0x9F, 'a', 0xA7), NULL, 4, 4, "||\uFFFDa|\uFFFD|", "\uFFFDa\uFFFD");
+    assert_generates(&(ag_model)SCRIPT('>', 0xF0, 0x9F, 'a', 0xA7), NULL, 4, 4, "||\uFFFDa|\uFFFD|",
+                     "\uFFFDa\uFFFD");
 }
 
 static void the_callback_can_end_a_run(void **state) {
@@ -176,7 +180,8 @@ static void samples_follow_temperature_top_k_and_top_p(void **state) {
         }
         free(sampler.candidates.items);
     }
-    assert_fails(ag__sample(&(ag__sampler){0}, (float[]){0, NAN, 1}, 3, &(int32_t){0}), AG_ERR_DIVERGED, "not finite");
+    assert_fails(ag__sample(&(ag__sampler){0}, (float[]){0, NAN, 1}, 3, &(int32_t){0}), AG_ERR_DIVERGED,
+                 "not finite");
 }
 
 /* 90 targets at loss 4 fill a window, and 10 at loss 2 make a short one. */
@@ -191,7 +196,8 @@ static void validation_weighs_every_target_alike(void **state) {
         ag_evaluate_options options = {sizeof options, .batch = batch};
         double              loss;
         size_t              n_targets;
-        assert_ok(open_data(path, (ag_dataset_options){.seq = batch < 3 ? 90 : 30, .val_fraction = 1}, &dataset));
+        assert_ok(
+            open_data(path, (ag_dataset_options){.seq = batch < 3 ? 90 : 30, .val_fraction = 1}, &dataset));
         assert_ok(ag_model_evaluate(&(ag_model){0}, dataset, &options, &loss, &n_targets));
         assert_true(loss == 3.8);
         assert_int_equal(n_targets, 100);

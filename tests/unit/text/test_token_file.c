@@ -30,9 +30,10 @@ static const char *save(const char *path, ag_dataset_options options, const char
 
 static void the_width_follows_the_vocabulary(void **state) {
     (void)state;
-    ag_tokenizer *wide = load_tokenizer(scratch_json("wide.json", "{'model': {'vocab': {'a': 151645, 'b': 1}, 'merges': []}}"));
-    const char   *text = scratch_text("aba.txt", "aba");
-    const char   *path = save(text, (ag_dataset_options){.tokenizer = wide, .val_fraction = 1}, "wide.tokens");
+    ag_tokenizer *wide = load_tokenizer(
+        scratch_json("wide.json", "{'model': {'vocab': {'a': 151645, 'b': 1}, 'merges': []}}"));
+    const char *text = scratch_text("aba.txt", "aba");
+    const char *path = save(text, (ag_dataset_options){.tokenizer = wide, .val_fraction = 1}, "wide.tokens");
     assert_first_window(path, 151645, 1, 151645);
 
     ag__mapping four, one;
@@ -54,8 +55,10 @@ static void raw_tokens_are_checked_before_use(void **state) {
     ag_dataset        *dataset;
     ag_dataset_options options = {.vocab_size = 32000};
     assert_first_window(scratch_file("raw.bin", ids, 2000), 7, 31999, 65);
-    assert_fails(open_data(scratch_path("raw.bin"), options, &dataset), AG_ERR_FILE, "raw.bin", "byte 1998 is 32000");
-    assert_fails(open_data(scratch_file("odd.bin", ids, 2001), options, &dataset), AG_ERR_FILE, "odd.bin", "2001 bytes");
+    assert_fails(open_data(scratch_path("raw.bin"), options, &dataset), AG_ERR_FILE, "raw.bin",
+                 "byte 1998 is 32000");
+    assert_fails(open_data(scratch_file("odd.bin", ids, 2001), options, &dataset), AG_ERR_FILE, "odd.bin",
+                 "2001 bytes");
     assert_fails(open_data(scratch_file("raw.dat", ids, 2000), options, &dataset), AG_ERR_FILE, "raw.dat");
 }
 
@@ -67,13 +70,14 @@ static void headers_of_llm_c_are_parsed(void **state) {
     assert_first_window(scratch_file("llama3", wide, sizeof wide), 128000, 11, 12);
 
     ag_dataset *dataset;
-    assert_fails(open_data(scratch_file("cut.bin", narrow, sizeof narrow - 2), for_qwen, &dataset), AG_ERR_FILE,
-                 "cut.bin", "1032 bytes", "1030");
+    assert_fails(open_data(scratch_file("cut.bin", narrow, sizeof narrow - 2), for_qwen, &dataset),
+                 AG_ERR_FILE, "cut.bin", "1032 bytes", "1030");
     wide[LLMC_WORDS + 2] = UINT32_MAX;
     assert_fails(open_data(scratch_file("minus.bin", wide, sizeof wide), for_qwen, &dataset), AG_ERR_FILE,
                  "byte 1032 is 4294967295");
     narrow[1] = 2;
-    assert_fails(open_data(scratch_file("new.bin", narrow, sizeof narrow), for_qwen, &dataset), AG_ERR_UNSUPPORTED, "version 2");
+    assert_fails(open_data(scratch_file("new.bin", narrow, sizeof narrow), for_qwen, &dataset),
+                 AG_ERR_UNSUPPORTED, "version 2");
 }
 
 static void windows_run_across_the_shards_of_a_folder(void **state) {
@@ -111,12 +115,13 @@ static void any_damage_is_detected(void **state) {
     for (size_t i = 0; i < size_bytes; i++) {
         assert_int_not_equal(open_data(scratch_file("cut.tokens", bytes, i), for_qwen, &dataset), AG_OK);
         bytes[i] ^= 1;
-        assert_int_not_equal(open_data(scratch_file("flipped.tokens", bytes, size_bytes), for_qwen, &dataset), AG_OK);
+        assert_int_not_equal(open_data(scratch_file("flipped.tokens", bytes, size_bytes), for_qwen, &dataset),
+                             AG_OK);
         bytes[i] ^= 1;
     }
     bytes[8] = 2;
-    assert_fails(open_data(scratch_file("new.tokens", bytes, size_bytes), for_qwen, &dataset), AG_ERR_UNSUPPORTED,
-                 "new.tokens", "format version 2");
+    assert_fails(open_data(scratch_file("new.tokens", bytes, size_bytes), for_qwen, &dataset),
+                 AG_ERR_UNSUPPORTED, "new.tokens", "format version 2");
     free(bytes);
 }
 

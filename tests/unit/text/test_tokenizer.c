@@ -7,7 +7,8 @@
 
 #define MARK AG__SPACE_MARK
 
-static void assert_decodes(const ag_tokenizer *tokenizer, const int32_t *ids, size_t count, const char *expected) {
+static void assert_decodes(const ag_tokenizer *tokenizer, const int32_t *ids, size_t count,
+                           const char *expected) {
     char *text;
     assert_ok(ag_tokenizer_decode(tokenizer, ids, count, &text, NULL));
     assert_string_equal(text, expected);
@@ -20,7 +21,8 @@ static void with_no_tokenizer_a_byte_is_a_token(void **state) {
     ag_tokenizer *tokenizer = load_tokenizer(scratch_path("bytes"));
     assert_int_equal(ag_tokenizer_vocab_size(tokenizer), 256);
     assert_encodes(tokenizer, "a\r\xFF", 'a', '\r', 0xFF);
-    assert_decodes(tokenizer, (int32_t[]){0xE2, 0x82, 'a', 0xED, 0xA0, 0xC3, 0xB1}, 7, "\uFFFDa\uFFFD\uFFFD\u00F1");
+    assert_decodes(tokenizer, (int32_t[]){0xE2, 0x82, 'a', 0xED, 0xA0, 0xC3, 0xB1}, 7,
+                   "\uFFFDa\uFFFD\uFFFD\u00F1");
     ag_tokenizer_destroy(tokenizer);
 }
 
@@ -32,8 +34,8 @@ static void merges_have_two_spellings(void **state) {
         assert_encodes(tokenizer, "low lowlo", LOW, SPACE_LOW, LO);
         ag_tokenizer_destroy(tokenizer);
     }
-    ag_tokenizer *tokenizer = load_tokenizer(
-        scratch_json("space.json", "{'model': {'vocab': {'a': 0, ' ': 1, 'a ': 2}, 'merges': [['a', ' ']]}}"));
+    ag_tokenizer *tokenizer = load_tokenizer(scratch_json(
+        "space.json", "{'model': {'vocab': {'a': 0, ' ': 1, 'a ': 2}, 'merges': [['a', ' ']]}}"));
     assert_encodes(tokenizer, "a  a", 2, 1, 0);
     ag_tokenizer_destroy(tokenizer);
 }
@@ -43,8 +45,10 @@ static void a_bad_merge_is_an_error(void **state) {
     ag_tokenizer *tokenizer;
     assert_fails(ag_tokenizer_load(write_byte_level("bad", "", "['l o', 7]"), &tokenizer), AG_ERR_FILE,
                  "bad/tokenizer.json", "merges[1] is a number");
-    assert_fails(ag_tokenizer_load(write_byte_level("bad", "", "['l o w']"), &tokenizer), AG_ERR_FILE, "merges[0]");
-    assert_fails(ag_tokenizer_load(write_byte_level("bad", "", "['o l']"), &tokenizer), AG_ERR_FILE, "\"ol\"");
+    assert_fails(ag_tokenizer_load(write_byte_level("bad", "", "['l o w']"), &tokenizer), AG_ERR_FILE,
+                 "merges[0]");
+    assert_fails(ag_tokenizer_load(write_byte_level("bad", "", "['o l']"), &tokenizer), AG_ERR_FILE,
+                 "\"ol\"");
     assert_null(tokenizer);
 }
 
@@ -81,13 +85,16 @@ static void what_is_not_supported_is_refused_by_name(void **state) {
         {"'model': {'type': 'Unigram'}", "Unigram"},
         {"'model': {'dropout': 0.1}", "dropout"},
         {"'model': {'end_of_word_suffix': '</w>'}", "end_of_word_suffix"},
-        {"'model': {'vocab': {'a': 0}, 'merges': []}, 'post_processor': {'type': 'BertProcessing'}", "BertProcessing"},
-        {"'model': {'vocab': {}, 'merges': []}, 'added_tokens': [{'content': 'a', 'single_word': true}]", "single_word"},
+        {"'model': {'vocab': {'a': 0}, 'merges': []}, 'post_processor': {'type': 'BertProcessing'}",
+         "BertProcessing"},
+        {"'model': {'vocab': {}, 'merges': []}, 'added_tokens': [{'content': 'a', 'single_word': true}]",
+         "single_word"},
     };
     ag_tokenizer *tokenizer;
     for (size_t i = 0; i < AG__COUNT(cases); i++) {
         char *json = ag__format("{%s}", cases[i][0]);
-        assert_fails(ag_tokenizer_load(scratch_json("odd.json", json), &tokenizer), AG_ERR_UNSUPPORTED, "odd.json", cases[i][1]);
+        assert_fails(ag_tokenizer_load(scratch_json("odd.json", json), &tokenizer), AG_ERR_UNSUPPORTED,
+                     "odd.json", cases[i][1]);
         free(json);
     }
     scratch_text("old/tokenizer.model", "");
@@ -102,7 +109,8 @@ static void an_unknown_character_falls_back_to_its_bytes(void **state) {
         "'post_processor': {'type': 'TemplateProcessing', 'special_tokens': {'<s>': {'ids': [8]}},"
         "  'single': [{'SpecialToken': {'id': '<s>'}}, {'Sequence': {'id': 'A'}}]},"
         "'model': {'byte_fallback': true, 'unk_token': '?', 'merges': ['" MARK " a'], 'vocab': {'<0xF0>': 0,"
-        "  '<0x9F>': 1, '<0xA7>': 2, '<0xAD>': 3, '" MARK "': 4, 'a': 5, '" MARK "a': 6, '?': 7, '<s>': 8}}}"));
+        "  '<0x9F>': 1, '<0xA7>': 2, '<0xAD>': 3, '" MARK "': 4, 'a': 5, '" MARK
+        "a': 6, '?': 7, '<s>': 8}}}"));
     assert_encodes(tokenizer, "a\U0001F9ED ab", 8, 6, 0, 1, 2, 3, 6, 7);
     assert_decodes(tokenizer, (int32_t[]){6, 0, 1, 2, 3, 6}, 6, "a\U0001F9ED a");
     assert_decodes(tokenizer, (int32_t[]){6, 0, 1}, 3, "a\uFFFD");
@@ -122,9 +130,10 @@ static void invalid_utf8_is_refused_with_its_place(void **state) {
 static void long_runs_are_encoded(void **state) {
     (void)state;
     enum { RUN = 1 << 19 };
-    ag_tokenizer *tokenizer = load_tokenizer(write_byte_level("runs", "'normalizer': {'type': 'NFC'},", PAIR_MERGES));
-    ag__string    text      = {0};
-    const char   *units[]   = {"lo", " ", "\u0301\u0323"};
+    ag_tokenizer *tokenizer =
+        load_tokenizer(write_byte_level("runs", "'normalizer': {'type': 'NFC'},", PAIR_MERGES));
+    ag__string  text    = {0};
+    const char *units[] = {"lo", " ", "\u0301\u0323"};
     for (size_t i = 0; i < 3 * RUN; i++)
         ag__span_append(&text, ag__span_of(units[i / RUN]));
     int32_t *ids;
@@ -157,11 +166,12 @@ static void saving_keeps_the_stop_ids_and_the_template(void **state) {
 /* Pairs by their counts: "aa" 6 (overlapping), then "bc" 3 and "aaaa" 2; "xy" occurs only once. */
 static void training_merges_the_commonest_pairs(void **state) {
     (void)state;
-    const char *paths[] = {scratch_text("words.txt", "aaaa\naaaa\nbc\nxy<|endoftext|><|endoftext|>"),
-                           scratch_json("words.jsonl", "{'prompt': 'bc', 'completion': 'bc'}")};
+    const char   *paths[] = {scratch_text("words.txt", "aaaa\naaaa\nbc\nxy<|endoftext|><|endoftext|>"),
+                             scratch_json("words.jsonl", "{'prompt': 'bc', 'completion': 'bc'}")};
     ag_tokenizer *tokenizer;
     assert_ok(ag_tokenizer_train(paths, 2, NULL, &tokenizer));
-    assert_encodes(tokenizer, "aa bc aaaaa xy<|endoftext|>", 256, ' ', 257, ' ', 258, 'a', ' ', 'x', 'y', 259);
+    assert_encodes(tokenizer, "aa bc aaaaa xy<|endoftext|>", 256, ' ', 257, ' ', 258, 'a', ' ', 'x', 'y',
+                   259);
     assert_int_equal(ag_tokenizer_vocab_size(tokenizer), 260);
     ag_tokenizer_destroy(tokenizer);
 }

@@ -64,9 +64,9 @@ static ag_status write_file(const char *path, const ag__checkpoint_tensors *tens
                             const char *progress, const char *note) {
     uint64_t checksum;
     AG__TRY(checksum_data(tensors, &checksum));
-    ag__checksum_text of_data = ag__checkpoint_checksum_text(checksum), of_header = {0};
+    ag__checksum_text of_data = ag__checkpoint_checksum_text(checksum);
     /* clang-format off */
-    const char *metadata[] = {"header_checksum", of_header.digits,
+    const char *metadata[] = {"header_checksum", NULL, /* of the entries below */
                               "data_checksum",   of_data.digits,
                               "format",          AG__CHECKPOINT_FORMAT,
                               "version",         AG__CHECKPOINT_VERSION,
@@ -78,7 +78,8 @@ static ag_status write_file(const char *path, const ag__checkpoint_tensors *tens
     checksum = ag__checkpoint_hash_shapes(tensors->items, tensors->count);
     for (size_t i = 2; i + 1 < AG__COUNT(metadata); i += 2)
         checksum += ag__checkpoint_hash_entry(metadata[i], metadata[i + 1]);
-    of_header = ag__checkpoint_checksum_text(checksum);
+    ag__checksum_text of_header = ag__checkpoint_checksum_text(checksum);
+    metadata[1]                 = of_header.digits;
     return ag__safetensors_write(path, tensors->items, tensors->count, metadata);
 }
 

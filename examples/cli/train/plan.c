@@ -104,7 +104,7 @@ static void print_table(const train_run *run) {
     printf("checkpoint   %s, and %zu are kept\n", train_bytes(plan->checkpoint_bytes).text,
            run->options.keep);
     printf("result       %s\n", train_bytes(plan->model_bytes).text);
-    printf("step         %s tokens, %.1f GFLOP\n", train_count((double)train_step_tokens(run)).text,
+    printf("step         %s tokens, %.4g GFLOP\n", train_count((double)train_step_tokens(run)).text,
            1e-9 * plan->window_flops * n_windows);
     if (run->dataset)
         printf("data         %s tokens; an epoch is %s steps\n", train_count((double)run->data.n_tokens).text,

@@ -131,14 +131,16 @@ void train_print_resume_command(const train_run *run) {
     free(arguments);
 }
 
-static void execute_self(char **arguments) {
-    char path[PATH_MAX] = "/proc/self/exe";
+static void execute_self(const char *name, char **arguments) {
+    char path[PATH_MAX] = "";
 #ifdef __APPLE__
     uint32_t capacity = sizeof path;
-    _NSGetExecutablePath(path, &capacity);
+    bool     is_found = _NSGetExecutablePath(path, &capacity) == 0;
+#else
+    bool is_found = readlink("/proc/self/exe", path, sizeof path - 1) > 0;
 #endif
-    execv(path, arguments);
-    execvp(arguments[0], arguments);
+    if (is_found) execv(path, arguments);
+    execvp(name, arguments);
 }
 
 int train_restart(train_run *run) {
@@ -147,7 +149,7 @@ int train_restart(train_run *run) {
     char **arguments = resume_arguments(run);
     if (!arguments) return cli_fail("out of memory");
     block_stop_signals(SIG_BLOCK);
-    if (!train_is_interrupted()) execute_self(arguments);
+    if (!train_is_interrupted()) execute_self(run->call->argv[0], arguments);
     int status = train_is_interrupted() ? CLI_INTERRUPTED : cli_fail("cannot restart: %s", strerror(errno));
     free(arguments);
     train_print_resume_command(run);

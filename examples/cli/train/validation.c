@@ -100,7 +100,7 @@ static ag_status generate(train_run *run, const int32_t *ids, size_t n_ids) {
     options.max_tokens           = run->options.sample_tokens;
     options.temperature          = 0.8;
     options.top_k                = 40;
-    options.seed                 = run->options.model.seed;
+    options.seed                 = run->options.model.seed + run->state.step;
 
     ag_generator *generator = NULL;
     ag_generation result    = AG_INIT(ag_generation);

@@ -40,8 +40,11 @@ static double last_value(const train_curve *curve) {
     return curve->count ? curve->points[curve->count - 1].value : NAN;
 }
 
+/* Once there are enough steps to spread them over, validations and saves are counted in. */
 static double seconds_left(const train_run *run) {
-    double by_steps = (double)(run->state.steps - run->state.step) * run->recent_seconds;
+    double n_taken  = (double)(run->state.step - run->first_step);
+    double pace     = n_taken > 500 ? (train_now() - run->started_at) / n_taken : run->recent_seconds;
+    double by_steps = (double)(run->state.steps - run->state.step) * pace;
     double by_clock = run->options.budget_seconds - train_elapsed(run);
     bool   is_timed = run->options.budget_seconds > 0 && run->state.steps < run->options.trainer.steps;
     return is_timed && run->state.step < run->state.steps ? by_clock : by_steps;

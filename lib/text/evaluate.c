@@ -41,12 +41,13 @@ ag_status ag_model_evaluate(ag_model *model, const ag_dataset *dataset, const ag
     evaluation e = {.n_windows =
                         ag__min(dataset->info.n_val_windows, read.max_windows ? read.max_windows : SIZE_MAX)};
     if (e.n_windows == 0) return AG__FAIL(AG_ERR_INVALID, "none of the data set is held out");
-    size_t most =
-        ag__min(e.n_windows, read.batch ? read.batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq));
-    e.batch          = ag__ceil_div(e.n_windows, ag__ceil_div(e.n_windows, most)); /* the least filling */
-    e.tokens         = calloc(e.batch * dataset->seq, sizeof *e.tokens);
-    e.targets        = calloc(e.batch * dataset->seq, sizeof *e.targets);
-    e.losses         = calloc(e.batch * dataset->seq, sizeof *e.losses);
+    size_t most      = read.batch ? read.batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq);
+    size_t n_batches = ag__ceil_div(e.n_windows, ag__min(e.n_windows, most));
+    e.batch          = ag__ceil_div(e.n_windows, n_batches); /* evened out, to fill the last one least */
+    size_t n_tokens  = ag__max(1, e.batch * dataset->seq);
+    e.tokens         = calloc(n_tokens, sizeof *e.tokens);
+    e.targets        = calloc(n_tokens, sizeof *e.targets);
+    e.losses         = calloc(n_tokens, sizeof *e.losses);
     ag_status status = e.tokens && e.targets && e.losses ? AG_OK : AG__NO_MEMORY();
     for (size_t first = 0; status == AG_OK && first < e.n_windows; first += e.batch)
         status = score_batch(model, dataset, &e, first);

@@ -65,7 +65,7 @@ static ag_status classify(const char *path, bool is_named, ag__file_kind *kind) 
 
 static ag_status add_file(ag__corpus *corpus, const char *path, ag__file_kind kind) {
     ag__corpus_file *file = AG__PUSH(&corpus->files);
-    if (file) *file = (ag__corpus_file){strdup(path), kind};
+    if (file) *file = (ag__corpus_file){ag__format("%s", path), kind};
     return file && file->path ? AG_OK : AG__NO_MEMORY();
 }
 
@@ -106,12 +106,27 @@ static ag_status visit_entry(walk *w, const char *folder, const char *name) {
     return status == AG_ERR_FILE ? AG_OK : status;
 }
 
-static int is_visible(const struct dirent *entry) {
-    return entry->d_name[0] != '.';
+typedef AG__LIST(char *) name_list;
+
+static int by_bytes(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
-static int by_name(const struct dirent **a, const struct dirent **b) {
-    return strcmp((*a)->d_name, (*b)->d_name);
+/* All but the hidden ones, sorted. */
+static ag_status list_names(const char *path, name_list *names) {
+    DIR *folder = opendir(path);
+    if (!folder) return AG__FAIL(AG_ERR_FILE, "%s: cannot open: %s", path, strerror(errno));
+    bool has_memory = true;
+    for (const struct dirent *entry; has_memory && (entry = readdir(folder));) {
+        if (entry->d_name[0] == '.') continue;
+        char **name = AG__PUSH(names);
+        if (name) *name = ag__format("%s", entry->d_name);
+        has_memory = name && *name;
+    }
+    closedir(folder);
+    if (!has_memory) return AG__NO_MEMORY();
+    if (names->count > 0) qsort(names->items, names->count, sizeof *names->items, by_bytes);
+    return AG_OK;
 }
 
 static ag_status enter_folder(walk *w, const char *path) {
@@ -127,18 +142,15 @@ static ag_status enter_folder(walk *w, const char *path) {
 
 static ag_status visit_folder(walk *w, const char *path) {
     AG__TRY(enter_folder(w, path));
-    struct dirent **entries;
-    int             count = scandir(path, &entries, is_visible, by_name);
-    if (count < 0 && errno == ENOMEM) return AG__NO_MEMORY();
-    if (count < 0) return AG__FAIL(AG_ERR_FILE, "%s: cannot open: %s", path, strerror(errno));
-    ag_status status = AG_OK;
+    name_list names  = {0};
+    ag_status status = list_names(path, &names);
     w->depth++;
-    for (int i = 0; i < count; i++) {
-        if (status == AG_OK) status = visit_entry(w, path, entries[i]->d_name);
-        free(entries[i]);
+    for (size_t i = 0; i < names.count; i++) {
+        if (status == AG_OK) status = visit_entry(w, path, names.items[i]);
+        free(names.items[i]);
     }
     w->depth--;
-    free(entries);
+    free(names.items);
     return status;
 }
 

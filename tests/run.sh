@@ -62,6 +62,7 @@ install_python() {
         quietly "$PYTHON" -m pip install 'torch==2.13.*' "${packages[@]}"
     fi
     quietly "$PYTHON" -m pip install coremltools==9.0
+    quietly "$PYTHON" -m pip install --no-deps trl==1.20.0 # for its copies of published chat templates
     touch "$prefix/complete"
 }
 

@@ -39,9 +39,9 @@ static int combining_class(int32_t character) {
 static bool reorder(normalizer *n) {
     int32_t *characters = n->pending.items;
     for (size_t i = 0; i <= n->pending.count; i++) {
-        uint64_t class = i < n->pending.count ? (uint64_t)combining_class(characters[i]) : 0;
-        if (class && !ag__heap_push(&n->marks, class << 56 | i, (uint64_t)characters[i])) return false;
-        while (!class && n->marks.count > 0) {
+        uint64_t rank = i < n->pending.count ? (uint64_t)combining_class(characters[i]) : 0;
+        if (rank && !ag__heap_push(&n->marks, rank << 56 | i, (uint64_t)characters[i])) return false;
+        while (!rank && n->marks.count > 0) {
             size_t at      = i - n->marks.count;
             characters[at] = (int32_t)ag__heap_pop(&n->marks).value;
         }

@@ -4,3 +4,35 @@ target_sources(anegrad_objects PRIVATE
   emulator_device.c
   emulator_ops.c
 )
+
+# The compiler and the device.
+target_sources(anegrad_objects PRIVATE
+  compile.c
+  cpu.c
+  device.c
+  gemm.c
+  lower_attention.c
+  lower_map.c
+  lower_norm.c
+  lower_product.c
+  lower_reduction.c
+  lower_tokens.c
+  pool.c
+  view.c
+)
+
+# The inner loops keep their sums in registers only when optimised, so they are, in any build type.
+function(anegrad_add_isa name)
+  target_sources(anegrad_objects PRIVATE isa/${name}.c)
+  set_source_files_properties(isa/${name}.c TARGET_DIRECTORY anegrad_objects PROPERTIES COMPILE_OPTIONS "-O2;${ARGN}")
+endfunction()
+
+anegrad_add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  set(avx512_flags -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  anegrad_add_isa(avx2 -mavx2 -mfma -mf16c)
+  anegrad_add_isa(avx512 ${avx512_flags})
+  anegrad_add_isa(avx512bf16 ${avx512_flags} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  anegrad_add_isa(neon)
+endif()

@@ -26,9 +26,11 @@ typedef struct ag__cpu_kernel ag__cpu_kernel;
 /* Ports may have any element type and pitch. `func` and `cpu` outlive the kernel. */
 ag_status ag__cpu_compile(ag__cpu *cpu, const ag__func *func, ag__cpu_mode mode, ag__cpu_kernel **out);
 void      ag__cpu_kernel_destroy(ag__cpu_kernel *kernel);
+size_t    ag__cpu_kernel_ports(const ag__cpu_kernel *kernel);
 
 /* `ports` has the inputs' addresses, then the outputs'. Where `accumulate` is not NULL it has a flag
- * for each output, to add to what is there. Allocates nothing and cannot fail. */
+ * for each output, to add to what is there; only a COPY op with no other use may have it set.
+ * Allocates nothing and cannot fail. */
 void ag__cpu_run(const ag__cpu_kernel *kernel, void *const *ports, const bool *accumulate);
 
 /* Converts `count` elements with the vector unit, on the calling thread. Safe on any thread. */

@@ -14,3 +14,11 @@ target_sources(anegrad_objects PRIVATE
   signature.c
   tree.c
 )
+# The IR.
+target_sources(anegrad_objects PRIVATE
+  attention.c
+  expand.c
+  gradient.c
+  infer.c
+  ir.c
+)

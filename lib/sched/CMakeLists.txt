@@ -3,3 +3,8 @@ target_sources(anegrad_objects PRIVATE
   raw.c
   raw_files.c
 )
+
+target_sources(anegrad_objects PRIVATE
+  device.c
+  queue.c
+)

@@ -1,0 +1,87 @@
+/* The CPU behind the device vtable. It shares the host's threads, and a call runs as it is submitted. */
+#include "sched/device.h"
+#include "base/clock.h"
+#include "cpu/cpu.h"
+
+#include <stdlib.h>
+
+typedef struct cpu_call {
+    const ag__cpu_kernel *kernel;
+    void                 *ports[];
+} cpu_call;
+
+static ag__cpu_mode mode_of(const ag_device *device) {
+    return device->traits.precision == AG__BF16 ? AG__CPU_BF16 : AG__CPU_EXACT;
+}
+
+static void destroy(ag_device *device) {
+    (void)device;
+}
+
+static void kernel_destroy(ag_device *device, ag__kernel *kernel) {
+    (void)device;
+    ag__cpu_kernel_destroy((ag__cpu_kernel *)kernel);
+}
+
+static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t n_funcs,
+                         ag__kernel **kernels) {
+    for (size_t i = 0; i < n_funcs; i++) {
+        ag__cpu_kernel *kernel;
+        ag_status       status = ag__cpu_compile(device->host, funcs[i], mode_of(device), &kernel);
+        kernels[i]             = (ag__kernel *)kernel;
+        if (status == AG_OK) continue;
+        while (i-- > 0) {
+            kernel_destroy(device, kernels[i]);
+            kernels[i] = NULL;
+        }
+        return status;
+    }
+    return AG_OK;
+}
+
+static ag_status call_create(ag_device *device, ag__kernel *kernel, const ag__buffer *buffers,
+                             ag__call **out) {
+    (void)device;
+    size_t    n_ports = ag__cpu_kernel_ports((ag__cpu_kernel *)kernel);
+    cpu_call *call    = malloc(sizeof *call + n_ports * sizeof call->ports[0]);
+    *out              = (ag__call *)call;
+    if (!call) return AG__NO_MEMORY();
+    call->kernel = (ag__cpu_kernel *)kernel;
+    for (size_t i = 0; i < n_ports; i++)
+        call->ports[i] = buffers[i].data;
+    return AG_OK;
+}
+
+static void call_destroy(ag_device *device, ag__call *call) {
+    (void)device;
+    free(call);
+}
+
+static ag_status submit(ag_device *device, ag__call *call, double *span) {
+    (void)device;
+    const cpu_call *own = (cpu_call *)call;
+    span[0]             = ag__now();
+    ag__cpu_run(own->kernel, own->ports, NULL);
+    span[1] = ag__now();
+    return AG_OK;
+}
+
+static ag_status measure_peak(ag_device *device, double *flops_per_s) {
+    *flops_per_s = ag__cpu_measure_peak(device->host, mode_of(device));
+    return AG_OK;
+}
+
+ag_status ag__cpu_device_open(ag_device *device) {
+    static const ag__device_ops OPS = {
+        .destroy        = destroy,
+        .compile        = compile,
+        .kernel_destroy = kernel_destroy,
+        .call_create    = call_create,
+        .call_destroy   = call_destroy,
+        .submit         = submit,
+        .measure_peak   = measure_peak,
+    };
+    device->ops  = &OPS;
+    device->name = "cpu";
+    return AG_OK;
+}

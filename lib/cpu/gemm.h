@@ -1,0 +1,48 @@
+/* Matrix products over packed operands: the layers between the microkernel and the threads. */
+#ifndef AG_CPU_GEMM_H
+#define AG_CPU_GEMM_H
+
+#include "cpu/isa/isa.h"
+
+/* Memory that a product asks the cache for, a little before each tile, because it is needed next. */
+typedef struct ag__lookahead {
+    const char *data;
+    size_t      pitch_bytes, row_bytes, n_rows;
+} ag__lookahead;
+
+/* The left operand, as the microkernel reads it. */
+typedef struct ag__left {
+    const char *data;
+    size_t      row_bytes, word_bytes;
+    size_t      panel_rows, panel_bytes; /* rows come in panels */
+} ag__left;
+
+static inline size_t ag__gemm_words(const ag__gemm_isa *gemm, size_t k) {
+    return ag__ceil_div(k, gemm->depth);
+}
+
+/* The room that an operand with n rows (left) or columns (right) takes once packed. */
+size_t ag__gemm_packed_bytes(const ag__gemm_isa *gemm, size_t k, size_t n);
+
+/* A[m][k] where it lies. It has the product's element type, and whole words and tiles can be read. */
+ag__left ag__gemm_left_in_place(const ag__gemm_isa *gemm, ag__rows a);
+/* `from` is [m][k], or [k][m] if transposed. */
+ag__left ag__gemm_pack_left(const ag__gemm_isa *gemm, void *to, ag__rows from, bool transposed, size_t m,
+                            size_t k);
+/* `from` is [k][n], or [n][k] if transposed. It is widened with zeros to n_padded columns. */
+void ag__gemm_pack_right(const ag__gemm_isa *gemm, void *to, ag__rows from, bool transposed, size_t k,
+                         size_t n, size_t n_padded);
+
+/* C[m][n] = A B + addend, on one thread. */
+typedef struct ag__block {
+    ag__left      a;
+    const void   *b; /* packed, with n as its n_padded */
+    size_t        m, n, k;
+    ag__rows      c, addend;
+    bool          c_is_cold; /* so it is worth asking for ahead */
+    ag__lookahead next;
+} ag__block;
+
+void ag__gemm_block(const ag__gemm_isa *gemm, const ag__block *block);
+
+#endif

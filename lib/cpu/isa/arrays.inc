@@ -1,0 +1,180 @@
+/* Conversion, element-wise ops, reductions and the optimizer. */
+
+INLINE void convert_as(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count) {
+    ag__rows target = {to, 0, to_dtype}, source = {(char *)from, 0, from_dtype};
+    EACH_VECTOR(count, vec_write(target, 0, at, n, vec_read(source, 0, at, n)));
+}
+
+static void convert(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count) {
+    if (to_dtype == from_dtype)
+        memcpy(to, from, count * ag__dtype_bytes(to_dtype));
+    else if (to_dtype == AG__I32 || from_dtype == AG__I32)
+        ag__dtype_convert(to, to_dtype, from, from_dtype, count);
+    else if (to_dtype == AG__F32 && from_dtype == AG__BF16)
+        convert_as(to, AG__F32, from, AG__BF16, count);
+    else if (to_dtype == AG__BF16 && from_dtype == AG__F32)
+        convert_as(to, AG__BF16, from, AG__F32, count);
+    else
+        convert_as(to, to_dtype, from, from_dtype, count);
+}
+
+static void transpose(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols) {
+    for (size_t row = 0; row < n_rows; row += LANES) {
+        size_t height = ag__min(LANES, n_rows - row);
+        EACH_VECTOR(n_cols, {
+            vec block[LANES];
+            for (size_t i = 0; i < LANES; i++)
+                block[i] = i < height ? vec_read(from, row + i, at, n) : vec_set(0);
+            vec_transpose(block);
+            for (size_t i = 0; i < n; i++)
+                vec_write(to, at + i, row, height, block[i]);
+        });
+    }
+}
+
+/* silu'(x) = s + x s (1 - s), with s = sigmoid(x) */
+INLINE vec silu_slope(vec x) {
+    vec s = vec_sigmoid(x);
+    return vec_fma(x * s, 1.0f - s, s);
+}
+
+#define X vec_get(x + at, n)
+#define Y vec_get(y + at, n)
+#define GIVE(value) EACH_VECTOR(count, vec_put(out + at, n, (value)))
+
+static void power(float exponent, float *out, const float *x, size_t count) {
+    if (exponent == 1)
+        GIVE(X);
+    else if (exponent == 2)
+        GIVE(X * X);
+    else if (exponent == 3)
+        GIVE(X * X * X);
+    else if (exponent == -1)
+        GIVE(1.0f / X);
+    else if (exponent == 0.5f)
+        GIVE(vec_sqrt(X));
+    else if (exponent == -0.5f)
+        GIVE(1.0f / vec_sqrt(X));
+    else
+        for (size_t i = 0; i < count; i++)
+            out[i] = powf(x[i], exponent);
+}
+
+static void map(ag__opcode code, float number, float *out, const float *x, const float *y, size_t count) {
+    switch (code) {
+    case AG__OP_CONST: GIVE(vec_set(number)); break;
+    case AG__OP_ADD: GIVE(X + Y); break;
+    case AG__OP_SUB: GIVE(X - Y); break;
+    case AG__OP_MUL: GIVE(X * Y); break;
+    case AG__OP_DIV: GIVE(X / Y); break;
+    case AG__OP_POW: power(number, out, x, count); break;
+    case AG__OP_EXP: GIVE(vec_exp(X)); break;
+    case AG__OP_SIGMOID: GIVE(vec_sigmoid(X)); break;
+    case AG__OP_TANH: GIVE(vec_tanh(X)); break;
+    case AG__OP_SILU: GIVE(X / (1.0f + vec_exp(-X))); break;
+    case AG__OP_SILU_SLOPE: GIVE(silu_slope(X)); break;
+    default: GIVE(X); break;
+    }
+}
+
+static float sum(const float *x, size_t count) {
+    vec total = {0};
+    EACH_VECTOR(count, total += X);
+    return vec_sum(total);
+}
+
+/* Short runs in fp32, and their total in double. */
+static double sum_squares(const float *x, size_t count) {
+    enum { RUN = 4 * LANES, RUNS = 64 };
+    double total = 0;
+    while (count >= RUN) {
+        vec sums[4] = {{0}};
+        for (size_t run = 0; run < RUNS && count >= RUN; run++, x += RUN, count -= RUN)
+            UNROLL
+        for (size_t i = 0; i < 4; i++) {
+            vec value = vec_get(x + i * LANES, LANES);
+            sums[i]   = vec_fma(value, value, sums[i]);
+        }
+        total += vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    EACH_VECTOR(count, total += vec_sum(X * X));
+    return total;
+}
+
+INLINE float vec_largest(vec x) {
+    float largest = x[0];
+    for (size_t i = 1; i < LANES; i++)
+        largest = x[i] > largest ? x[i] : largest;
+    return largest;
+}
+
+static float peak(const float *x, size_t count) {
+    vec largest = {0};
+    EACH_VECTOR(count, {
+        vec magnitude = (vec)((ivec)X & 0x7fffffff);
+        largest       = vec_max(largest, vec_select(magnitude < INFINITY, magnitude, vec_set(INFINITY)));
+    });
+    return vec_largest(largest);
+}
+
+static void softmax(float *out, size_t count) {
+    const float *x       = out;
+    vec          largest = vec_set(-INFINITY);
+    EACH_VECTOR(count, largest = vec_max(largest, vec_select(vec_iota() < (float)n, X, largest)));
+    float shift = vec_largest(largest);
+    GIVE(vec_exp(X - shift));
+    float inverse = 1 / sum(x, count);
+    GIVE(X * inverse);
+}
+
+#undef X
+#undef Y
+#undef GIVE
+
+static void log_sum_exp(float *out, ag__rows x, size_t n_rows, size_t n_cols) {
+    enum { STRIP = 512 };
+    for (size_t first = 0; first < n_cols;
+         first += STRIP, x = ag__rows_from(x, 0, STRIP * (first < n_cols))) {
+        size_t count = ag__min(STRIP, n_cols - first);
+        vec    largest[STRIP / LANES], total[STRIP / LANES];
+        for (size_t v = 0; v < STRIP / LANES; v++)
+            largest[v] = vec_set(-0x1p127f), total[v] = vec_set(0);
+        for (size_t row = 0; row < n_rows; row++)
+            EACH_VECTOR(count, largest[at / LANES] = vec_max(largest[at / LANES], vec_read(x, row, at, n)));
+        for (size_t row = 0; row < n_rows; row++)
+            EACH_VECTOR(count, total[at / LANES] += vec_exp(vec_read(x, row, at, n) - largest[at / LANES]));
+        for (size_t col = 0; col < count; col++)
+            out[first + col] = largest[col / LANES][col % LANES] + logf(total[col / LANES][col % LANES]);
+    }
+}
+
+static void scaled_exp(ag__rows out, ag__rows x, const float *shift, const float *factor, size_t n_rows,
+                       size_t n_cols) {
+    for (size_t row = 0; row < n_rows; row++)
+        EACH_VECTOR(n_cols, {
+            vec power_of_e = vec_exp(vec_read(x, row, at, n) - vec_get(shift + at, n));
+            vec_write(out, row, at, n, power_of_e * vec_get(factor + at, n));
+        });
+}
+
+/* A moment that decays into the subnormal range would slow some processors down a hundredfold. */
+INLINE vec flushed(vec x) {
+    return vec_select(((ivec)x & 0x7f000000) == 0, vec_set(0), x);
+}
+
+static void adamw(const ag__adamw *settings, float *weights, const float *gradient, float *first,
+                  float *second, void *copy, ag__dtype copy_dtype, size_t count) {
+    const ag__adamw s      = *settings;
+    const ag__rows  target = {copy, 0, copy_dtype};
+    EACH_VECTOR(count, {
+        vec g         = vec_get(gradient + at, n) * s.gradient_scale;
+        vec m         = flushed(vec_fma(vec_get(first + at, n), vec_set(s.beta1), g * (1 - s.beta1)));
+        vec v         = flushed(vec_fma(vec_get(second + at, n), vec_set(s.beta2), g * g * (1 - s.beta2)));
+        vec direction = m / vec_fma(vec_sqrt(v), vec_set(s.unbias), vec_set(s.epsilon));
+        vec weight    = vec_fma(direction, vec_set(-s.step_size), vec_get(weights + at, n) * s.kept);
+        vec_put(first + at, n, m);
+        vec_put(second + at, n, v);
+        vec_put(weights + at, n, weight);
+        if (copy) vec_write(target, 0, at, n, weight);
+    });
+}

@@ -1,0 +1,109 @@
+/* What an instruction set provides: single-threaded inner loops. They are written once, in the .inc
+ * files beside this one, over each set's vec_*.h. All arithmetic is fp32, whatever the element types. */
+#ifndef AG_CPU_ISA_H
+#define AG_CPU_ISA_H
+
+#include "mil/ir.h"
+
+/* A matrix whose rows are contiguous. */
+typedef struct ag__rows {
+    char     *data;
+    size_t    pitch_bytes;
+    ag__dtype dtype;
+} ag__rows;
+
+static inline char *ag__element(ag__rows rows, size_t row, size_t col) {
+    return rows.data + row * rows.pitch_bytes + col * ag__dtype_bytes(rows.dtype);
+}
+
+/* The part from (row, col) on. An absent matrix stays absent. */
+static inline ag__rows ag__rows_from(ag__rows rows, size_t row, size_t col) {
+    if (rows.data) rows.data = ag__element(rows, row, col);
+    return rows;
+}
+
+/* ---- Products. Operands are 32-bit words: one fp32, or two bf16 that are neighbours along k. ---- */
+
+/* C = A B + addend, on at most `tile_rows` rows and `max_vectors` vectors. */
+typedef struct ag__tile {
+    const char     *a; /* word k of row i is at a + i a_row_bytes + k a_word_bytes; all tile_rows are read */
+    size_t          a_row_bytes, a_word_bytes;
+    const uint32_t *b; /* [n_words][n_cols rounded up to whole vectors] */
+    size_t          n_words, n_rows, n_cols;
+    ag__rows        c, addend; /* the addend may be absent, or be c */
+} ag__tile;
+
+typedef struct ag__gemm_isa {
+    ag__dtype dtype;
+    size_t    depth; /* elements in a word */
+    size_t    tile_rows, lanes, max_vectors;
+    /* to[k / depth][width] = from[k][n], with zeros around it; `width` is whole vectors. The fp32 form
+     * reads any element type, the bf16 form only its own. */
+    void (*pack)(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n);
+    void (*pack_transposed)(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n); /* from[n][k] */
+    void (*tile)(const ag__tile *tile);
+    double (*spin)(size_t n_rounds); /* multiplies in registers, and returns the FLOPs done */
+} ag__gemm_isa;
+
+/* ---- The rest ---- */
+
+enum { AG__NORM_COLS = 128, AG__QUERY_BLOCK = 32 };
+
+/* One group of channels, on at most AG__NORM_COLS tokens. */
+typedef struct ag__norm {
+    ag__rows     x, dy, addend, out; /* out is y or dx; in the backward pass it may be absent */
+    const float *gain;
+    float       *dgain; /* gets this strip's share; may be NULL */
+    size_t       n_rows, n_cols;
+    float        epsilon;
+} ag__norm;
+
+typedef struct ag__adamw {
+    float gradient_scale, beta1, beta2, epsilon;
+    float kept;      /* 1 - learning rate x decay */
+    float step_size; /* learning rate / (1 - beta1^t) */
+    float unbias;    /* 1 / sqrt(1 - beta2^t) */
+} ag__adamw;
+
+typedef struct ag__isa {
+    const char         *name;
+    const ag__gemm_isa *gemm_f32, *gemm_bf16; /* the second is NULL without a bf16 dot product */
+    /* y = A x + addend; y and the addend are columns. */
+    void (*gemv)(ag__rows y, ag__rows a, const float *x, ag__rows addend, size_t n_rows, size_t n_cols);
+    /* y[col] = sum of x[row] A[row][col] */
+    void (*gemv_transposed)(float *y, ag__rows a, const float *x, size_t n_rows, size_t n_cols);
+
+    void (*convert)(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count);
+    void (*transpose)(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols); /* of `from` */
+    /* An element-wise op; a CONST fills with `number`. */
+    void (*map)(ag__opcode code, float number, float *out, const float *x, const float *y, size_t count);
+
+    float (*sum)(const float *x, size_t count);
+    double (*sum_squares)(const float *x, size_t count);
+    float (*peak)(const float *x, size_t count); /* the largest magnitude; NaN counts as infinity */
+    void (*softmax)(float *x, size_t count);
+    void (*log_sum_exp)(float *out, ag__rows x, size_t n_rows, size_t n_cols); /* of each column */
+    /* out[row][col] = exp(x[row][col] - shift[col]) factor[col] */
+    void (*scaled_exp)(ag__rows out, ag__rows x, const float *shift, const float *factor, size_t n_rows,
+                       size_t n_cols);
+
+    void (*norm)(const ag__norm *norm);
+    void (*norm_backward)(const ag__norm *norm);
+    /* One head, of 2 x half rows. */
+    void (*rope)(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
+                 size_t n_cols);
+
+    /* On [n_keys][AG__QUERY_BLOCK] scores, where query j sees the keys up to first_query + j. The
+     * probabilities replace the scores, and go to `copy` too. */
+    void (*causal_softmax)(float *scores, ag__rows copy, size_t n_keys, size_t first_query, float scale);
+    /* ds = scale p (dp - sum(p dp)), in the same layout */
+    void (*softmax_backward)(ag__rows ds, const float *p, const float *dp, size_t n_keys, float scale);
+
+    /* `copy`, unless NULL, gets the new weights too. */
+    void (*adamw)(const ag__adamw *settings, float *weights, const float *gradient, float *first,
+                  float *second, void *copy, ag__dtype copy_dtype, size_t count);
+} ag__isa;
+
+extern const ag__isa ag__isa_portable, ag__isa_neon, ag__isa_avx2, ag__isa_avx512, ag__isa_avx512bf16;
+
+#endif

@@ -1,0 +1,134 @@
+/* RMSNorm, RoPE and attention's softmax. Tokens lie along the vectors, so no sum crosses lanes. */
+
+INLINE vec inverse_rms(const ag__norm *norm, vec squares) {
+    return 1.0f / vec_sqrt(squares / (float)norm->n_rows + norm->epsilon);
+}
+
+/* One dense token, as in decoding: here the channels lie along the vectors. */
+static void norm_token(const ag__norm *norm) {
+    vec squares = {0};
+    EACH_VECTOR(norm->n_rows, {
+        vec x   = vec_read(norm->x, at, 0, n);
+        squares = vec_fma(x, x, squares);
+    });
+    vec r = inverse_rms(norm, vec_set(vec_sum(squares)));
+    EACH_VECTOR(norm->n_rows, vec_write(norm->out, at, 0, n,
+                                        vec_read(norm->x, at, 0, n) * r * vec_get(norm->gain + at, n)));
+}
+
+INLINE bool is_dense_column(ag__rows rows) {
+    return rows.pitch_bytes == ag__dtype_bytes(rows.dtype);
+}
+
+static void norm_forward(const ag__norm *given) {
+    const ag__norm norm = *given;
+    if (norm.n_cols == 1 && is_dense_column(norm.x) && is_dense_column(norm.out)) {
+        norm_token(given);
+        return;
+    }
+    vec r[AG__NORM_COLS / LANES] = {{0}};
+    for (size_t row = 0; row < norm.n_rows; row++)
+        EACH_VECTOR(norm.n_cols, {
+            vec x         = vec_read(norm.x, row, at, n);
+            r[at / LANES] = vec_fma(x, x, r[at / LANES]);
+        });
+    for (size_t v = 0; v < AG__NORM_COLS / LANES; v++)
+        r[v] = inverse_rms(&norm, r[v]);
+    for (size_t row = 0; row < norm.n_rows; row++) {
+        float gain = norm.gain[row];
+        EACH_VECTOR(norm.n_cols,
+                    vec_write(norm.out, row, at, n, vec_read(norm.x, row, at, n) * r[at / LANES] * gain));
+    }
+}
+
+/* With r = 1 / rms and g = gain dy:  dx = r (g - x r^2 mean(g x)),  dgain = sum of dy x r */
+static void norm_backward(const ag__norm *given) {
+    const ag__norm norm                     = *given;
+    vec            r[AG__NORM_COLS / LANES] = {{0}}, pull[AG__NORM_COLS / LANES] = {{0}};
+    for (size_t row = 0; row < norm.n_rows; row++) {
+        float gain = norm.gain[row];
+        EACH_VECTOR(norm.n_cols, {
+            vec x            = vec_read(norm.x, row, at, n);
+            r[at / LANES]    = vec_fma(x, x, r[at / LANES]);
+            pull[at / LANES] = vec_fma(vec_read(norm.dy, row, at, n) * gain, x, pull[at / LANES]);
+        });
+    }
+    for (size_t v = 0; v < AG__NORM_COLS / LANES; v++) {
+        r[v]    = vec_select(vec_iota() + (float)(v * LANES) < (float)norm.n_cols, inverse_rms(&norm, r[v]),
+                             vec_set(0));
+        pull[v] = pull[v] * r[v] * r[v] / -(float)norm.n_rows;
+    }
+    for (size_t row = 0; row < norm.n_rows; row++) {
+        float gain  = norm.gain[row];
+        vec   dgain = {0};
+        EACH_VECTOR(norm.n_cols, {
+            vec x  = vec_read(norm.x, row, at, n);
+            vec dy = vec_read(norm.dy, row, at, n);
+            vec dx = vec_fma(x, pull[at / LANES], dy * gain) * r[at / LANES];
+            dgain  = vec_fma(dy * x, r[at / LANES], dgain);
+            if (norm.addend.data) dx += vec_read(norm.addend, row, at, n);
+            if (norm.out.data) vec_write(norm.out, row, at, n, dx);
+        });
+        if (norm.dgain) norm.dgain[row] = vec_sum(dgain);
+    }
+}
+
+static void rope(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
+                 size_t n_cols) {
+    ag__rows out_high = ag__rows_from(out, half, 0), x_high = ag__rows_from(x, half, 0);
+    if (n_cols == 1 && is_dense_column(out) && is_dense_column(x) && is_dense_column(cosine) &&
+        is_dense_column(sine)) {
+        n_cols = half; /* one dense token is one row */
+        half   = 1;
+    }
+    for (size_t row = 0; row < half; row++)
+        EACH_VECTOR(n_cols, {
+            vec c    = vec_read(cosine, row, at, n);
+            vec s    = vec_read(sine, row, at, n) * sign;
+            vec low  = vec_read(x, row, at, n);
+            vec high = vec_read(x_high, row, at, n);
+            vec_write(out, row, at, n, vec_fma(low, c, -(high * s)));
+            vec_write(out_high, row, at, n, vec_fma(high, c, low * s));
+        });
+}
+
+enum { QUERY_VECTORS = AG__QUERY_BLOCK / LANES };
+
+#define EACH_SCORE(first_key, end_key)                   \
+    for (size_t key = first_key; key < (end_key); key++) \
+        UNROLL                                           \
+    for (size_t v = 0; v < QUERY_VECTORS; v++)
+#define SCORE(array) ((array) + key * AG__QUERY_BLOCK + v * LANES)
+
+static void causal_softmax(float *scores, ag__rows copy, size_t n_keys, size_t first_query, float scale) {
+    vec largest[QUERY_VECTORS], total[QUERY_VECTORS] = {{0}};
+    for (size_t v = 0; v < QUERY_VECTORS; v++)
+        largest[v] = vec_set(-INFINITY);
+    EACH_SCORE (first_query + 1, n_keys) {
+        ivec hidden = vec_iota() + (float)(v * LANES) < (float)(key - first_query);
+        vec_put(SCORE(scores), LANES, vec_select(hidden, vec_set(-INFINITY), vec_get(SCORE(scores), LANES)));
+    }
+    EACH_SCORE (0, n_keys)
+        largest[v] = vec_max(largest[v], vec_get(SCORE(scores), LANES));
+    EACH_SCORE (0, n_keys) {
+        vec weight = vec_exp((vec_get(SCORE(scores), LANES) - largest[v]) * scale);
+        total[v] += weight;
+        vec_put(SCORE(scores), LANES, weight);
+    }
+    for (size_t v = 0; v < QUERY_VECTORS; v++)
+        total[v] = 1.0f / total[v];
+    EACH_SCORE (0, n_keys) {
+        vec p = vec_get(SCORE(scores), LANES) * total[v];
+        vec_put(SCORE(scores), LANES, p);
+        vec_write(copy, key, v * LANES, LANES, p);
+    }
+}
+
+static void softmax_backward(ag__rows ds, const float *p, const float *dp, size_t n_keys, float scale) {
+    vec mean[QUERY_VECTORS] = {{0}};
+    EACH_SCORE (0, n_keys)
+        mean[v] = vec_fma(vec_get(SCORE(p), LANES), vec_get(SCORE(dp), LANES), mean[v]);
+    EACH_SCORE (0, n_keys)
+        vec_write(ds, key, v * LANES, LANES,
+                  vec_get(SCORE(p), LANES) * scale * (vec_get(SCORE(dp), LANES) - mean[v]));
+}

@@ -1,0 +1,31 @@
+/* The body of an instruction set's file. ISA_TABLE and ISA_NAME name it. */
+#include "cpu/isa/vec_math.inc"
+
+#include "cpu/isa/arrays.inc"
+#include "cpu/isa/gemm.inc"
+#include "cpu/isa/layers.inc"
+
+const ag__isa ISA_TABLE = {
+    .name     = ISA_NAME,
+    .gemm_f32 = &gemm_f32,
+#ifdef VEC_HAS_PAIRS
+    .gemm_bf16 = &gemm_bf16,
+#endif
+    .gemv             = gemv,
+    .gemv_transposed  = gemv_transposed,
+    .convert          = convert,
+    .transpose        = transpose,
+    .map              = map,
+    .sum              = sum,
+    .sum_squares      = sum_squares,
+    .peak             = peak,
+    .softmax          = softmax,
+    .log_sum_exp      = log_sum_exp,
+    .scaled_exp       = scaled_exp,
+    .norm             = norm_forward,
+    .norm_backward    = norm_backward,
+    .rope             = rope,
+    .causal_softmax   = causal_softmax,
+    .softmax_backward = softmax_backward,
+    .adamw            = adamw,
+};

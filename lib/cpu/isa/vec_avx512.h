@@ -1,0 +1,74 @@
+#include <immintrin.h>
+
+#define VEC_BYTES 64
+#include "cpu/isa/vec_types.h"
+
+enum { TILE_ROWS = 8, MAX_VECTORS = 3 }; /* 24 sums, 3 of B and 1 of A in 32 registers */
+
+INLINE vec vec_set(float x) {
+    return _mm512_set1_ps(x);
+}
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+INLINE vec vec_max(vec a, vec b) {
+    return _mm512_max_ps(a, b);
+}
+
+INLINE vec vec_sqrt(vec x) {
+    return _mm512_sqrt_ps(x);
+}
+
+INLINE float vec_sum(vec x) {
+    return _mm512_reduce_add_ps(x);
+}
+
+INLINE vec vec_zip_low(vec a, vec b) {
+    return _mm512_permutex2var_ps(
+        a, _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23), b);
+}
+
+INLINE vec vec_zip_high(vec a, vec b) {
+    return _mm512_permutex2var_ps(
+        a, _mm512_setr_epi32(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31), b);
+}
+
+INLINE vec vec_load_bf16(const void *from) {
+    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
+}
+
+INLINE vec vec_load_f16(const void *from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+INLINE void vec_store_bf16(void *to, vec x) {
+#ifdef __AVX512BF16__
+    _mm256_storeu_si256(to, (__m256i)_mm512_cvtneps_pbh(x));
+#else
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)vec_bf16_bits(x)));
+#endif
+}
+
+INLINE void vec_store_f16(void *to, vec x) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* Fewer bytes than a vector has. */
+#define VEC_HAS_MASKS
+INLINE vec vec_load_bytes(const void *from, size_t n_bytes) {
+    return (vec)_mm512_maskz_loadu_epi8(((uint64_t)1 << n_bytes) - 1, from);
+}
+
+INLINE void vec_store_bytes(void *to, vec x, size_t n_bytes) {
+    _mm512_mask_storeu_epi8(to, ((uint64_t)1 << n_bytes) - 1, (__m512i)x);
+}
+
+#ifdef __AVX512BF16__
+#define VEC_HAS_PAIRS
+/* c + a.low b.low + a.high b.high, for lanes that are pairs of bf16 */
+INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
+    return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+#endif

@@ -1,0 +1,124 @@
+/* What every set builds from its vec_*.h: loads and stores of any type and length, and functions. */
+#include <math.h>
+
+/* Runs the statement for each vector of an array: it starts at element `at` and has `n` elements. The
+ * whole vectors get a loop of their own, in which the length is a constant. */
+#define EACH_VECTOR(count, ...)                      \
+    do {                                             \
+        size_t at = 0;                               \
+        for (; at + LANES <= (count); at += LANES) { \
+            const size_t n = LANES;                  \
+            __VA_ARGS__;                             \
+        }                                            \
+        if (at < (count)) {                          \
+            const size_t n = (count)-at;             \
+            __VA_ARGS__;                             \
+        }                                            \
+    } while (0)
+
+#ifndef VEC_HAS_MASKS
+INLINE vec vec_load_bytes(const void *from, size_t n_bytes) {
+    vec x = {0};
+    memcpy(&x, from, n_bytes);
+    return x;
+}
+
+INLINE void vec_store_bytes(void *to, vec x, size_t n_bytes) {
+    memcpy(to, &x, n_bytes);
+}
+#endif
+
+/* The first n elements, and zeros. */
+INLINE vec vec_load(const void *from, ag__dtype dtype, size_t n) {
+    vec x;
+    if (n < LANES) {
+        x    = vec_load_bytes(from, n * ag__dtype_bytes(dtype));
+        from = &x;
+    }
+    if (dtype == AG__BF16) return vec_load_bf16(from);
+    if (dtype == AG__F16) return vec_load_f16(from);
+    if (n >= LANES) memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void vec_store(void *to, ag__dtype dtype, size_t n, vec x) {
+    vec   narrowed = x;
+    void *target   = n < LANES ? &narrowed : to;
+    if (dtype == AG__BF16)
+        vec_store_bf16(target, x);
+    else if (dtype == AG__F16)
+        vec_store_f16(target, x);
+    else
+        memcpy(target, &x, sizeof x);
+    if (n < LANES) vec_store_bytes(to, narrowed, n * ag__dtype_bytes(dtype));
+}
+
+INLINE vec vec_get(const float *from, size_t n) {
+    return vec_load(from, AG__F32, n);
+}
+
+INLINE void vec_put(float *to, size_t n, vec x) {
+    vec_store(to, AG__F32, n, x);
+}
+
+INLINE vec vec_read(ag__rows rows, size_t row, size_t col, size_t n) {
+    return vec_load(ag__element(rows, row, col), rows.dtype, n);
+}
+
+INLINE void vec_write(ag__rows rows, size_t row, size_t col, size_t n, vec x) {
+    vec_store(ag__element(rows, row, col), rows.dtype, n, x);
+}
+
+/* 0, 1, 2, ... */
+INLINE vec vec_iota(void) {
+    static const float INDICES[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vec_get(INDICES, LANES);
+}
+
+/* Each round of zips moves one bit of the row index into the column index. */
+INLINE void vec_transpose(vec rows[LANES]) {
+    UNROLL
+    for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vec zipped[LANES];
+        UNROLL
+        for (size_t i = 0; i < LANES / 2; i++) {
+            zipped[2 * i]     = vec_zip_low(rows[i], rows[i + LANES / 2]);
+            zipped[2 * i + 1] = vec_zip_high(rows[i], rows[i + LANES / 2]);
+        }
+        UNROLL
+        for (size_t i = 0; i < LANES; i++)
+            rows[i] = zipped[i];
+    }
+}
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series to r^6: within 2.5e-7. It is 0 below -87.3,
+ * where fp32 turns subnormal and slow, and infinite above 88.3. */
+INLINE vec vec_exp(vec x) {
+    const vec round_off = vec_set(0x1.8p23f); /* beside it, a float's last bit is worth 1 */
+    vec       shifted   = vec_fma(x, vec_set(1.44269504f), round_off);
+    vec       n         = shifted - round_off;
+    vec       r         = vec_fma(n, vec_set(-0.693359375f), x); /* ln 2 in two parts; the first is exact */
+    r                   = vec_fma(n, vec_set(2.12194440e-4f), r);
+
+    vec series = vec_fma(r, vec_set(1.0f / 720), vec_set(1.0f / 120));
+    series     = vec_fma(series, r, vec_set(1.0f / 24));
+    series     = vec_fma(series, r, vec_set(1.0f / 6));
+    series     = vec_fma(series, r, vec_set(0.5f));
+    series     = vec_fma(series, r, vec_set(1));
+    series     = vec_fma(series, r, vec_set(1));
+    vec result = series * (vec)(((uvec)shifted + 127) << 23);
+    result     = vec_select(x > 88.3f, vec_set(INFINITY), result);
+    return vec_select(x < -87.3f, vec_set(0), result);
+}
+
+INLINE vec vec_sigmoid(vec x) {
+    return 1.0f / (1.0f + vec_exp(-x));
+}
+
+/* Near 0, where 2 sigmoid(2x) - 1 cancels, Taylor's series takes over. */
+INLINE vec vec_tanh(vec x) {
+    vec x2     = x * x;
+    vec series = vec_fma(x2, vec_set(-17.0f / 315), vec_set(2.0f / 15));
+    series     = vec_fma(vec_fma(series, x2, vec_set(-1.0f / 3)), x2, vec_set(1));
+    return vec_select(x2 < 0.0625f, series * x, 2.0f * vec_sigmoid(x + x) - 1.0f);
+}

@@ -1,0 +1,54 @@
+#include <arm_neon.h>
+
+#define VEC_BYTES 16
+#include "cpu/isa/vec_types.h"
+
+enum { TILE_ROWS = 8, MAX_VECTORS = 3 }; /* 24 sums, 3 of B and 1 of A in 32 registers */
+
+INLINE vec vec_set(float x) {
+    return (vec)vdupq_n_f32(x);
+}
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+    return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE vec vec_max(vec a, vec b) {
+    return (vec)vmaxq_f32((float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE vec vec_sqrt(vec x) {
+    return (vec)vsqrtq_f32((float32x4_t)x);
+}
+
+INLINE float vec_sum(vec x) {
+    return vaddvq_f32((float32x4_t)x);
+}
+
+INLINE vec vec_zip_low(vec a, vec b) {
+    return (vec)vzip1q_f32((float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE vec vec_zip_high(vec a, vec b) {
+    return (vec)vzip2q_f32((float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE uint16x4_t load_halves(const void *from) {
+    return vreinterpret_u16_u8(vld1_u8(from));
+}
+
+INLINE vec vec_load_bf16(const void *from) {
+    return (vec)vshll_n_u16(load_halves(from), 16);
+}
+
+INLINE vec vec_load_f16(const void *from) {
+    return (vec)vcvt_f32_f16(vreinterpret_f16_u16(load_halves(from)));
+}
+
+INLINE void vec_store_bf16(void *to, vec x) {
+    vst1_u8(to, vreinterpret_u8_u16(vmovn_u32((uint32x4_t)vec_bf16_bits(x))));
+}
+
+INLINE void vec_store_f16(void *to, vec x) {
+    vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)x)));
+}

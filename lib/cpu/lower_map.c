@@ -1,0 +1,247 @@
+/* Element-wise ops. All those of one shape that can run now become one step: a short program that is
+ * interpreted a block at a time, so that its values stay in the first cache. */
+#include "cpu/compiler.h"
+
+#include <stdlib.h>
+
+enum { BLOCK = 512, TASK_ELEMENTS = 16384, MAX_REGISTERS = 96, MAX_VIEWS = 2 * MAX_REGISTERS };
+
+/* Instruction i leaves its result in register i. An INPUT loads view x. */
+typedef struct instruction {
+    ag__opcode code;
+    float      number;
+    uint8_t    x, y;
+    int16_t    stored_in; /* a view, or -1 */
+} instruction;
+
+typedef struct program {
+    size_t      n_rows, n_cols, rows_per_task, cols_per_task, n_row_tasks;
+    size_t      length;
+    instruction code[MAX_REGISTERS];
+} program;
+
+/* ---- Running ---- */
+
+static char *element_at(const ag__job *job, size_t view_index, const size_t *index) {
+    const ag__view *view   = &job->views[view_index];
+    size_t          offset = 0;
+    for (size_t axis = 0; axis < view->shape.rank; axis++)
+        offset += index[axis] * view->stride[axis];
+    return ag__address(job, view_index) + offset * ag__dtype_bytes(view->dtype);
+}
+
+static size_t last_stride(const ag__view *view) {
+    return view->stride[view->shape.rank - 1];
+}
+
+/* Returns `block`, or the elements where they lie. */
+static const float *load(const ag__job *job, size_t view_index, const size_t *index, float *block,
+                         size_t count) {
+    const ag__view *view = &job->views[view_index];
+    const char     *from = element_at(job, view_index, index);
+    if (last_stride(view) == 1 && view->dtype == AG__F32) return (const float *)(const void *)from;
+    if (last_stride(view) == 1)
+        job->isa->convert(block, AG__F32, from, view->dtype, count);
+    else if (last_stride(view) == 0)
+        job->isa->map(AG__OP_CONST, ag__dtype_get(from, view->dtype, 0), block, NULL, NULL, count);
+    else
+        for (size_t i = 0; i < count; i++)
+            block[i] = ag__dtype_get(from, view->dtype, i * last_stride(view));
+    return block;
+}
+
+static void store(const ag__job *job, size_t view_index, const size_t *index, const float *values,
+                  float *spare, size_t count) {
+    const ag__view *view = &job->views[view_index];
+    char           *to   = element_at(job, view_index, index);
+    if (ag__accumulates(job, view_index)) {
+        job->isa->map(AG__OP_ADD, 0, spare, load(job, view_index, index, spare, count), values, count);
+        values = spare;
+    }
+    if (last_stride(view) != 1)
+        for (size_t i = 0; i < count; i++)
+            ag__dtype_set(to, view->dtype, i * last_stride(view), values[i]);
+    else if (to != (const char *)values)
+        job->isa->convert(to, view->dtype, values, AG__F32, count);
+}
+
+static void run_block(const ag__job *job, const size_t *index, size_t count, float *blocks) {
+    const program *p = job->params;
+    const float   *registers[MAX_REGISTERS];
+    for (size_t i = 0; i < p->length; i++) {
+        const instruction *op    = &p->code[i];
+        float             *block = blocks + i * BLOCK;
+        if (op->code == AG__OP_INPUT) {
+            registers[i] = load(job, op->x, index, block, count);
+        } else {
+            const ag__view *target = op->stored_in < 0 ? NULL : &job->views[op->stored_in];
+            if (target && target->dtype == AG__F32 && last_stride(target) == 1 &&
+                !ag__accumulates(job, op->stored_in))
+                block = (float *)(void *)element_at(job, op->stored_in, index);
+            /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): operands are earlier registers */
+            job->isa->map(op->code, op->number, block, registers[op->x], registers[op->y], count);
+            registers[i] = block;
+        }
+        if (op->stored_in >= 0)
+            store(job, op->stored_in, index, registers[i], blocks + p->length * BLOCK, count);
+    }
+}
+
+static void run_map(const ag__job *job, size_t task, size_t thread) {
+    const program   *p         = job->params;
+    const ag__shape *shape     = &job->views[0].shape;
+    size_t           first_row = task % p->n_row_tasks * p->rows_per_task,
+           first_col           = task / p->n_row_tasks * p->cols_per_task;
+    size_t end_row             = ag__min(first_row + p->rows_per_task, p->n_rows);
+    size_t end_col             = ag__min(first_col + p->cols_per_task, p->n_cols);
+    for (size_t row = first_row; row < end_row; row++) {
+        size_t index[AG__MAX_RANK] = {row};
+        for (size_t axis = shape->rank - 1, rest = row; shape->rank > 2 && axis-- > 0;
+             rest /= shape->dim[axis])
+            index[axis] = rest % shape->dim[axis];
+        for (size_t col = first_col; col < end_col; col += BLOCK) {
+            index[shape->rank - 1] = col;
+            run_block(job, index, ag__min(BLOCK, end_col - col), ag__workspace(job, thread));
+        }
+    }
+}
+
+/* ---- Compiling ---- */
+
+typedef struct draft {
+    program  program;
+    ag__id   value_of[MAX_REGISTERS];
+    ag__view views[MAX_VIEWS];
+    size_t   n_views;
+} draft;
+
+/* Drops axes of extent 1, and joins neighbours that step evenly in every view. */
+static void simplify_axes(ag__view *views, size_t n_views, bool keep_last_apart) {
+    ag__shape shape = views[0].shape, simple = {0};
+    for (size_t axis = 0; axis < shape.rank; axis++) {
+        if (shape.dim[axis] == 1) continue;
+        bool joins = simple.rank > 0 && !(keep_last_apart && axis + 1 == shape.rank);
+        for (size_t i = 0; i < n_views && joins; i++)
+            joins = views[i].stride[simple.rank - 1] == views[i].stride[axis] * shape.dim[axis];
+        if (!joins) simple.dim[simple.rank++] = 1;
+        simple.dim[simple.rank - 1] *= shape.dim[axis];
+        for (size_t i = 0; i < n_views; i++)
+            views[i].stride[simple.rank - 1] = views[i].stride[axis];
+    }
+    for (size_t i = 0; i < n_views; i++)
+        views[i].shape = simple.rank ? simple : (ag__shape){1, {1}};
+}
+
+static void add_program(ag__compiler *c, program *p, ag__view *views, size_t n_views) {
+    size_t parts =
+        ag__shape_rows(&views[0].shape) > 1 ? ag__column_parts(c, ag__shape_width(&views[0].shape)) : 1;
+    simplify_axes(views, n_views, parts > 1);
+    p->n_rows          = ag__shape_rows(&views[0].shape);
+    p->n_cols          = ag__shape_width(&views[0].shape);
+    p->cols_per_task   = ag__min(ag__round_up(ag__ceil_div(p->n_cols, parts), 32), TASK_ELEMENTS);
+    p->rows_per_task   = TASK_ELEMENTS / p->cols_per_task;
+    p->n_row_tasks     = ag__ceil_div(p->n_rows, p->rows_per_task);
+    c->workspace_bytes = ag__max(c->workspace_bytes, (p->length + 1) * BLOCK * sizeof(float));
+    ag__add_step(c, run_map, p->n_row_tasks * ag__ceil_div(p->n_cols, p->cols_per_task), views, n_views, p,
+                 sizeof *p);
+}
+
+void ag__copy(ag__compiler *c, ag__view to, ag__view from) {
+    program  p       = {.length = 1, .code = {{.code = AG__OP_INPUT, .x = 1, .stored_in = 0}}};
+    ag__view views[] = {to, from};
+    add_program(c, &p, views, 2);
+}
+
+static bool is_candidate(const ag__compiler *c, ag__id id, const ag__shape *shape) {
+    const ag__op    *op    = ag__op_at(c->func, id);
+    const ag__value *value = &c->values[id];
+    return value->n_uses && !value->view.home && !value->absorbed && ag__op_is(op->code, AG__ELEMENTWISE) &&
+           ag__shape_equal(&op->shape, shape);
+}
+
+/* Computes what the chain that ends in `id` reads from outside itself. */
+static void need_sources(ag__compiler *c, ag__id id, const ag__shape *shape, bool *in_chain) {
+    in_chain[id] = true;
+    for (ag__id user = id; user > 0; user--) {
+        const ag__op *op = ag__op_at(c->func, user);
+        for (size_t i = 0; in_chain[user] && i < op->n_operands; i++)
+            if (is_candidate(c, op->operands[i], shape))
+                in_chain[op->operands[i]] = true;
+            else
+                ag__need(c, op->operands[i]);
+    }
+}
+
+static int register_of(const draft *d, ag__id id) {
+    for (size_t i = 0; i < d->program.length; i++)
+        if (d->value_of[i] == id) return (int)i;
+    return -1;
+}
+
+static uint8_t append(draft *d, ag__id id, instruction op) {
+    op.stored_in                       = -1;
+    d->value_of[d->program.length]     = id;
+    d->program.code[d->program.length] = op;
+    return (uint8_t)d->program.length++;
+}
+
+static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
+    const ag__op *op = ag__op_at(c->func, id);
+    for (size_t i = 0; i < op->n_operands; i++)
+        if (!c->values[op->operands[i]].view.home && register_of(d, op->operands[i]) < 0) return;
+    uint8_t operands[2] = {0};
+    for (size_t i = 0; i < op->n_operands; i++) {
+        if (register_of(d, op->operands[i]) < 0) {
+            append(d, op->operands[i], (instruction){.code = AG__OP_INPUT, .x = (uint8_t)d->n_views});
+            d->views[d->n_views++] = ag__view_broadcast(c->values[op->operands[i]].view, &op->shape);
+        }
+        operands[i] = (uint8_t)register_of(d, op->operands[i]);
+    }
+    append(d, id,
+           (instruction){op->code, (float)op->attrs.number, operands[0], operands[op->n_operands - 1], 0});
+}
+
+/* Stores the results that are used outside the program. The others are finished with. */
+static void add_stores(ag__compiler *c, draft *d) {
+    size_t n_inner_uses[MAX_REGISTERS] = {0};
+    for (size_t i = d->program.length; i-- > 0;) {
+        instruction *op = &d->program.code[i];
+        ag__id       id = d->value_of[i];
+        if (op->code == AG__OP_INPUT) continue;
+        n_inner_uses[op->x]++;
+        if (ag__op_at(c->func, id)->n_operands == 2) n_inner_uses[op->y]++;
+        if (c->values[id].n_uses == n_inner_uses[i]) {
+            c->values[id].n_uses = 0;
+            continue;
+        }
+        op->stored_in          = (int16_t)d->n_views;
+        d->views[d->n_views++] = ag__place(c, id, AG__ANY_ROWS);
+    }
+}
+
+void ag__lower_map(ag__compiler *c, ag__id id) {
+    ag__shape shape    = ag__shape_of(c->func, id);
+    bool     *in_chain = calloc(id + 1, sizeof *in_chain);
+    draft    *d        = malloc(sizeof *d);
+    if (in_chain && d) {
+        need_sources(c, id, &shape, in_chain);
+    } else {
+        c->failed = true;
+        ag__place(c, id, AG__ANY_ROWS);
+    }
+    /* A chain that is too long for one program takes several. */
+    while (d && !c->values[id].view.home) {
+        d->program.length = d->n_views = 0;
+        for (ag__id other = 1; other < c->func->ops.count && d->program.length + 3 <= MAX_REGISTERS;
+             other++) {
+            const ag__op *op = ag__op_at(c->func, other);
+            if (op->code == AG__OP_CONST) ag__need(c, other);
+            if (is_candidate(c, other, &shape)) add_if_ready(c, d, other);
+        }
+        if (d->program.length == 0) break; /* only after memory ran out */
+        add_stores(c, d);
+        add_program(c, &d->program, d->views, d->n_views);
+    }
+    free(d);
+    free(in_chain);
+}

@@ -1,0 +1,106 @@
+/* RMSNorm and RoPE. A task is one group of channels on a strip of tokens. */
+#include "cpu/compiler.h"
+
+enum { MIN_TASK_ELEMENTS = 4096 };
+
+typedef struct strips {
+    size_t group, n_groups, groups_per_task, n_group_tasks;
+    size_t n_cols, width;
+    float  number;
+} strips;
+
+static strips cut_strips(const ag__op *op, const ag__view *x, size_t group, size_t width) {
+    strips s = {
+        .group = group, .n_groups = x->shape.dim[1] / group, .n_cols = x->shape.dim[3], .width = width};
+    s.groups_per_task = ag__ceil_div(MIN_TASK_ELEMENTS, group * ag__min(width, s.n_cols));
+    s.n_group_tasks   = ag__ceil_div(s.n_groups, s.groups_per_task);
+    s.number          = (float)op->attrs.number;
+    return s;
+}
+
+static size_t count_tasks(const strips *s) {
+    return s->n_group_tasks * ag__ceil_div(s->n_cols, s->width);
+}
+
+typedef struct strip {
+    size_t first_group, end_group, col, n_cols;
+} strip;
+
+static strip strip_of(const strips *s, size_t task) {
+    size_t first = task % s->n_group_tasks * s->groups_per_task, col = task / s->n_group_tasks * s->width;
+    return (strip){first, ag__min(first + s->groups_per_task, s->n_groups), col,
+                   ag__min(s->width, s->n_cols - col)};
+}
+
+/* ---- RMSNorm ---- */
+
+enum { X, GAIN, DY, ADDEND, OUT, DGAIN_SHARES, N_NORM_VIEWS };
+
+static void run_norm(const ag__job *job, size_t task, size_t thread) {
+    (void)thread;
+    const strips *s      = job->params;
+    strip         own    = strip_of(s, task);
+    float        *shares = (float *)(void *)ag__address(job, DGAIN_SHARES);
+    for (size_t group = own.first_group; group < own.end_group; group++) {
+        size_t   row  = group * s->group;
+        ag__norm norm = {
+            .x       = ag__rows_from(ag__rows_of(job, X), row, own.col),
+            .dy      = ag__rows_from(ag__rows_of(job, DY), row, own.col),
+            .addend  = ag__rows_from(ag__rows_of(job, ADDEND), row, own.col),
+            .out     = ag__rows_from(ag__rows_of(job, OUT), row, own.col),
+            .gain    = (const float *)(void *)ag__address(job, GAIN),
+            .dgain   = shares ? shares + (own.col / s->width * s->n_groups + group) * s->group : NULL,
+            .n_rows  = s->group,
+            .n_cols  = own.n_cols,
+            .epsilon = s->number,
+        };
+        (norm.dy.data ? job->isa->norm_backward : job->isa->norm)(&norm);
+    }
+}
+
+/* dx and dgain come from one pass where both are wanted. */
+void ag__lower_norm(ag__compiler *c, const ag__op *op, ag__id result) {
+    ag__view views[N_NORM_VIEWS] = {{0}};
+    views[X]                     = ag__as_rows(c, ag__need(c, op->operands[0]));
+    views[GAIN]                  = ag__as_floats(c, ag__need(c, op->operands[1]));
+    if (op->code != AG__OP_RMS_NORM) views[DY] = ag__as_rows(c, ag__need(c, op->operands[2]));
+    views[ADDEND] = ag__addend(c, result);
+    if (op->code != AG__OP_RMS_NORM_DGAIN) views[OUT] = ag__place(c, result, AG__ANY_ROWS);
+
+    size_t width    = ag__round_up(ag__ceil_div(views[X].shape.dim[3], c->cpu->n_threads), 32);
+    strips s        = cut_strips(op, &views[X], views[GAIN].shape.dim[1], ag__min(width, AG__NORM_COLS));
+    size_t n_shares = s.n_groups * ag__ceil_div(s.n_cols, s.width);
+    ag__id dgain    = op->code == AG__OP_RMS_NORM         ? 0
+                      : op->code == AG__OP_RMS_NORM_DGAIN ? result
+                                                          : ag__sibling(c, op, AG__OP_RMS_NORM_DGAIN);
+    if (dgain) views[DGAIN_SHARES] = ag__temporary_view(c, ag__shape4(1, n_shares, 1, s.group), AG__F32);
+    ag__add_step(c, run_norm, count_tasks(&s), views, N_NORM_VIEWS, &s, sizeof s);
+    if (dgain) ag__sum_into(c, ag__place(c, dgain, AG__DENSE_FLOATS), views[DGAIN_SHARES], n_shares, s.group);
+}
+
+/* ---- RoPE ---- */
+
+enum { UNTURNED, COSINE, SINE, TURNED, N_ROPE_VIEWS };
+
+static void run_rope(const ag__job *job, size_t task, size_t thread) {
+    (void)thread;
+    const strips *s   = job->params;
+    strip         own = strip_of(s, task);
+    for (size_t head = own.first_group; head < own.end_group; head++)
+        job->isa->rope(ag__rows_from(ag__rows_of(job, TURNED), head * s->group, own.col),
+                       ag__rows_from(ag__rows_of(job, UNTURNED), head * s->group, own.col),
+                       ag__rows_from(ag__rows_of(job, COSINE), 0, own.col),
+                       ag__rows_from(ag__rows_of(job, SINE), 0, own.col), s->number, s->group / 2,
+                       own.n_cols);
+}
+
+void ag__lower_rope(ag__compiler *c, const ag__op *op, ag__id result) {
+    ag__view views[N_ROPE_VIEWS];
+    for (size_t i = 0; i < TURNED; i++)
+        views[i] = ag__as_rows(c, ag__need(c, op->operands[i]));
+    views[TURNED] = ag__place(c, result, AG__ANY_ROWS);
+    size_t n_cols = op->shape.dim[3],
+           width  = ag__round_up(ag__ceil_div(n_cols, ag__column_parts(c, n_cols)), 32);
+    strips s      = cut_strips(op, &views[UNTURNED], 2 * views[COSINE].shape.dim[1], width);
+    ag__add_step(c, run_rope, count_tasks(&s), views, N_ROPE_VIEWS, &s, sizeof s);
+}

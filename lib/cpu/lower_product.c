@@ -1,0 +1,283 @@
+/* Linear layers, 1x1 convolutions and matmul, as C[m][n] = A[m][k] B[k][n] + addend.
+ *
+ * B is packed a block of columns at a time, sized to stay in the second cache, and a task is a few rows
+ * of A against one block. Where k is too long for that, a task is many rows, and walks along k with its
+ * partial sums in fp32. */
+#include "base/blas.h"
+#include "cpu/compiler.h"
+#include "cpu/gemm.h"
+
+enum {
+    A,
+    B,
+    C,
+    ADDEND,
+    N_VIEWS,
+};
+
+enum {
+    ROW             = AG__MAX_RANK - 2, /* the axes before it are the batch */
+    COL             = AG__MAX_RANK - 1,
+    BLOCK_WORDS     = 128 * 1024, /* of packed B: half of a 1 MB cache */
+    SMALL_BYTES     = 64 * 1024,
+    MAX_WHOLE_WORDS = 1280, /* the longest k that goes in one piece */
+    PIECE_WORDS     = 512,
+    STRIP_ROWS      = 32,
+    GEMV_ELEMENTS   = 32 * 1024 /* of A, in one task */
+};
+
+typedef struct product {
+    const ag__gemm_isa *gemm;
+    size_t              m, n, k;
+    bool                a_transposed, b_transposed;
+    size_t              rows_per_task, cols_per_task, k_per_piece, n_row_tasks, n_col_tasks;
+    ag__id              b_value;
+} product;
+
+/* Says which block of B a thread has packed. Projections of one input share it. */
+typedef struct panel_key {
+    uint64_t    run;
+    const void *source;
+    size_t      value, n, k, transposed;
+} panel_key;
+
+/* A thread's panels. A small block, such as LoRA's, does not push a large one out. */
+typedef struct panels {
+    panel_key keys[2];
+    _Alignas(128) char small[SMALL_BYTES];
+    char large[];
+} panels;
+
+/* ---- Running ---- */
+
+/* One matrix of the batch, as it is stored. */
+static ag__rows matrix(const ag__job *job, size_t view_index, bool transposed, size_t batch_index) {
+    const ag__view *view  = &job->views[view_index];
+    size_t          bytes = ag__dtype_bytes(view->dtype);
+    ag__rows rows = {ag__address(job, view_index), view->stride[transposed ? COL : ROW] * bytes, view->dtype};
+    for (size_t axis = ROW; rows.data && batch_index && axis-- > 0; batch_index /= view->shape.dim[axis])
+        rows.data += batch_index % view->shape.dim[axis] * view->stride[axis] * bytes;
+    return rows;
+}
+
+static ag__rows addend_of(const ag__job *job, size_t batch_index) {
+    return matrix(job, ag__accumulates(job, C) ? C : ADDEND, false, batch_index);
+}
+
+static ag__rows part_of(ag__rows stored, bool transposed, size_t row, size_t col) {
+    return transposed ? ag__rows_from(stored, col, row) : ag__rows_from(stored, row, col);
+}
+
+static const void *packed_b(const ag__job *job, size_t thread, ag__rows b, size_t k, size_t n) {
+    const product *p        = job->params;
+    panels        *own      = ag__scratch_part(job->cpu, &job->cpu->panels, thread);
+    bool           is_small = ag__gemm_packed_bytes(p->gemm, k, n) <= SMALL_BYTES;
+    char          *packed   = is_small ? own->small : own->large;
+    panel_key      key      = {job->cpu->n_runs, b.data, p->b_value, n, k, p->b_transposed};
+    if (memcmp(&own->keys[is_small], &key, sizeof key) != 0)
+        ag__gemm_pack_right(p->gemm, packed, b, p->b_transposed, k, n, n);
+    own->keys[is_small] = key;
+    return packed;
+}
+
+/* The strip of A that starts at (row, k), if there is one. */
+static ag__lookahead strip_at(const product *p, ag__rows a, size_t row, size_t k) {
+    if (row >= p->m || k >= p->k) return (ag__lookahead){0};
+    size_t height = ag__min(STRIP_ROWS, p->m - row), length = ag__min(p->k_per_piece, p->k - k);
+    return (ag__lookahead){part_of(a, p->a_transposed, row, k).data, a.pitch_bytes,
+                           (p->a_transposed ? height : length) * ag__dtype_bytes(a.dtype),
+                           p->a_transposed ? length : height};
+}
+
+static ag__left left_strip(const product *p, ag__rows a, size_t m, size_t k, void *workspace) {
+    const ag__gemm_isa *gemm = p->gemm;
+    if (!p->a_transposed && a.dtype == gemm->dtype && k % gemm->depth == 0 && m % gemm->tile_rows == 0)
+        return ag__gemm_left_in_place(gemm, a);
+    return ag__gemm_pack_left(gemm, workspace, a, p->a_transposed, m, k);
+}
+
+static void run_gemm(const ag__job *job, size_t task, size_t thread) {
+    const product *p           = job->params;
+    size_t         first_row   = task % p->n_row_tasks * p->rows_per_task;
+    size_t         col         = task / p->n_row_tasks % p->n_col_tasks * p->cols_per_task;
+    size_t         batch_index = task / p->n_row_tasks / p->n_col_tasks;
+    size_t         end_row     = ag__min(first_row + p->rows_per_task, p->m);
+
+    ag__rows a      = matrix(job, A, p->a_transposed, batch_index);
+    ag__rows b      = matrix(job, B, p->b_transposed, batch_index);
+    ag__rows c      = ag__rows_from(matrix(job, C, false, batch_index), first_row, col);
+    ag__rows addend = ag__rows_from(addend_of(job, batch_index), first_row, col);
+    char    *strip  = ag__workspace(job, thread);
+    ag__rows sums   = {strip + ag__gemm_packed_bytes(p->gemm, p->k_per_piece, STRIP_ROWS),
+                       p->cols_per_task * sizeof(float), AG__F32};
+
+    ag__block block = {.n = ag__min(p->cols_per_task, p->n - col)};
+    for (size_t k = 0; k < p->k; k += block.k) {
+        block.k         = ag__min(p->k_per_piece, p->k - k);
+        block.b         = packed_b(job, thread, part_of(b, p->b_transposed, k, col), block.k, block.n);
+        block.c_is_cold = true;
+        bool is_last    = k + block.k == p->k;
+        for (size_t row = first_row; row < end_row; row += block.m) {
+            block.m      = ag__min(STRIP_ROWS, end_row - row);
+            block.a      = left_strip(p, part_of(a, p->a_transposed, row, k), block.m, block.k, strip);
+            block.c      = ag__rows_from(is_last ? c : sums, row - first_row, 0);
+            block.addend = ag__rows_from(k == 0 ? addend : sums, row - first_row, 0);
+            block.next   = row + block.m < end_row || is_last ? strip_at(p, a, row + block.m, k)
+                                                              : strip_at(p, a, first_row, k + block.k);
+            ag__gemm_block(p->gemm, &block);
+        }
+    }
+}
+
+static void run_gemv(const ag__job *job, size_t task, size_t thread) {
+    (void)thread;
+    const product *p   = job->params;
+    size_t         row = task * p->rows_per_task;
+    job->isa->gemv(ag__rows_from(matrix(job, C, false, 0), row, 0),
+                   ag__rows_from(matrix(job, A, false, 0), row, 0),
+                   (const float *)(const void *)ag__address(job, B), ag__rows_from(addend_of(job, 0), row, 0),
+                   ag__min(p->rows_per_task, p->m - row), p->k);
+}
+
+static size_t batch_size(const ag__view *view) {
+    return view->shape.dim[0] * view->shape.dim[1] * view->shape.dim[2];
+}
+
+/* BLAS wants a pitch of at least a row, even where there is only one row. */
+static int blas_pitch(ag__rows rows, size_t width) {
+    return (int)ag__max(rows.pitch_bytes / sizeof(float), width);
+}
+
+static void run_blas(const ag__job *job, size_t task, size_t thread) {
+    (void)task, (void)thread;
+    const product *p = job->params;
+    for (size_t i = 0; i < batch_size(&job->views[C]); i++) {
+        ag__rows a = matrix(job, A, p->a_transposed, i), b = matrix(job, B, p->b_transposed, i);
+        ag__rows c = matrix(job, C, false, i), addend = addend_of(job, i);
+        for (size_t row = 0; addend.data && addend.data != c.data && row < p->m; row++)
+            job->isa->convert(ag__element(c, row, 0), AG__F32, ag__element(addend, row, 0), addend.dtype,
+                              p->n);
+        cblas_sgemm(CblasRowMajor, p->a_transposed ? CblasTrans : CblasNoTrans,
+                    p->b_transposed ? CblasTrans : CblasNoTrans, (int)p->m, (int)p->n, (int)p->k, 1,
+                    (void *)a.data, blas_pitch(a, p->a_transposed ? p->m : p->k), (void *)b.data,
+                    blas_pitch(b, p->b_transposed ? p->k : p->n), addend.data ? 1 : 0, (void *)c.data,
+                    blas_pitch(c, p->n));
+    }
+}
+
+/* ---- Compiling ---- */
+
+/* The view as a batch of matrices with five axes. Weights and activations are [1,rows,1,cols]. */
+static ag__view as_matrices(ag__compiler *c, const ag__op *op, ag__view view) {
+    if (!view.home) return view;
+    ag__shape from = view.shape, to = {AG__MAX_RANK, {1, 1, 1, 1, 1}};
+    if (op->code == AG__OP_MATMUL)
+        memcpy(to.dim + AG__MAX_RANK - from.rank, from.dim, from.rank * sizeof from.dim[0]);
+    else
+        to = (ag__shape){AG__MAX_RANK, {1, 1, from.dim[0], from.dim[1], from.dim[2] * from.dim[3]}};
+    return ag__as_shape(c, view, to);
+}
+
+static ag__view flipped(ag__view view) {
+    return ag__view_transpose(view, (const size_t[]){0, 1, 2, COL, ROW});
+}
+
+static void need_operands(ag__compiler *c, const ag__op *op, ag__view *views, ag__id *b_value) {
+    bool     swaps = op->code == AG__OP_CONV || op->code == AG__OP_LINEAR_DW;
+    ag__view a     = ag__need(c, op->operands[swaps]);
+    if (op->code == AG__OP_CONV) a = ag__as_shape(c, a, ag__shape4(1, a.shape.dim[0], 1, a.shape.dim[1]));
+    *b_value = op->operands[!swaps];
+    views[A] = as_matrices(c, op, a);
+    views[B] = as_matrices(c, op, ag__need(c, *b_value));
+    if (op->code == AG__OP_LINEAR_DX || op->attrs.transpose_x) views[A] = flipped(views[A]);
+    if (op->code == AG__OP_LINEAR_DW || op->attrs.transpose_y) views[B] = flipped(views[B]);
+}
+
+/* Makes one axis contiguous, with rows that do not overlap, and tells whether that is the first. */
+static bool settle(ag__compiler *c, ag__view *view, const ag__dtype *dtype, const ag__view *result) {
+    bool     transposed = view->stride[COL] != 1 && view->shape.dim[COL] > 1;
+    ag__view stored     = transposed ? flipped(*view) : *view;
+    if (dtype) stored = ag__as_type(c, stored, *dtype);
+    stored = ag__as_rows(c, stored);
+    if (stored.shape.dim[ROW] > 1 && stored.stride[ROW] < stored.shape.dim[COL]) {
+        ag__view dense = ag__temporary_view(c, stored.shape, stored.dtype);
+        ag__copy(c, dense, stored);
+        stored = dense;
+    }
+    *view = transposed ? flipped(stored) : stored;
+    for (size_t axis = 0; axis < ROW; axis++) {
+        if (view->shape.dim[axis] == 1) view->stride[axis] = 0;
+        view->shape.dim[axis] = result->shape.dim[axis];
+    }
+    return transposed;
+}
+
+static size_t even_part(size_t total, size_t largest, size_t multiple) {
+    return ag__round_up(ag__ceil_div(total, ag__ceil_div(total, largest)), multiple);
+}
+
+static void add_gemm(ag__compiler *c, product *p, const ag__view *views) {
+    size_t n_threads = c->cpu->n_threads, depth = p->gemm->depth, parts = ag__column_parts(c, p->n);
+    bool   is_whole = ag__gemm_words(p->gemm, p->k) <= MAX_WHOLE_WORDS;
+    p->k_per_piece  = is_whole ? p->k : even_part(p->k, PIECE_WORDS * depth, 32);
+
+    size_t widest    = BLOCK_WORDS / ag__gemm_words(p->gemm, p->k_per_piece) / 32 * 32;
+    p->cols_per_task = ag__round_up(ag__ceil_div(p->n, ag__round_up(ag__ceil_div(p->n, widest), parts)), 32);
+    p->n_col_tasks   = ag__ceil_div(p->n, p->cols_per_task);
+    p->rows_per_task = STRIP_ROWS;
+    if (!is_whole) {
+        size_t n_row_tasks = ag__ceil_div(p->m * p->cols_per_task, BLOCK_WORDS);
+        while (n_row_tasks * p->n_col_tasks % n_threads)
+            n_row_tasks++;
+        p->rows_per_task = ag__round_up(ag__ceil_div(p->m, n_row_tasks), STRIP_ROWS);
+    }
+    p->n_row_tasks = ag__ceil_div(p->m, p->rows_per_task);
+
+    size_t sums_bytes  = is_whole ? 0 : p->rows_per_task * p->cols_per_task * sizeof(float);
+    size_t strip_bytes = ag__gemm_packed_bytes(p->gemm, p->k_per_piece, STRIP_ROWS);
+    c->workspace_bytes = ag__max(c->workspace_bytes, strip_bytes + sums_bytes);
+    c->panel_bytes     = ag__max(
+            c->panel_bytes, sizeof(panels) + ag__gemm_packed_bytes(p->gemm, p->k_per_piece, p->cols_per_task));
+    ag__add_step(c, run_gemm, batch_size(&views[C]) * p->n_col_tasks * p->n_row_tasks, views, N_VIEWS, p,
+                 sizeof *p);
+}
+
+/* Accelerate reaches Apple's matrix unit, which NEON cannot rival once a product is large. */
+static bool goes_to_blas(const ag__compiler *c, const product *p) {
+#ifdef __APPLE__
+    if (c->mode == AG__CPU_EXACT && p->n >= 16 && p->m * p->n * p->k >= 1 << 20) return true;
+#endif
+    (void)p;
+    return c->mode == AG__CPU_CBLAS;
+}
+
+void ag__lower_product(ag__compiler *c, const ag__op *op, ag__id result) {
+    static const ag__dtype FP32 = AG__F32, BF16 = AG__BF16;
+    product                p = {.gemm = ag__gemm_of(c)};
+    ag__view               views[N_VIEWS];
+    need_operands(c, op, views, &p.b_value);
+    views[ADDEND] = as_matrices(c, op, ag__addend(c, result));
+    p.m           = views[A].shape.dim[ROW];
+    p.k           = views[A].shape.dim[COL];
+    p.n           = views[B].shape.dim[COL];
+
+    bool       uses_blas = goes_to_blas(c, &p);
+    ag__layout layout    = op->code == AG__OP_CONV ? AG__DENSE_FLOATS
+                           : uses_blas             ? AG__FLOAT_ROWS
+                                                   : AG__ANY_ROWS;
+    views[C]             = as_matrices(c, op, ag__place(c, result, layout));
+
+    if (!uses_blas && p.n == 1 && views[A].stride[COL] == 1 && batch_size(&views[C]) == 1) {
+        views[B]        = ag__as_floats(c, views[B]);
+        p.rows_per_task = ag__round_up(ag__ceil_div(GEMV_ELEMENTS, p.k), 16);
+        ag__add_step(c, run_gemv, ag__ceil_div(p.m, p.rows_per_task), views, N_VIEWS, &p, sizeof p);
+        return;
+    }
+    const ag__dtype *dtype = uses_blas ? &FP32 : c->mode == AG__CPU_BF16 ? &BF16 : NULL;
+    p.a_transposed         = settle(c, &views[A], dtype, &views[C]);
+    p.b_transposed         = settle(c, &views[B], dtype, &views[C]);
+    if (uses_blas)
+        ag__add_step(c, run_blas, 1, views, N_VIEWS, &p, sizeof p);
+    else
+        add_gemm(c, &p, views);
+}

@@ -1,0 +1,90 @@
+/* Sums, softmax and peaks, on dense fp32 seen as [outer][count][inner]. */
+#include "cpu/compiler.h"
+
+enum { FROM, TO, N_VIEWS };
+enum { TASK_ELEMENTS = 16384, STRIP = 256 };
+
+typedef struct lines {
+    size_t n_outer, count, inner;
+    size_t outer_per_task, n_strips;
+    void (*run)(const ag__isa *isa, const struct lines *l, float *to, const float *from, size_t width);
+    size_t result_count; /* 1 or count */
+} lines;
+
+/* Each of these takes `width` neighbouring lines, whose elements are l->inner apart. */
+
+static void sum_lines(const ag__isa *isa, const lines *l, float *to, const float *from, size_t width) {
+    if (l->inner == 1) {
+        *to = isa->sum(from, l->count);
+        return;
+    }
+    memcpy(to, from, width * sizeof *to);
+    for (size_t i = 1; i < l->count; i++)
+        isa->map(AG__OP_ADD, 0, to, to, from + i * l->inner, width);
+}
+
+static void softmax_lines(const ag__isa *isa, const lines *l, float *to, const float *from, size_t width) {
+    if (l->inner == 1) {
+        isa->softmax(memcpy(to, from, l->count * sizeof *to), l->count);
+        return;
+    }
+    float    shift[STRIP], ones[STRIP];
+    ag__rows x = {(char *)from, l->inner * sizeof *from, AG__F32};
+    isa->log_sum_exp(shift, x, l->count, width);
+    isa->map(AG__OP_CONST, 1, ones, NULL, NULL, width);
+    isa->scaled_exp((ag__rows){(char *)to, x.pitch_bytes, AG__F32}, x, shift, ones, l->count, width);
+}
+
+static void run_lines(const ag__job *job, size_t task, size_t thread) {
+    (void)thread;
+    const lines *l     = job->params;
+    size_t       first = task / l->n_strips * l->outer_per_task, col = task % l->n_strips * STRIP;
+    const float *from = (const float *)(void *)ag__address(job, FROM);
+    float       *to   = (float *)(void *)ag__address(job, TO);
+    for (size_t outer = first; outer < ag__min(first + l->outer_per_task, l->n_outer); outer++)
+        l->run(job->isa, l, to + outer * l->result_count * l->inner + col,
+               from + outer * l->count * l->inner + col, ag__min(STRIP, l->inner - col));
+}
+
+static void add_lines(ag__compiler *c, ag__view to, ag__view from, lines l) {
+    l.n_outer        = ag__shape_size(&from.shape) / (l.count * l.inner);
+    l.n_strips       = ag__ceil_div(l.inner, STRIP);
+    l.outer_per_task = ag__ceil_div(TASK_ELEMENTS, l.count * ag__min(l.inner, STRIP));
+    ag__add_step(c, run_lines, ag__ceil_div(l.n_outer, l.outer_per_task) * l.n_strips, (ag__view[]){from, to},
+                 N_VIEWS, &l, sizeof l);
+}
+
+void ag__sum_into(ag__compiler *c, ag__view to, ag__view from, size_t count, size_t inner) {
+    add_lines(c, to, from, (lines){.count = count, .inner = inner, .run = sum_lines, .result_count = 1});
+}
+
+static void peak_lines(const ag__isa *isa, const lines *l, float *to, const float *from, size_t width) {
+    (void)width;
+    *to = isa->peak(from, l->count);
+}
+
+/* The peak of each row, then of those. */
+static void lower_peak(ag__compiler *c, ag__view x, ag__id result) {
+    size_t   n_rows = ag__shape_rows(&x.shape);
+    ag__view by_row = ag__temporary_view(c, (ag__shape){1, {n_rows}}, AG__F32);
+    lines    l      = {.count = ag__shape_width(&x.shape), .inner = 1, .run = peak_lines, .result_count = 1};
+    add_lines(c, by_row, x, l);
+    l.count = n_rows;
+    add_lines(c, ag__place(c, result, AG__DENSE_FLOATS), by_row, l);
+}
+
+void ag__lower_reduction(ag__compiler *c, const ag__op *op, ag__id result) {
+    ag__view x = ag__as_floats(c, ag__need(c, op->operands[0]));
+    if (op->code == AG__OP_PEAK) {
+        lower_peak(c, x, result);
+        return;
+    }
+    size_t count = x.shape.dim[op->attrs.axis],
+           inner = ag__view_dense(x.shape, AG__F32).stride[op->attrs.axis];
+    ag__view to  = ag__place(c, result, AG__DENSE_FLOATS);
+    if (op->code == AG__OP_REDUCE_SUM)
+        ag__sum_into(c, to, x, count, inner);
+    else
+        add_lines(c, to, x,
+                  (lines){.count = count, .inner = inner, .run = softmax_lines, .result_count = count});
+}

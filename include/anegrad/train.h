@@ -50,7 +50,7 @@ typedef struct ag_step_result {
 AG_API ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, ag_trainer **out);
 AG_API void      ag_trainer_destroy(ag_trainer *trainer);
 
-/* What a trainer with these options would need. Touches no weight and compiles nothing. */
+/* What a trainer with these options would need. Touches no weight, and leaves the device alone. */
 typedef struct ag_estimate {
     size_t size;
     size_t n_params, n_trainable; /* values */

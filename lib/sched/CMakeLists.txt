@@ -5,6 +5,10 @@ target_sources(anegrad_objects PRIVATE
 )
 
 target_sources(anegrad_objects PRIVATE
+  bind.c
   device.c
+  engine.c
   queue.c
+  range.c
+  schedule.c
 )

@@ -1,0 +1,7 @@
+target_sources(anegrad_objects PRIVATE
+  inference.c
+  optimizer.c
+  step.c
+  timeline.c
+  trainer.c
+)

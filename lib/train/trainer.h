@@ -5,11 +5,8 @@
 #include <anegrad/train.h>
 
 #include "model/model.h"
-
-/* AdamW's running means of a gradient and of its square; NULL for a frozen parameter. */
-typedef struct ag__moments {
-    float *first, *second;
-} ag__moments;
+#include "train/optimizer.h"
+#include "train/timeline.h"
 
 typedef struct ag__progress {
     uint64_t steps;   /* taken, the skipped ones included: the place in the schedule */
@@ -24,6 +21,12 @@ struct ag_trainer {
     ag_trainer_options options; /* with defaults filled in, and real zeros for AG_ZERO */
     ag__moments       *moments; /* one for each of the graph's parameters */
     ag__progress       progress;
+
+    ag__pass      *pass;
+    ag__optimizer *optimizer;
+    ag__timeline   timeline;
+    double gradient_scale; /* turns the last step's sums into the mean loss's gradient; 0 before one */
+    bool   has_noted_underflow;
 };
 
 #endif

@@ -1,0 +1,187 @@
+/* Makes a graph by running its nodes' declarations. */
+#include "graph/builder.h"
+#include "graph/registry.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_NAME_BYTES = 200 };
+
+ag__param *ag__graph_param(const ag__graph *graph, const char *name) {
+    for (size_t i = graph->params.count; i-- > 0;)
+        if (strcmp(graph->params.items[i].name, name) == 0) return &graph->params.items[i];
+    return NULL;
+}
+
+/* ---- Declarations ---- */
+
+static void declare(ag_builder *b, const char *name, const char *suffix, ag__param param) {
+    if (!ag__builder_has_name(b, "a declaration", name)) return;
+    char   whole[MAX_NAME_BYTES + 1];
+    size_t length =
+        (size_t)snprintf(whole, sizeof whole, "%s%s%s", b->is_declaring ? b->node->prefix : "", name, suffix);
+    const char      *fault = !b->is_declaring             ? "is declared outside a node's `declare`"
+                             : length > MAX_NAME_BYTES    ? "has too long a name"
+                             : !param.rows || !param.cols ? "has a size of 0"
+                             : ag__size_mul(param.rows, param.cols) > (size_t)1 << 40 ? "has more than 2^40 values"
+                                                                                      : NULL;
+    const ag__param *old   = fault ? NULL : ag__graph_param(b->graph, whole);
+    if (old && (old->rows != param.rows || old->cols != param.cols || old->is_matrix != param.is_matrix))
+        fault = "is declared again in another shape";
+    if (fault)
+        ag__func_fail(b->func, AG_ERR_INVALID, "\"%s\" [%zu,%zu] %s", whole, param.rows, param.cols, fault);
+    if (fault || old) return;
+
+    param.name      = ag__arena_string(&b->graph->arena, whole, length);
+    param.trainable = param.is_adapter || b->graph->lora.rank == 0;
+    ag__param *slot = param.name ? AG__PUSH(&b->graph->params) : NULL;
+    if (slot)
+        *slot = param;
+    else
+        ag__func_fail(b->func, AG_ERR_MEMORY, "out of memory");
+}
+
+/* Finds the next of a list's comma-separated words. False at its end. */
+static bool next_target(const char **list, const char **target, size_t *length) {
+    *target = *list + strspn(*list, ", ");
+    *length = strcspn(*target, ", ");
+    *list   = *target + *length;
+    return *length > 0;
+}
+
+/* As in PEFT, a target is a module's whole name or its end, from a dot on. */
+static bool is_named_by(const char *module, size_t module_length, const char *target, size_t length) {
+    return length <= module_length && memcmp(module + module_length - length, target, length) == 0 &&
+           (length == module_length || module[module_length - length - 1] == '.');
+}
+
+static bool gets_adapter(const ag_builder *b, const char *name) {
+    const ag__graph *graph = b->graph;
+    if (!graph->lora.rank || b->node == graph->nodes || b->node == graph->nodes + graph->n_nodes - 1)
+        return false;
+    char module[MAX_NAME_BYTES + 1];
+    snprintf(module, sizeof module, "%s%s", b->node->prefix, name);
+    const char *list = graph->lora.targets, *target;
+    for (size_t length; list && next_target(&list, &target, &length);)
+        if (is_named_by(module, strlen(module), target, length)) return true;
+    return !list;
+}
+
+static ag__param matrix(size_t rows, size_t cols, ag__init init, double value) {
+    return (ag__param){
+        .rows = rows, .cols = cols, .is_matrix = true, .init = init, .init_value = (float)value};
+}
+
+static ag__param vector(size_t channels, double value) {
+    return (ag__param){.rows = channels, .cols = 1, .init = AG__INIT_FILL, .init_value = (float)value};
+}
+
+void ag_declare_linear(ag_builder *b, const char *name, size_t out, size_t in, int has_bias) {
+    declare(b, name, ".weight",
+            matrix(out, in, AG__INIT_NORMAL, ag_config_number(b, "initializer_range", 0.02)));
+    if (has_bias) declare(b, name, ".bias", vector(out, 0));
+    if (b->func->status != AG_OK || !gets_adapter(b, name)) return;
+    /* PEFT's start: A as torch draws any linear layer, and B zero. */
+    ag__param down  = matrix(b->graph->lora.rank, in, AG__INIT_UNIFORM, 1 / sqrt((double)in));
+    ag__param up    = matrix(out, b->graph->lora.rank, AG__INIT_FILL, 0);
+    down.is_adapter = up.is_adapter = true;
+    declare(b, name, ".lora_A.weight", down);
+    declare(b, name, ".lora_B.weight", up);
+}
+
+void ag_declare_norm(ag_builder *b, const char *name, size_t channels) {
+    declare(b, name, ".weight", vector(channels, 1));
+}
+
+void ag_declare_vector(ag_builder *b, const char *name, size_t channels, double value) {
+    declare(b, name, "", vector(channels, value));
+}
+
+/* ---- The graph ---- */
+
+static bool has_adapter_for(const ag__graph *graph, const char *target, size_t length) {
+    for (size_t i = 0; i < graph->params.count; i++) {
+        const ag__param *param = &graph->params.items[i];
+        if (param->is_adapter &&
+            is_named_by(param->name, strlen(param->name) - strlen(".lora_A.weight"), target, length))
+            return true;
+    }
+    return false;
+}
+
+static ag_status check_lora_targets(const ag__graph *graph) {
+    const char *list = graph->lora.targets, *target;
+    size_t      length, n_targets = 0;
+    if (!graph->lora.rank || !list) return AG_OK;
+    for (; next_target(&list, &target, &length); n_targets++)
+        if (!has_adapter_for(graph, target, length))
+            return AG__FAIL(AG_ERR_INVALID,
+                            "the LoRA target \"%.*s\" is no projection of this model's blocks", (int)length,
+                            target);
+    return n_targets ? AG_OK : AG__FAIL(AG_ERR_INVALID, "the list of LoRA targets is empty");
+}
+
+static ag_status add_node(ag_builder *b, const ag__graph_spec *spec, size_t index) {
+    const ag__node_spec *wanted = &spec->nodes[index];
+    const ag_node_type  *type   = ag__registry_find(spec->registry, wanted->type);
+    if (!type)
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "the model needs the node type \"%s\", which is not registered",
+                        wanted->type);
+    ag__node *node = &b->graph->nodes[index];
+    *node          = (ag__node){.type   = *type,
+                                .prefix = ag__arena_string(&b->graph->arena, wanted->prefix, strlen(wanted->prefix))};
+    if (!node->prefix) return AG__NO_MEMORY();
+    AG__TRY(ag__node_type_keep(&node->type, &b->graph->arena));
+
+    b->node = node;
+    b->user = type->user;
+    if (type->declare) type->declare(b);
+    ag_status status = ag__func_status(b->func);
+    return status == AG_OK ? AG_OK : AG__CONTEXT(status, "node \"%s\"", type->name);
+}
+
+static ag_status fill(ag_builder *b, const ag__graph_spec *spec) {
+    ag__graph  *graph         = b->graph;
+    const char *targets       = spec->lora.targets;
+    graph->settings           = spec->settings;
+    graph->n_nodes            = spec->n_nodes;
+    graph->nodes              = ag__arena_alloc(&graph->arena, spec->n_nodes, sizeof *graph->nodes);
+    graph->lora               = spec->lora;
+    graph->lora.targets       = targets ? ag__arena_string(&graph->arena, targets, strlen(targets)) : NULL;
+    graph->n_rope_frequencies = spec->n_rope_frequencies;
+    graph->rope_frequencies   = ag__arena_alloc(&graph->arena, spec->n_rope_frequencies + 1, sizeof(float));
+    if (!graph->nodes || !graph->rope_frequencies || (targets && !graph->lora.targets))
+        return AG__NO_MEMORY();
+    for (size_t i = 0; i < spec->n_rope_frequencies; i++)
+        graph->rope_frequencies[i] = spec->rope_frequencies[i];
+
+    graph->vocab_size  = ag_config_size(b, "vocab_size");
+    graph->hidden_size = ag_config_size(b, "hidden_size");
+    AG__TRY(ag__func_status(b->func));
+    for (size_t i = 0; i < spec->n_nodes; i++)
+        AG__TRY(add_node(b, spec, i));
+    return check_lora_targets(graph);
+}
+
+ag_status ag__graph_create(const ag__graph_spec *spec, ag__graph **out) {
+    *out = NULL;
+    if (spec->n_nodes < 2) return AG__FAIL(AG_ERR_INVALID, "a graph needs an embedding and a head");
+    ag_builder b      = {.graph = calloc(1, sizeof *b.graph), .is_declaring = true};
+    ag_status  status = b.graph ? ag__func_create("", &b.func) : AG__NO_MEMORY();
+    if (status == AG_OK) status = fill(&b, spec);
+    ag__func_destroy(b.func);
+    free(b.leaves.items);
+    if (status == AG_OK)
+        *out = b.graph;
+    else
+        ag__graph_destroy(b.graph);
+    return status;
+}
+
+void ag__graph_destroy(ag__graph *graph) {
+    if (!graph) return;
+    free(graph->params.items);
+    ag__arena_free(&graph->arena);
+    free(graph);
+}

@@ -1,0 +1,21 @@
+/* Where a trainer's time goes: totals by kind of task, and the last step as a Chrome trace. */
+#ifndef AG_TRAIN_TIMELINE_H
+#define AG_TRAIN_TIMELINE_H
+
+#include <anegrad/train.h>
+
+#include "sched/pass.h"
+
+enum { AG__MAX_TIMINGS = 128 };
+
+typedef struct ag__timeline {
+    ag_timing totals[AG__MAX_TIMINGS];
+    size_t    n_totals;
+} ag__timeline;
+
+/* Adds the host's own work since `began` to the pass's events, which have a few places to spare. */
+void ag__timeline_note(ag__pass *pass, const char *name, double began);
+/* Adds the pass's events to the totals. */
+void ag__timeline_add(ag__timeline *timeline, const ag__pass *pass);
+
+#endif

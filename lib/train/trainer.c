@@ -1,0 +1,159 @@
+/* A trainer's options and life. Its step is in step.c. */
+#include "train/trainer.h"
+
+#include "base/options.h"
+#include "cpu/cpu.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define FIRST_LOSS_SCALE 256.0
+
+static ag_status resolve(const char *name, double *value, double fallback, double limit) {
+    *value = *value == 0 ? fallback : *value == AG_ZERO ? 0 : *value;
+    if (*value >= 0 && *value < limit) return AG_OK;
+    return AG__FAIL(AG_ERR_INVALID, "%s must be %s", name,
+                    limit == 1 ? "at least 0 and below 1" : "finite and not negative");
+}
+
+static ag_status read_options(const ag_model *model, const ag_trainer_options *given,
+                              ag_trainer_options *options) {
+    AG__TRY(ag__options_read(given, options, sizeof *options, "ag_trainer_options"));
+    if (options->warmup < AG_ZERO) return AG__FAIL(AG_ERR_INVALID, "warmup must not be negative");
+    options->seq    = options->seq ? options->seq : 256;
+    options->batch  = options->batch ? options->batch : 1;
+    options->steps  = options->steps ? options->steps : 1000;
+    options->warmup = options->warmup == 0 ? 100 : options->warmup == AG_ZERO ? 0 : options->warmup;
+    double rate     = model->graph->lora.rank ? 2e-4 : model->is_loaded ? 2e-5 : 1e-3;
+    AG__TRY(resolve("the learning rate", &options->learning_rate, rate, INFINITY));
+    AG__TRY(resolve("the clipping norm", &options->clip, 1, INFINITY));
+    AG__TRY(resolve("the weight decay", &options->weight_decay, 0.1, INFINITY));
+    AG__TRY(resolve("beta1", &options->beta1, 0.9, 1));
+    return resolve("beta2", &options->beta2, 0.95, 1);
+}
+
+static ag__plan_spec spec_for(const ag_model *model, const ag_trainer_options *options) {
+    return (ag__plan_spec){AG__TRAIN, options->batch, options->seq, .recompute = options->recompute != 0,
+                           .traits = model->device->traits};
+}
+
+static ag_status set_up(ag_trainer *trainer, const ag_trainer_options *options) {
+    ag_model *model = trainer->model;
+    AG__TRY(read_options(model, options, &trainer->options));
+    AG__TRY(ag__model_make_trainable(model));
+    AG__TRY(ag__optimizer_create(model->engine, &trainer->optimizer));
+    trainer->moments             = ag__optimizer_moments(trainer->optimizer);
+    trainer->progress.loss_scale = FIRST_LOSS_SCALE;
+    return ag__pass_create(model->engine, spec_for(model, &trainer->options), NULL, &trainer->pass);
+}
+
+ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, ag_trainer **out) {
+    if (out) *out = NULL;
+    if (!model || !out) return AG__FAIL(AG_ERR_INVALID, "ag_trainer_create: the model or the result is NULL");
+    if (model->has_trainer) return AG__FAIL(AG_ERR_INVALID, "the model already has a trainer");
+    ag_trainer *trainer = calloc(1, sizeof *trainer);
+    if (!trainer) return AG__NO_MEMORY();
+    trainer->model     = model;
+    model->has_trainer = true;
+    ag_status status   = set_up(trainer, options);
+    if (status == AG_OK)
+        *out = trainer;
+    else
+        ag_trainer_destroy(trainer);
+    return status;
+}
+
+void ag_trainer_destroy(ag_trainer *trainer) {
+    if (!trainer) return;
+    ag__pass_destroy(trainer->pass);
+    ag__optimizer_destroy(trainer->optimizer);
+    trainer->model->has_trainer = false;
+    free(trainer);
+}
+
+void ag_trainer_set_steps(ag_trainer *trainer, size_t steps) {
+    if (trainer) trainer->options.steps = steps;
+}
+
+ag_status ag_trainer_read_gradient(const ag_trainer *trainer, const char *name, float *values,
+                                   size_t n_values) {
+    if (!trainer || !name || !values)
+        return AG__FAIL(AG_ERR_INVALID, "ag_trainer_read_gradient: an argument is NULL");
+    const ag__param *param = ag__graph_param(trainer->model->graph, name);
+    if (!param || !param->gradient)
+        return AG__FAIL(AG_ERR_INVALID, "\"%s\" is %s", name,
+                        param ? "frozen, and has no gradient" : "no parameter of this model");
+    if (n_values != ag__param_size(param))
+        return AG__FAIL(AG_ERR_INVALID, "\"%s\" has %zu values, not %zu", name, ag__param_size(param),
+                        n_values);
+    if (trainer->gradient_scale == 0)
+        return AG__FAIL(AG_ERR_INVALID, "there is no finished step to read gradients from");
+    for (size_t i = 0; i < n_values; i++)
+        values[i] = (float)(param->gradient[i] * trainer->gradient_scale);
+    return AG_OK;
+}
+
+/* ---- The estimate ---- */
+
+static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *plan, size_t *total_bytes) {
+    size_t *counted_end = calloc(graph->params.count + 1, sizeof *counted_end);
+    if (!counted_end) return AG__NO_MEMORY();
+    for (size_t t = 0; t < plan->tasks.count; t++) {
+        const ag__task *task = &plan->tasks.items[t];
+        const ag__func *func = plan->kernels.items[task->kernel].func;
+        for (size_t i = 0; i < func->inputs.count; i++) {
+            ag__site site = task->sites[i];
+            if (site.kind != AG__AT_WEIGHT || site.offset < counted_end[site.index]) continue;
+            counted_end[site.index] = site.offset + 1;
+            *total_bytes += ag__port_bytes(func, &func->inputs.items[i]);
+        }
+    }
+    free(counted_end);
+    return AG_OK;
+}
+
+/* What the kernels need inside. Compiling for the CPU is quick, and its memory is never touched. */
+static ag_status count_scratch(const ag_device *device, const ag__plan *plan, size_t *total_bytes) {
+    ag__cpu *cpu;
+    AG__TRY(ag__cpu_create(ag__cpu_isa_name(device->host), device->host->n_threads, &cpu));
+    ag_status status = AG_OK;
+    for (size_t i = 0; status == AG_OK && i < plan->kernels.count; i++) {
+        ag__cpu_kernel *kernel;
+        bool is_bf16 = device->traits.precision == AG__BF16 && plan->kernels.items[i].lane >= AG__LANE_DEVICE;
+        status = ag__cpu_compile(cpu, plan->kernels.items[i].func, is_bf16 ? AG__CPU_BF16 : AG__CPU_EXACT,
+                                 &kernel);
+        ag__cpu_kernel_destroy(kernel);
+    }
+    *total_bytes += cpu->temporaries.size_bytes + cpu->workspaces.size_bytes + cpu->panels.size_bytes;
+    ag__cpu_destroy(cpu);
+    return status;
+}
+
+ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, ag_estimate *out) {
+    ag_trainer_options options;
+    if (!model || !out)
+        return AG__FAIL(AG_ERR_INVALID, "ag_trainer_estimate: the model or the result is NULL");
+    AG__TRY(read_options(model, given, &options));
+    ag__plan_spec spec = spec_for(model, &options);
+    spec.traits.bake   = false; /* baked weights take as much room, and planning them would read them */
+    ag__plan *plan;
+    AG__TRY(ag__plan_create(model->graph, &spec, &plan));
+
+    ag_estimate estimate = {.size = sizeof estimate, .flops = plan->flops};
+    for (size_t i = 0; i < model->graph->params.count; i++) {
+        const ag__param *param = &model->graph->params.items[i];
+        size_t           size  = ag__param_size(param);
+        estimate.n_params += size;
+        estimate.n_trainable += param->trainable ? size : 0;
+        estimate.memory_bytes +=
+            size * (param->trainable ? 4 * sizeof(float) : ag__dtype_bytes(param->dtype));
+    }
+    for (size_t i = 0; i < plan->slots.count; i++)
+        estimate.activation_bytes += plan->slots.items[i].size_bytes;
+    ag_status status = count_weight_copies(model->graph, plan, &estimate.memory_bytes);
+    if (status == AG_OK) status = count_scratch(model->device, plan, &estimate.activation_bytes);
+    estimate.memory_bytes += estimate.activation_bytes;
+    ag__plan_destroy(plan);
+    if (status == AG_OK) ag__result_write(out, &estimate, sizeof estimate);
+    return status;
+}

@@ -4,6 +4,7 @@ add_executable(anegrad_cli
   json_output.c
   main.c
   messages.c
+  open.c
   tokenize.c
   tokenizer_train.c
 )
@@ -11,3 +12,4 @@ anegrad_target_defaults(anegrad_cli)
 set_target_properties(anegrad_cli PROPERTIES OUTPUT_NAME anegrad RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 target_include_directories(anegrad_cli SYSTEM PRIVATE "${ANEGRAD_CJSON_INCLUDE_DIR}" "${ANEGRAD_UTF8PROC_INCLUDE_DIR}")
 target_link_libraries(anegrad_cli PRIVATE anegrad::anegrad "${ANEGRAD_CJSON_LIBRARY}" "${ANEGRAD_UTF8PROC_LIBRARY}" m)
+add_subdirectory(train)

@@ -1,4 +1,7 @@
 target_sources(anegrad_objects PRIVATE
+  checkpoint.c
+  checkpoint_load.c
+  checkpoint_save.c
   inference.c
   optimizer.c
   step.c

@@ -1,0 +1,1 @@
+anegrad_add_test(checkpoint test_checkpoint.c)

@@ -37,3 +37,4 @@ endfunction()
 
 add_subdirectory(unit)
 add_subdirectory(fuzz)
+add_subdirectory(oracle)

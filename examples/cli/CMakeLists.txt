@@ -1,5 +1,6 @@
 add_executable(anegrad_cli
   data.c
+  export.c
   flags.c
   json_output.c
   main.c

@@ -1,2 +1,6 @@
 anegrad_add_test(config test_config.c)
 anegrad_add_test(draw test_draw.c)
+anegrad_add_test(model test_model.c fixture.c)
+anegrad_add_test(model_folder test_folder.c fixture.c)
+anegrad_add_test(adapter test_adapter.c fixture.c)
+anegrad_add_allocation_test(model_memory test_model_memory.c fixture.c)

@@ -16,6 +16,7 @@ add_subdirectory(sched)
 add_subdirectory(model)
 add_subdirectory(train)
 add_subdirectory(text)
+add_subdirectory(diagnose)
 
 add_library(anegrad $<TARGET_OBJECTS:anegrad_objects>)
 add_library(anegrad::anegrad ALIAS anegrad)

@@ -35,6 +35,7 @@ function(anegrad_add_allocation_test name)
   target_link_options(test_${name} PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free)
 endfunction()
 
+add_subdirectory(standin)
 add_subdirectory(unit)
 add_subdirectory(fuzz)
 add_subdirectory(oracle)

@@ -5,6 +5,7 @@
 #include "base.h"
 #include "checkpoint.h"
 #include "device.h"
+#include "diagnose.h"
 #include "model.h"
 #include "text.h"
 #include "train.h"

@@ -9,6 +9,7 @@ target_sources(anegrad_objects PRIVATE
   device.c
   engine.c
   queue.c
+  rig.c
   range.c
   schedule.c
 )

@@ -1,0 +1,157 @@
+/* The Neural Engine as a device. From the bottom up:
+ *
+ *   runtime, surface, model, layout   Apple's interface
+ *   worker                            the thread that makes the blocking calls
+ *   program, binding                  IR functions as a loaded program, and one of them on its buffers
+ *   selfcheck, compile                which form of which programs, or else the CPU
+ *   open, device                      start-up, the vtable, and recovery from a failed call */
+#ifndef AG_ANE_ANE_H
+#define AG_ANE_ANE_H
+
+#include "ane/layout.h"
+#include "ane/model.h"
+#include "ane/surface.h"
+#include "ane/worker.h"
+#include "base/report.h"
+
+/* A test build marks the device's name, so that its output cannot pass for a Mac's. */
+#ifndef AG__ANE_LABEL
+#define AG__ANE_LABEL ""
+#endif
+
+/* Reports on what the framework accepts conflict, so each form gives up more speed to satisfy more. */
+typedef enum ag__ane_form {
+    AG__FORM_PLAIN,   /* one weight file, separate outputs, and no copies */
+    AG__FORM_JOINED,  /* a file for each tensor, and one concatenated output */
+    AG__FORM_UNIFORM, /* also every input copied into a surface of the largest one's size */
+    AG__N_FORMS
+} ag__ane_form;
+
+/* What became of a kind of kernel, so that the next compile does not fail the same way first. */
+typedef struct ag__ane_lesson {
+    uint64_t     kind;
+    ag__ane_form form; /* AG__N_FORMS is the CPU */
+    bool         alone, has_run;
+} ag__ane_lesson;
+
+typedef struct ag__ane {
+    ag_device     *device;
+    ag__runtime    runtime;
+    ag__ane_worker worker;
+    bool           may_fall_back, holds_lock;
+    ag__ane_path   path; /* the one to try first */
+    bool           has_other_path;
+    size_t         program_budget, n_live_programs;
+    AG__LIST(ag__ane_lesson) lessons;
+    const ag__report *watcher;                 /* hears how each kernel fared; may be NULL */
+    char              loss[AG__MESSAGE_BYTES]; /* why the engine was given up; empty while it works */
+    /* Destroyed while a call hung, and so still in its reach. */
+    struct ag__ane_program *orphan_programs;
+    struct ag__ane_binding *orphan_bindings;
+} ag__ane;
+
+/* ---- program.c ---- */
+
+typedef struct ag__ane_procedure {
+    const ag__func   *source;
+    ag__func         *expanded;
+    ag__ane_signature signature;
+    ag__buffer        staging[AG__ANE_MAX_PORTS]; /* for the ports that cannot use a call's own buffer */
+    double            error;                      /* in the self-check */
+} ag__ane_procedure;
+
+typedef struct ag__ane_program {
+    ag__ane                *ane;
+    ag__ane_form            form;
+    ag__ane_path            path;
+    ag__mil_bundle          bundle; /* while loading */
+    ag__ane_model           model;
+    bool                    is_probe; /* see ag__ane_probe_create */
+    bool                    is_loaded;
+    bool                    is_assumed; /* the framework reported no usable layout */
+    size_t                  generation; /* counts loads, each of which may bring new signatures */
+    size_t                  n_users;
+    struct ag__ane_program *next_orphan;
+    size_t                  n_procedures;
+    ag__ane_procedure       procedures[];
+} ag__ane_program;
+
+/* Expands the functions, which outlive the program. */
+ag_status ag__ane_program_create(ag__ane *ane, const ag__func *const *funcs, size_t n_funcs,
+                                 ag__ane_program **out);
+/* A program of functions that are in the ANE's form already, which it owns from now on, even after a
+ * failure. No rule is checked, and the self-check makes no allowance for fp16. */
+ag_status ag__ane_probe_create(ag__ane *ane, ag__func **funcs, size_t n_funcs, ag__ane_program **out);
+void      ag__ane_program_destroy(ag__ane_program *program);
+/* Unloads, then prints the program in its form, checks the rules and loads it, by the device's first
+ * path and then by the other. Statuses are those of ag__ane_model_load. The worker is idle. */
+ag_status ag__ane_program_load(ag__ane_program *program);
+void      ag__ane_program_unload(ag__ane_program *program);
+
+/* ---- binding.c ---- */
+
+typedef struct ag__ane_binding {
+    ag__ane                *ane;
+    ag__ane_program        *program;
+    ag__ane_procedure      *procedure;
+    size_t                  generation;
+    ag__object              request;
+    bool                    staged[AG__ANE_MAX_PORTS];
+    void                   *owner; /* the maker's */
+    struct ag__ane_binding *next_orphan;
+    ag__buffer              buffers[]; /* the source function's inputs, then its outputs */
+} ag__ane_binding;
+
+ag_status ag__ane_binding_create(ag__ane_program *program, size_t index, const ag__buffer *buffers,
+                                 ag__ane_binding **out);
+void      ag__ane_binding_destroy(ag__ane_binding *binding);
+/* Makes the request, unless it has been made since the program was last loaded. */
+ag_status   ag__ane_binding_prepare(ag__ane_binding *binding);
+ag__ane_job ag__ane_binding_job(ag__ane_binding *binding, double *span);
+/* After its job hung: see ag__surface_abandon. */
+ag_status ag__ane_binding_abandon(const ag__ane_binding *binding);
+
+static inline size_t ag__ane_n_ports(const ag__func *func) {
+    return func->inputs.count + func->outputs.count;
+}
+
+/* The number of elements in the memory of the inputs, then of the outputs. */
+size_t ag__ane_port_size(const ag__func *func, size_t index);
+
+/* ---- selfcheck.c ---- */
+
+/* Runs each function of a loaded program on seeded inputs, and compares it with the CPU. */
+ag_status ag__ane_self_check(ag__ane_program *program);
+
+/* ---- compile.c ---- */
+
+struct ag__kernel {
+    const ag__func  *func;
+    ag__ane_program *program; /* NULL for a kernel that never ran on the engine */
+    size_t           index;
+    ag__cpu_kernel  *on_cpu;
+};
+
+/* The worker is idle. */
+ag_status ag__ane_compile(ag__ane *ane, const ag__func *const *funcs, size_t n_funcs, ag__kernel **kernels);
+void      ag__ane_kernel_destroy(ag__kernel *kernel);
+/* Loads a program and checks it, in the first form that works. */
+ag_status ag__ane_program_prove(ag__ane_program *program, ag__ane_form first_form);
+
+/* With the thread's message as the cause. AG_OK if the CPU may take over; a notice then says so. */
+ag_status ag__ane_give_up(ag__ane *ane, const char *kernel_name, ag_status cause);
+
+/* ---- device.c ---- */
+
+ag__ane *ag__ane_of(const ag_device *device); /* NULL for another kind of device */
+
+/* ---- open.c ---- */
+
+/* Finds the framework, takes the lock, and runs a small program to choose a path. */
+ag_status ag__ane_open(ag_device *device, ag__ane **out);
+void      ag__ane_close(ag__ane *ane);
+
+/* Proves that small program by the device's paths, and gives its error against the CPU. */
+ag_status ag__ane_greet(ag__ane *ane, double *error, bool *layout_is_assumed);
+
+#endif

@@ -1,0 +1,269 @@
+/* Turns a plan's functions into few programs, each in the first form that loads and passes the
+ * self-check. A program of several functions that has no such form is taken apart. A function that
+ * has none moves to the CPU, if the device may fall back. */
+#include "ane/ane.h"
+
+#include "ane/process.h"
+#include "base/random.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+    MOST_PROGRAMS      = 16, /* for a plan: the machine's pool has room for about 112 */
+    MOST_LIVE_PROGRAMS = 64, /* once programs have to be taken apart */
+    MOST_PROCEDURES    = 64,
+    MOST_SYMBOLS       = 254,     /* inputs, or outputs, in one program */
+    MOST_WEIGHT_BYTES  = 1 << 30, /* half of what is known to compile */
+    RETIRED_TO_SUSPECT = 16       /* from here on, a new failure may come from what the process has used up */
+};
+
+typedef struct group {
+    const char *name;
+    size_t      n_funcs, n_inputs, n_outputs, weight_bytes;
+} group;
+
+/* One call of ag__ane_compile. */
+typedef struct job {
+    ag__ane         *ane;
+    ag__kernel     **kernels;
+    size_t           n_kernels, n_groups;
+    group           *groups;
+    size_t          *group_of;
+    ag__kernel     **members; /* of the group in hand */
+    const ag__func **funcs;   /* theirs */
+    bool             pool_is_full;
+} job;
+
+/* ---- Grouping ---- */
+
+static group measure(const ag__func *func) {
+    group size = {func->name, 1, func->inputs.count, func->outputs.count, 0};
+    for (size_t i = 1; i < func->ops.count; i++) {
+        const ag__op *op = ag__op_at(func, (ag__id)i);
+        if (op->data) size.weight_bytes += ag__shape_size(&op->shape) * sizeof(uint16_t);
+    }
+    return size;
+}
+
+static group joined(const group *a, const group *b) {
+    return (group){b->name, a->n_funcs + b->n_funcs, a->n_inputs + b->n_inputs, a->n_outputs + b->n_outputs,
+                   a->weight_bytes + b->weight_bytes};
+}
+
+static bool fits(group size) {
+    return size.n_funcs <= MOST_PROCEDURES && size.n_inputs <= MOST_SYMBOLS &&
+           size.n_outputs <= MOST_SYMBOLS && size.weight_bytes <= MOST_WEIGHT_BYTES;
+}
+
+/* Layers of one kernel go together. Other kernels join them only when there would be too many programs. */
+static size_t choose_group(const job *self, const group *size) {
+    size_t smallest = self->n_groups;
+    for (size_t i = 0; i < self->n_groups; i++) {
+        if (!fits(joined(&self->groups[i], size))) continue;
+        if (strcmp(self->groups[i].name, size->name) == 0) return i;
+        if (smallest == self->n_groups || self->groups[i].n_funcs < self->groups[smallest].n_funcs)
+            smallest = i;
+    }
+    return self->n_groups < MOST_PROGRAMS ? self->n_groups : smallest;
+}
+
+static void make_groups(job *self) {
+    for (size_t i = 0; i < self->n_kernels; i++) {
+        group  size   = measure(self->kernels[i]->func);
+        size_t chosen = choose_group(self, &size);
+        if (chosen == self->n_groups) self->n_groups++;
+        self->groups[chosen] = joined(&self->groups[chosen], &size);
+        self->group_of[i]    = chosen;
+    }
+}
+
+/* ---- Forms ---- */
+
+static bool may_try_again(const ag__ane *ane, ag_status status) {
+    return status != AG_ERR_UNAVAILABLE && status != AG_ERR_MEMORY && !ane->worker.hung;
+}
+
+ag_status ag__ane_program_prove(ag__ane_program *program, ag__ane_form first_form) {
+    char      first_message[AG__MESSAGE_BYTES] = "";
+    ag_status first_status                     = AG_OK;
+    for (program->form = first_form; program->form < AG__N_FORMS; program->form++) {
+        ag_status status = ag__ane_program_load(program);
+        bool      loaded = status == AG_OK;
+        if (loaded) status = ag__ane_self_check(program);
+        if (status == AG_OK || !may_try_again(program->ane, status)) return status;
+        if (first_status == AG_OK) {
+            first_status = status;
+            snprintf(first_message, sizeof first_message, "%s", ag_last_error());
+        }
+        if (!loaded && program->form == AG__FORM_JOINED) break; /* the next form has the same text */
+    }
+    return AG__FAIL(first_status, "%s", first_message);
+}
+
+/* Kernels of one kind differ in their weights alone. The lesson is valid until the next is asked for. */
+static ag__ane_lesson *lesson_for(ag__ane *ane, const ag__func *func) {
+    uint64_t kind = ag__hash_bytes(0, func->name, strlen(func->name));
+    for (size_t i = 1; i < func->ops.count; i++) {
+        const ag__op *op = ag__op_at(func, (ag__id)i);
+        kind             = ag__hash_bytes(ag__hash_word(kind, op->code), &op->shape, sizeof op->shape);
+    }
+    for (size_t i = 0; i < ane->lessons.count; i++)
+        if (ane->lessons.items[i].kind == kind) return &ane->lessons.items[i];
+    ag__ane_lesson *lesson = AG__PUSH(&ane->lessons);
+    if (lesson) lesson->kind = kind;
+    return lesson;
+}
+
+static void report(const ag__ane_program *program, const ag__ane_lesson *lesson) {
+    static const char *const outcomes[] = {NULL, "joined outputs", "joined outputs, equal surfaces"};
+    const ag__ane           *ane        = program->ane;
+    if (program->form > lesson->form)
+        ag__notice(&ane->device->log, "%s runs on the Neural Engine only in a slower form: %s",
+                   program->procedures[0].source->name, outcomes[program->form]);
+    for (size_t i = 0; ane->watcher && i < program->n_procedures; i++)
+        ag__report_number(ane->watcher, program->procedures[i].source->name,
+                          100 * program->procedures[i].error, "% error", outcomes[program->form]);
+}
+
+static ag_status restart(void) {
+    return AG__FAIL(AG_ERR_RESTART, "this process has used up its Neural Engine programs, after loading %zu",
+                    ag__ane_count(0, 0).n_loads);
+}
+
+/* Puts members [first, first + count) into one program. */
+static ag_status place(job *self, size_t first, size_t count, ag__ane_lesson *lesson) {
+    if (self->pool_is_full || self->ane->n_live_programs >= MOST_LIVE_PROGRAMS)
+        return AG__FAIL(AG_ERR_UNAVAILABLE, "there is no room for another program");
+    ag__ane_program *program;
+    AG__TRY(ag__ane_program_create(self->ane, self->funcs + first, count, &program));
+    ag_status status = ag__ane_program_prove(program, lesson->form);
+    if (status != AG_OK) {
+        ag__ane_program_destroy(program);
+        self->pool_is_full = status == AG_ERR_UNAVAILABLE;
+        bool used_up       = lesson->has_run && ag__ane_count(0, 0).n_retired >= RETIRED_TO_SUSPECT;
+        return used_up && status != AG_ERR_MEMORY && !self->ane->worker.hung ? restart() : status;
+    }
+    report(program, lesson);
+    lesson->form     = program->form;
+    lesson->has_run  = true;
+    program->n_users = count;
+    for (size_t i = 0; i < count; i++) {
+        self->members[first + i]->program = program;
+        self->members[first + i]->index   = i;
+    }
+    return AG_OK;
+}
+
+/* ---- Falling back ---- */
+
+static void name_the_failure(const ag__ane *ane, const char *kernel_name) {
+    const ag__ane_machine *machine = &ane->runtime.machine;
+    ag__prefix_error("%s failed on the Neural Engine of %s, macOS %s", kernel_name, machine->chip,
+                     machine->macos);
+}
+
+ag_status ag__ane_give_up(ag__ane *ane, const char *kernel_name, ag_status cause) {
+    name_the_failure(ane, kernel_name);
+    snprintf(ane->loss, sizeof ane->loss, "%s", ag_last_error());
+    if (!ane->may_fall_back) return cause == AG_ERR_MEMORY ? cause : AG_ERR_DEVICE;
+    ane->device->name = "cpu" AG__ANE_LABEL;
+    ag__notice(&ane->device->log, "going on by CPU: %s", ane->loss);
+    return AG_OK;
+}
+
+static ag_status move_to_cpu(ag__ane *ane, const char *name, ag_status cause, ag__ane_lesson *lesson) {
+    if (ane->watcher) ag__report_text(ane->watcher, name, ag_last_error(), true);
+    if (ane->worker.hung) return ag__ane_give_up(ane, name, cause);
+    name_the_failure(ane, name);
+    if (!ane->may_fall_back && !ane->watcher) return AG_ERR_DEVICE;
+    lesson->form      = AG__N_FORMS;
+    ane->device->name = "ane+cpu" AG__ANE_LABEL;
+    ag__notice(&ane->device->log, "one kernel moves to the CPU: %s", ag_last_error());
+    return AG_OK;
+}
+
+static ag_status place_alone(job *self, size_t member) {
+    const ag__func *func   = self->funcs[member];
+    ag__ane_lesson *lesson = lesson_for(self->ane, func);
+    if (!lesson) return AG__NO_MEMORY();
+    if (lesson->form == AG__N_FORMS || self->ane->loss[0]) return AG_OK;
+    ag_status status = place(self, member, 1, lesson);
+    if (status == AG_OK || status == AG_ERR_MEMORY || status == AG_ERR_RESTART) return status;
+    return move_to_cpu(self->ane, func->name, status, lesson);
+}
+
+static ag_status place_group(job *self, size_t index) {
+    size_t count = 0;
+    for (size_t i = 0; i < self->n_kernels; i++) {
+        if (self->group_of[i] != index) continue;
+        self->members[count] = self->kernels[i];
+        self->funcs[count++] = self->kernels[i]->func;
+    }
+    if (count > 1 && !self->ane->loss[0]) {
+        ag__ane_lesson *lesson = lesson_for(self->ane, self->funcs[0]);
+        if (!lesson) return AG__NO_MEMORY();
+        if (!lesson->alone && lesson->form != AG__N_FORMS) {
+            ag_status status = place(self, 0, count, lesson);
+            if (status == AG_OK || status == AG_ERR_MEMORY || status == AG_ERR_RESTART) return status;
+            if (!may_try_again(self->ane, status))
+                AG__TRY(move_to_cpu(self->ane, self->funcs[0]->name, status, lesson));
+            lesson->alone = true;
+        }
+    }
+    for (size_t i = 0; i < count; i++)
+        AG__TRY(place_alone(self, i));
+    return AG_OK;
+}
+
+/* ---- The whole ---- */
+
+static ag_status place_all(job *self) {
+    make_groups(self);
+    /* A process that has retired nothing would gain nothing by starting again. */
+    ag__ane_tally tally = ag__ane_count(0, 0);
+    if (!self->ane->loss[0] && tally.n_retired > 0 &&
+        tally.n_loads + self->n_groups > self->ane->program_budget)
+        return restart();
+    for (size_t i = 0; i < self->n_groups; i++)
+        AG__TRY(place_group(self, i));
+    for (size_t i = 0; i < self->n_kernels; i++) {
+        ag__kernel *kernel = self->kernels[i];
+        if (!kernel->program)
+            AG__TRY(ag__cpu_compile(self->ane->device->host, kernel->func, AG__CPU_EXACT, &kernel->on_cpu));
+    }
+    return AG_OK;
+}
+
+ag_status ag__ane_compile(ag__ane *ane, const ag__func *const *funcs, size_t n_funcs, ag__kernel **kernels) {
+    ag__arena arena = {0};
+    job       self  = {.ane = ane, .kernels = kernels};
+    self.groups     = ag__arena_alloc(&arena, n_funcs + 1, sizeof *self.groups);
+    self.group_of   = ag__arena_alloc(&arena, n_funcs + 1, sizeof *self.group_of);
+    self.members    = ag__arena_alloc(&arena, n_funcs + 1, sizeof(ag__kernel *));
+    self.funcs      = ag__arena_alloc(&arena, n_funcs + 1, sizeof(const ag__func *));
+    bool has_memory = self.groups && self.group_of && self.members && self.funcs;
+    for (size_t i = 0; i < n_funcs; i++) {
+        kernels[i] = calloc(1, sizeof *kernels[i]);
+        if (kernels[i]) kernels[i]->func = funcs[i];
+        has_memory = has_memory && kernels[i];
+    }
+    self.n_kernels   = n_funcs;
+    ag_status status = has_memory ? place_all(&self) : AG__NO_MEMORY();
+    for (size_t i = 0; status != AG_OK && i < n_funcs; i++) {
+        ag__ane_kernel_destroy(kernels[i]);
+        kernels[i] = NULL;
+    }
+    ag__arena_free(&arena);
+    return status;
+}
+
+void ag__ane_kernel_destroy(ag__kernel *kernel) {
+    if (!kernel) return;
+    if (kernel->program && --kernel->program->n_users == 0) {
+        ag__ane_program_destroy(kernel->program);
+        ag__ane_count(0, 1);
+    }
+    ag__cpu_kernel_destroy(kernel->on_cpu);
+    free(kernel);
+}

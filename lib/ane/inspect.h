@@ -1,0 +1,24 @@
+/* What the doctor and the benchmark may ask of the Neural Engine. Every build has these. */
+#ifndef AG_ANE_INSPECT_H
+#define AG_ANE_INSPECT_H
+
+#include "base/report.h"
+#include "sched/device.h"
+
+/* The machine and the framework's methods. Takes no lock, and runs nothing. */
+void ag__ane_describe(ag__report report);
+
+/* These leave a device that is not the Neural Engine alone. */
+
+/* Runs a small program by each path. */
+void ag__ane_try_paths(ag_device *device, ag__report report);
+/* Reports each kernel that is compiled from now on, and goes on past those that fail. `report` stays
+ * alive until NULL replaces it. */
+void ag__ane_watch(ag_device *device, const ag__report *report);
+/* Tries the forms on which public reports disagree, or that none covers. */
+void ag__ane_probe(ag_device *device, ag__report report);
+
+/* Runs work(user) and gives the joules that the engine took, or else AG_ERR_UNAVAILABLE. */
+ag_status ag__ane_device_energy(ag_device *device, ag_status (*work)(void *user), void *user, double *joules);
+
+#endif

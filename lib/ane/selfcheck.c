@@ -1,0 +1,210 @@
+/* Wrong bindings give wrong numbers and no error, so nothing is trusted until it agrees with the CPU.
+ *
+ * The inputs must suit the function: ones that overflow, or that saturate a softmax, would fail a
+ * good engine. So when the engine is off, the emulator gets the same inputs. If fp16 arithmetic
+ * itself is off there, the trial proves nothing and the next recipe is tried. */
+#include "ane/ane.h"
+
+#include "base/random.h"
+#include "cpu/emulator.h"
+
+#include <stdlib.h>
+
+static const double TOLERANCE = 0.05; /* relative L2, per output; real hardware is a few percent off */
+
+typedef struct recipe {
+    double scale; /* of the activations */
+    bool   positive;
+} recipe;
+
+static const recipe recipes[] = {{1, false}, {0.125, false}, {0.25, true}, {8, false}};
+
+/* Inputs are shared. Each of the three runs has outputs of its own. */
+typedef struct trial {
+    ag__ane           *ane;
+    ag__ane_procedure *procedure;
+    size_t             n_inputs, n_ports;
+    ag__buffer        *buffers;
+    void             **engine, **cpu, **emulated; /* the ports' addresses */
+    ag__arena          arena;
+    ag__ane_binding   *binding;
+    ag__cpu_kernel    *reference;
+} trial;
+
+/* ---- Inputs ---- */
+
+static ag__id behind_views(const ag__func *func, ag__id id) {
+    while (ag__op_is(ag__op_at(func, id)->code, AG__VIEW))
+        id = ag__op_at(func, id)->operands[0];
+    return id;
+}
+
+/* The factor that keeps a product near the size of its other operand, or 1 if the input is in none. */
+static double product_scale(const ag__func *func, ag__id input, bool *is_weight) {
+    for (size_t i = 1; i < func->ops.count; i++) {
+        const ag__op *op = ag__op_at(func, (ag__id)i);
+        if (op->n_operands != 2) continue;
+        ag__shape x      = ag__shape_of(func, op->operands[0]);
+        bool      first  = behind_views(func, op->operands[0]) == input;
+        bool      second = behind_views(func, op->operands[1]) == input;
+        *is_weight       = (first && (op->code == AG__OP_LINEAR || op->code == AG__OP_LINEAR_DX)) ||
+                     (second && op->code == AG__OP_CONV);
+        if (*is_weight) return sqrt(3.0 / (double)x.dim[op->code == AG__OP_LINEAR ? 3 : 1]);
+        if (op->code == AG__OP_MATMUL && (first || second))
+            return pow((double)x.dim[x.rank - 1 - op->attrs.transpose_x] / 9, -0.25);
+    }
+    return 1;
+}
+
+static void draw_input(const trial *self, size_t index, const recipe *how, uint64_t seed) {
+    const ag__func *source    = self->procedure->source;
+    ag__id          input     = source->inputs.items[index].value;
+    ag__shape       shape     = ag__shape_of(source, input);
+    bool            is_weight = false;
+    double          high      = product_scale(source, input, &is_weight) * (is_weight ? 1 : how->scale);
+    double          low       = how->positive && !is_weight ? high / 4 : -high;
+    if (!is_weight && (ag__shape_rows(&shape) == 1 || ag__shape_width(&shape) == 1)) { /* a gain or a scale */
+        low  = 0.5;
+        high = 1.5;
+    }
+    uint16_t *values = self->engine[index];
+    uint64_t  state  = ag__hash_word(seed, index);
+    for (size_t i = 0, count = ag__ane_port_size(source, index); i < count; i++)
+        values[i] = ag__float_to_f16((float)(low + (high - low) * ag__random_uniform(&state)));
+}
+
+/* ---- Comparing ---- */
+
+/* The largest relative error among the outputs, and in *worst its output. Below fp16's normal range
+ * only the absolute error counts. */
+static double compare(const trial *self, void *const *actual, void *const *expected, size_t *worst) {
+    double largest = 0;
+    for (size_t port = self->n_inputs; port < self->n_ports; port++) {
+        const uint16_t *a = actual[port], *e = expected[port];
+        size_t          count = ag__ane_port_size(self->procedure->expanded, port);
+        double          error = 0, size = (double)count * 0x1p-28;
+        for (size_t i = 0; i < count; i++) {
+            double value = ag__f16_to_float(e[i]), difference = ag__f16_to_float(a[i]) - value;
+            error += difference * difference;
+            size += value * value;
+        }
+        double relative = isfinite(error) ? sqrt(error / size) : INFINITY;
+        if (relative <= largest) continue;
+        largest = relative;
+        if (worst) *worst = port - self->n_inputs;
+    }
+    return largest;
+}
+
+static ag_status emulate(trial *self, bool *overflowed) {
+    for (size_t i = 0; i < self->n_ports; i++) {
+        if (self->emulated[i]) continue;
+        self->emulated[i] = i < self->n_inputs
+                                ? self->engine[i]
+                                : ag__arena_alloc(&self->arena, self->buffers[i].size_bytes, 1);
+        if (!self->emulated[i]) return AG__NO_MEMORY();
+    }
+    ag__emulator        *emulator;
+    ag__emulator_kernel *kernel;
+    AG__TRY(ag__emulator_create(self->ane->device->host, AG__EMULATE_RANGES, &emulator));
+    ag_status status = ag__emulator_compile(emulator, self->procedure->expanded, &kernel);
+    if (status == AG_OK) {
+        *overflowed = ag__emulator_run(kernel, self->emulated) != NULL;
+        ag__emulator_kernel_destroy(kernel);
+    }
+    ag__emulator_destroy(emulator);
+    return status;
+}
+
+/* Sets *settled unless the inputs are to blame. Past the last recipe, the emulator is the reference. */
+static ag_status judge(trial *self, bool is_last, bool *settled) {
+    size_t worst = 0;
+    ag__cpu_run(self->reference, self->cpu, NULL);
+    double error = compare(self, self->engine, self->cpu, &worst);
+    if (error > TOLERANCE && !self->binding->program->is_probe) {
+        bool overflowed = false;
+        AG__TRY(emulate(self, &overflowed));
+        bool suits = !overflowed && compare(self, self->emulated, self->cpu, NULL) <= TOLERANCE / 5;
+        if (!suits && !is_last) return AG_OK;
+        if (!suits) error = compare(self, self->engine, self->emulated, &worst);
+    }
+    *settled               = true;
+    self->procedure->error = error;
+    if (error <= TOLERANCE) return AG_OK;
+    const char *name = self->procedure->source->outputs.items[worst].name;
+    if (isinf(error)) return AG__FAIL(AG_ERR_DEVICE, "in the self-check, output %s is not finite", name);
+    return AG__FAIL(AG_ERR_DEVICE, "in the self-check, output %s is %.0f%% away from the CPU's", name,
+                    100 * error);
+}
+
+/* ---- A trial ---- */
+
+static void unlock_all(const trial *self, size_t n_locked) {
+    for (size_t i = 0; i < n_locked; i++)
+        ag__surface_unlock(&self->ane->runtime, &self->buffers[i], true);
+}
+
+static ag_status lock_all(const trial *self) {
+    for (size_t i = 0; i < self->n_ports; i++) {
+        ag_status status = ag__surface_lock(&self->ane->runtime, &self->buffers[i], true);
+        if (status == AG_OK) continue;
+        unlock_all(self, i);
+        return status;
+    }
+    return AG_OK;
+}
+
+static ag_status run_round(trial *self, size_t round, bool *settled) {
+    AG__TRY(lock_all(self));
+    for (size_t i = 0; i < self->n_inputs; i++)
+        draw_input(self, i, &recipes[round % AG__COUNT(recipes)], round);
+    unlock_all(self, self->n_ports);
+    ag_status status = ag__ane_worker_run(&self->ane->worker, ag__ane_binding_job(self->binding, NULL));
+    if (self->ane->worker.hung) ag__ane_binding_abandon(self->binding);
+    AG__TRY(status);
+    AG__TRY(lock_all(self));
+    status = judge(self, round == AG__COUNT(recipes), settled);
+    unlock_all(self, self->n_ports);
+    return status;
+}
+
+static ag_status set_up(trial *self, ag__ane_program *program, size_t index) {
+    const ag__func *func = self->procedure->expanded;
+    self->buffers        = ag__arena_alloc(&self->arena, self->n_ports, sizeof *self->buffers);
+    self->engine         = ag__arena_alloc(&self->arena, 3 * self->n_ports, sizeof *self->engine);
+    if (!self->buffers || !self->engine) return AG__NO_MEMORY();
+    self->cpu      = self->engine + self->n_ports;
+    self->emulated = self->cpu + self->n_ports;
+    for (size_t i = 0; i < self->n_ports; i++) {
+        size_t size_bytes = ag__ane_port_size(func, i) * sizeof(uint16_t);
+        AG__TRY(ag__surface_create(&self->ane->runtime, size_bytes, &self->buffers[i]));
+        self->engine[i] = self->buffers[i].data;
+        self->cpu[i]    = i < self->n_inputs ? self->engine[i] : ag__arena_alloc(&self->arena, size_bytes, 1);
+        if (!self->cpu[i]) return AG__NO_MEMORY();
+    }
+    AG__TRY(ag__cpu_compile(self->ane->device->host, func, AG__CPU_EXACT, &self->reference));
+    AG__TRY(ag__ane_binding_create(program, index, self->buffers, &self->binding));
+    return ag__ane_binding_prepare(self->binding);
+}
+
+static ag_status check_function(ag__ane_program *program, size_t index) {
+    trial self        = {.ane = program->ane, .procedure = &program->procedures[index]};
+    self.n_inputs     = self.procedure->expanded->inputs.count;
+    self.n_ports      = ag__ane_n_ports(self.procedure->expanded);
+    ag_status status  = set_up(&self, program, index);
+    bool      settled = false;
+    for (size_t round = 0; status == AG_OK && !settled; round++)
+        status = run_round(&self, round, &settled);
+    ag__ane_binding_destroy(self.binding);
+    ag__cpu_kernel_destroy(self.reference);
+    for (size_t i = 0; self.buffers && i < self.n_ports; i++)
+        ag__surface_destroy(&self.ane->runtime, &self.buffers[i]);
+    ag__arena_free(&self.arena);
+    return status;
+}
+
+ag_status ag__ane_self_check(ag__ane_program *program) {
+    for (size_t i = 0; i < program->n_procedures; i++)
+        AG__TRY(check_function(program, i));
+    return AG_OK;
+}

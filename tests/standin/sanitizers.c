@@ -1,0 +1,11 @@
+/* GNUstep keeps memory to the end. The stand-in counts its own objects, which this would hide. */
+const char *__lsan_default_suppressions(void);
+const char *__lsan_default_options(void);
+
+const char *__lsan_default_suppressions(void) {
+    return "leak:libobjc.so\nleak:libgnustep-base.so\n";
+}
+
+const char *__lsan_default_options(void) {
+    return "print_suppressions=0";
+}

@@ -1,7 +1,11 @@
 add_executable(anegrad_cli
+  chat.c
   data.c
+  eval.c
   export.c
   flags.c
+  generate.c
+  inference.c
   json_output.c
   main.c
   messages.c

@@ -205,36 +205,33 @@ static void check_function(ag__checker *c, const ag__mil_function *function) {
     check_outputs(c, function);
 }
 
-typedef struct function_name {
-    const char *text;
-    size_t      line;
-} function_name;
-
-static int compare_names(const void *left, const void *right) {
-    const function_name *a = left, *b = right;
-    int                  order = strcmp(a->text, b->text);
+static int compare_functions(const void *left, const void *right) {
+    const ag__mil_function *a = left, *b = right;
+    int                     order = strcmp(a->name, b->name);
     return order ? order : compare_sizes(a->line, b->line);
 }
 
 static void check_function_names(ag__checker *c, const ag__mil_program *program) {
-    const ag__mil_function *first = program->functions;
-    look_at(c, first->line, "func", first->name, NULL);
-    if (first->next || strcmp(first->name, "main") != 0)
+    const ag__mil_function *function = program->functions;
+    look_at(c, function->line, "func", function->name, NULL);
+    if (function->next || strcmp(function->name, "main") != 0)
         ag__checker_report(c, AG__RULE_SINGLE_FUNCTION, "the program is not one function called main");
 
-    AG__LIST(function_name) names = {0};
-    for (const ag__mil_function *function = first; function; function = function->next) {
-        function_name *name = AG__PUSH(&names);
-        if (name) *name = (function_name){function->name, function->line};
-        c->out_of_memory |= !name;
-    }
-    if (names.count) qsort(names.items, names.count, sizeof *names.items, compare_names);
-    for (size_t i = 1; i < names.count; i++) {
-        look_at(c, names.items[i].line, "func", names.items[i].text, NULL);
-        if (strcmp(names.items[i - 1].text, names.items[i].text) == 0)
+    size_t count = 0;
+    for (; function; function = function->next)
+        count++;
+    ag__mil_function *sorted = calloc(count, sizeof *sorted);
+    c->out_of_memory |= !sorted;
+    if (!sorted) return;
+    for (count = 0, function = program->functions; function; function = function->next)
+        sorted[count++] = *function;
+    qsort(sorted, count, sizeof *sorted, compare_functions);
+    for (size_t i = 1; i < count; i++) {
+        look_at(c, sorted[i].line, "func", sorted[i].name, NULL);
+        if (strcmp(sorted[i - 1].name, sorted[i].name) == 0)
             ag__checker_report(c, AG__RULE_WELL_FORMED, "the name is already taken");
     }
-    free(names.items);
+    free(sorted);
 }
 
 static int compare_blob_uses(const void *left, const void *right) {

@@ -74,13 +74,11 @@ ag__mil_type_string ag__mil_type_text(const ag__mil_type *type) {
 
 ag_status ag__mil_find_function(const ag__mil_program *program, const char *name,
                                 const ag__mil_function **out) {
-    *out = program->functions;
-    if (!name && !program->functions->next) return AG_OK;
-    if (!name) name = "main";
-    for (; *out; *out = (*out)->next)
+    const char *first = program->functions->name;
+    if (!name) name = program->functions->next ? "main" : first;
+    for (*out = program->functions; *out; *out = (*out)->next)
         if (strcmp((*out)->name, name) == 0) return AG_OK;
-    return AG__FAIL(AG_ERR_INVALID, "there is no function called %s; the first is called %s", name,
-                    program->functions->name);
+    return AG__FAIL(AG_ERR_INVALID, "there is no function called %s; the first is called %s", name, first);
 }
 
 const ag__mil_node *ag__mil_find(const ag__mil_node *list, const char *key) {

@@ -16,7 +16,7 @@ struct ag_kernel {
     ag_device *device;
     ag__func  *exact;           /* with the caller's ports */
     ag__func  *padded, *narrow; /* for an fp16 device: with its ports, then expanded and watched */
-    void     **bound;           /* the caller's buffers, by port */
+    void     **bound;           /* the caller's buffers, by port; the sentinel has none */
 
     ag__kernel *compiled;
     ag__buffer *buffers; /* the device's, by port; the sentinel's comes last */
@@ -96,7 +96,7 @@ static ag_status compile(ag_kernel *kernel) {
     if (kernel->exact->outputs.count == 0)
         return AG__FAIL(AG_ERR_INVALID, "%s: the kernel has no output", kernel->exact->name);
     lay_out_ports(kernel->exact, AG__F32, 1);
-    kernel->bound   = calloc(count_ports(kernel->exact), sizeof *kernel->bound);
+    kernel->bound   = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->bound);
     kernel->buffers = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->buffers);
     if (!kernel->bound || !kernel->buffers) return AG__NO_MEMORY();
     if (device->traits.narrow) AG__TRY(make_narrow(kernel));
@@ -264,11 +264,11 @@ static ag_status exchange(ag_kernel *kernel, size_t index) {
     if (buffer->handle) AG__TRY(device->ops->buffer_lock(device, buffer, is_input));
     for (size_t row = 0, n_rows = ag__shape_rows(shape); row < n_rows; row++) {
         uint16_t *halves = (uint16_t *)buffer->data + row * pitch;
-        float    *floats = is_sentinel ? NULL : (float *)kernel->bound[index] + row * width;
+        float    *floats = kernel->bound[index];
         if (is_input)
-            ag__cpu_convert(device->host, halves, AG__F16, floats, AG__F32, width);
+            ag__cpu_convert(device->host, halves, AG__F16, floats + row * width, AG__F32, width);
         else if (floats)
-            ag__cpu_convert(device->host, floats, AG__F32, halves, AG__F16, width);
+            ag__cpu_convert(device->host, floats + row * width, AG__F32, halves, AG__F16, width);
         finite &= all_finite(halves, width);
     }
     if (buffer->handle) device->ops->buffer_unlock(device, buffer, is_input);

@@ -9,9 +9,8 @@ from coreml_peer import Program, evaluate_op
 from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 from safetensors.numpy import load_file, save_file
 
-PROVEN_OPS = set(
-    "const conv matmul add sub mul pow sigmoid softmax reduce_sum reshape transpose slice_by_size concat".split()
-)
+PROVEN_OPS = {"const", "conv", "matmul", "add", "sub", "mul", "pow", "sigmoid", "softmax", "reduce_sum"}
+PROVEN_OPS |= {"reshape", "transpose", "slice_by_size", "concat"}
 BLOCK_KERNELS = {"kFwdAttn", "kFwdFFN", "kFFNBwd", "kSdpaBwd1", "kSdpaBwd2", "kQKVb"}
 SQUARE = """program(1.3)
 {
@@ -111,7 +110,8 @@ OPS = [
     ("squeeze", {"x": Tensor(1, 3, 1, 2), "axes": [2]}),
     ("slice_by_size", {"x": X, "begin": [1, 0, -3, 2], "size": [1, -1, 2, -1]}),
     ("slice_by_index", {"x": X, "begin": [1, 0, -3, 2], "end": [2, 0, 9, -1],
-                        "end_mask": [False, True, False, False], "squeeze_mask": [True, False, False, False]}),
+                        "end_mask": [False, True, False, False],
+                        "squeeze_mask": [True, False, False, False]}),
     ("split", {"x": X, "axis": -1, "num_splits": 3}),
     ("split", {"x": X, "axis": 2, "split_sizes": [1, 3]}),
     ("tile", {"x": POSITIVE, "reps": [5, 2]}),

@@ -14,8 +14,28 @@ extern "C" {
 
 typedef struct ag_kernel ag_kernel;
 
-/* Compiles a function of a MIL program. NULL takes "main", or the only one. The device outlives the
- * kernel; the program need not. */
+typedef struct ag_kernel_input {
+    const char *name;
+    size_t      shape[4];
+} ag_kernel_input;
+
+/* `build` reads the inputs with ag_input and gives the outputs with ag_output. There is no config, and
+ * parameters are inputs too: ag_linear(b, "up", x) reads "up.weight" [1,out,1,in] and, if it is there,
+ * "up.bias" [1,out,1,1]. ag_rope reads "cos" and "sin" [1,head_dim/2,1,N]. */
+typedef struct ag_kernel_options {
+    size_t                 size;
+    const char            *name; /* for messages; "kernel" */
+    const ag_kernel_input *inputs;
+    size_t                 n_inputs;
+    void (*build)(ag_builder *b);
+    void  *user;  /* for ag_builder_user */
+    size_t batch; /* the windows that lie side by side in ag_attention's columns; 1 */
+} ag_kernel_options;
+
+/* The device outlives the kernel. */
+AG_API ag_status ag_kernel_create(ag_device *device, const ag_kernel_options *options, ag_kernel **out);
+/* Compiles a function of a MIL program, which need not outlive the kernel. NULL takes "main", or the
+ * only one. */
 AG_API ag_status ag_kernel_create_from_mil(ag_device *device, ag_mil *mil, const char *function,
                                            ag_kernel **out);
 AG_API void      ag_kernel_destroy(ag_kernel *kernel);

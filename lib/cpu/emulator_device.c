@@ -99,8 +99,8 @@ static ag_status submit(ag_device *device, ag__call *call, double *span) {
     const ag__op *culprit = ag__emulator_run(call->kernel->compiled, call->ports);
     span[1]               = ag__now();
     if (culprit && !device->overflow[0])
-        snprintf(device->overflow, sizeof device->overflow, "%s: %s", call->kernel->source->name,
-                 culprit->name);
+        snprintf(device->overflow, sizeof device->overflow, "%s: %s (%s %s)", call->kernel->source->name,
+                 culprit->name, ag__op_name(culprit->code), ag__shape_text(&culprit->shape).text);
     return AG_OK;
 }
 

@@ -4,6 +4,7 @@ target_sources(anegrad_objects PRIVATE
   config_keys.c
   draw.c
   folder.c
+  mil_dump.c
   model.c
   params.c
   rope.c

@@ -2,6 +2,7 @@
 target_sources(anegrad_objects PRIVATE
   raw.c
   raw_files.c
+  raw_sources.c
 )
 
 target_sources(anegrad_objects PRIVATE

@@ -3,14 +3,15 @@
 #include "sched/raw.h"
 
 #include "base/options.h"
-#include "mil/document.h"
+#include "graph/plan.h"
 #include "mil/expand.h"
-#include "mil/import.h"
 #include "mil/sentinel.h"
-#include "sched/device.h"
+#include "sched/engine.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+
+enum { MAX_OPS = 8192 }; /* the compilers recurse along chains of ops */
 
 struct ag_kernel {
     ag_device *device;
@@ -31,19 +32,15 @@ static size_t count_ports(const ag__func *func) {
     return func->inputs.count + func->outputs.count;
 }
 
-static ag__port *port_at(const ag__func *func, size_t index) {
-    size_t n_inputs = func->inputs.count;
-    return index < n_inputs ? &func->inputs.items[index] : &func->outputs.items[index - n_inputs];
-}
-
 static const ag__shape *port_shape(const ag__func *func, size_t index) {
-    return &ag__op_at(func, port_at(func, index)->value)->shape;
+    return &ag__op_at(func, ag__port_at(func, index)->value)->shape;
 }
 
 static void lay_out_ports(ag__func *func, ag__dtype dtype, size_t row_align) {
     for (size_t i = 0; i < count_ports(func); i++) {
-        port_at(func, i)->dtype = dtype;
-        port_at(func, i)->pitch = ag__round_up(ag__shape_width(port_shape(func, i)), row_align);
+        ag__port *port = (ag__port *)ag__port_at(func, i);
+        port->dtype    = dtype;
+        port->pitch    = ag__round_up(ag__shape_width(port_shape(func, i)), row_align);
     }
 }
 
@@ -54,7 +51,7 @@ static ag_status copy_func(const ag__func *from, ag__func **out) {
     ag__id *map = calloc(from->ops.count, sizeof *map);
     if (!map) return AG__NO_MEMORY();
     for (size_t i = 0; i < count_ports(from); i++) {
-        const ag__port *port = port_at(from, i);
+        const ag__port *port = ag__port_at(from, i);
         if (i < from->inputs.count)
             map[port->value] = ag__input(*out, port->name, *port_shape(from, i), port->dtype);
         else
@@ -76,16 +73,9 @@ static ag_status make_narrow(ag_kernel *kernel) {
 }
 
 static ag_status create_buffers(ag_kernel *kernel) {
-    const ag__device_ops *ops = kernel->device->ops;
     for (size_t i = 0; i < count_ports(kernel->narrow); i++, kernel->n_buffers++) {
-        ag__buffer *buffer     = &kernel->buffers[i];
-        size_t      size_bytes = ag__size_mul(ag__shape_rows(port_shape(kernel->narrow, i)),
-                                              port_at(kernel->narrow, i)->pitch * sizeof(uint16_t));
-        if (ops->buffer_create)
-            AG__TRY(ops->buffer_create(kernel->device, size_bytes, buffer));
-        else
-            *buffer = (ag__buffer){.data = ag__pages_alloc(size_bytes), .size_bytes = size_bytes};
-        if (!buffer->data) return AG__NO_MEMORY();
+        size_t size_bytes = ag__port_bytes(kernel->narrow, ag__port_at(kernel->narrow, i));
+        AG__TRY(ag__buffer_create(kernel->device, size_bytes, true, &kernel->buffers[i]));
     }
     return AG_OK;
 }
@@ -95,6 +85,9 @@ static ag_status compile(ag_kernel *kernel) {
     AG__TRY(ag__func_status(kernel->exact));
     if (kernel->exact->outputs.count == 0)
         return AG__FAIL(AG_ERR_INVALID, "%s: the kernel has no output", kernel->exact->name);
+    if (kernel->exact->ops.count > MAX_OPS)
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "%s: the kernel has more than %d ops", kernel->exact->name,
+                        MAX_OPS);
     lay_out_ports(kernel->exact, AG__F32, 1);
     kernel->bound   = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->bound);
     kernel->buffers = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->buffers);
@@ -123,17 +116,6 @@ ag_status ag__raw_kernel_create(ag_device *device, ag__func *func, ag_kernel **o
     return status;
 }
 
-ag_status ag_kernel_create_from_mil(ag_device *device, ag_mil *mil, const char *function, ag_kernel **out) {
-    *out = NULL;
-    if (!device || !mil) return AG__FAIL(AG_ERR_INVALID, "a kernel needs a device and a program");
-    const ag__mil_function *found;
-    ag__func               *func;
-    ag_status               status = ag__mil_find_function(mil->program, function, &found);
-    if (status == AG_OK) status = ag__mil_import(found, &mil->files, &func);
-    if (status == AG_OK) status = ag__raw_kernel_create(device, func, out);
-    return ag__mil_locate(mil, status);
-}
-
 static void drop_call(ag_kernel *kernel) {
     if (kernel->call) kernel->device->ops->call_destroy(kernel->device, kernel->call);
     kernel->call = NULL;
@@ -141,15 +123,10 @@ static void drop_call(ag_kernel *kernel) {
 
 void ag_kernel_destroy(ag_kernel *kernel) {
     if (!kernel) return;
-    const ag__device_ops *ops = kernel->device->ops;
     drop_call(kernel);
-    for (size_t i = 0; i < kernel->n_buffers; i++) {
-        if (ops->buffer_destroy)
-            ops->buffer_destroy(kernel->device, &kernel->buffers[i]);
-        else
-            ag__pages_free(kernel->buffers[i].data);
-    }
-    if (kernel->compiled) ops->kernel_destroy(kernel->device, kernel->compiled);
+    for (size_t i = 0; i < kernel->n_buffers; i++)
+        ag__buffer_destroy(kernel->device, &kernel->buffers[i]);
+    if (kernel->compiled) kernel->device->ops->kernel_destroy(kernel->device, kernel->compiled);
     ag__cpu_kernel_destroy(kernel->fallback);
     ag__func_destroy(kernel->narrow);
     ag__func_destroy(kernel->padded);
@@ -165,7 +142,7 @@ int ag_kernel_port(const ag_kernel *kernel, size_t index, ag_port *port) {
     const ag__func *func = kernel->exact;
     if (index >= count_ports(func)) return 0;
     const ag__shape *shape = port_shape(func, index);
-    ag_port          found = {.name      = port_at(func, index)->name,
+    ag_port          found = {.name      = ag__port_at(func, index)->name,
                               .is_output = index >= func->inputs.count,
                               .rank      = shape->rank,
                               .shape     = shape->dim,
@@ -218,14 +195,14 @@ static ag_status check_bindings(const ag_kernel *kernel) {
     for (size_t i = 0; i < count_ports(func); i++) {
         if (!kernel->bound[i])
             return AG__FAIL(AG_ERR_INVALID, "%s: no buffer is bound to %s", func->name,
-                            port_at(func, i)->name);
+                            ag__port_at(func, i)->name);
         uintptr_t begin = (uintptr_t)kernel->bound[i];
         uintptr_t end   = begin + ag__shape_size(port_shape(func, i)) * sizeof(float);
         for (size_t j = 0; i >= func->inputs.count && j < i; j++) {
             uintptr_t other = (uintptr_t)kernel->bound[j];
             if (other < end && begin < other + ag__shape_size(port_shape(func, j)) * sizeof(float))
                 return AG__FAIL(AG_ERR_INVALID, "%s: the buffers of %s and %s overlap", func->name,
-                                port_at(func, j)->name, port_at(func, i)->name);
+                                ag__port_at(func, j)->name, ag__port_at(func, i)->name);
         }
     }
     return AG_OK;
@@ -259,9 +236,9 @@ static ag_status exchange(ag_kernel *kernel, size_t index) {
     bool              is_input = index < kernel->exact->inputs.count, finite = true;
     bool              is_sentinel = index == count_ports(kernel->exact);
     const ag__shape  *shape       = port_shape(is_sentinel ? kernel->narrow : kernel->exact, index);
-    size_t            width = ag__shape_width(shape), pitch = port_at(kernel->narrow, index)->pitch;
+    size_t            width = ag__shape_width(shape), pitch = ag__port_at(kernel->narrow, index)->pitch;
 
-    if (buffer->handle) AG__TRY(device->ops->buffer_lock(device, buffer, is_input));
+    AG__TRY(ag__buffer_lock(device, buffer, is_input));
     for (size_t row = 0, n_rows = ag__shape_rows(shape); row < n_rows; row++) {
         uint16_t *halves = (uint16_t *)buffer->data + row * pitch;
         float    *floats = kernel->bound[index];
@@ -271,11 +248,11 @@ static ag_status exchange(ag_kernel *kernel, size_t index) {
             ag__cpu_convert(device->host, floats + row * width, AG__F32, halves, AG__F16, width);
         finite &= all_finite(halves, width);
     }
-    if (buffer->handle) device->ops->buffer_unlock(device, buffer, is_input);
+    ag__buffer_unlock(device, buffer, is_input);
 
     if (!finite && !device->overflow[0])
         snprintf(device->overflow, sizeof device->overflow, "%s: %s", kernel->exact->name,
-                 is_sentinel ? "an intermediate value" : port_at(kernel->exact, index)->name);
+                 is_sentinel ? "an intermediate value" : ag__port_at(kernel->exact, index)->name);
     return AG_OK;
 }
 

@@ -100,6 +100,78 @@ static void ports_are_listed_and_wrong_bindings_named(void **state) {
     close_session(&s);
 }
 
+/* ---- Built kernels ---- */
+
+static void gated_projection(ag_builder *b) {
+    ag_val normed = ag_rms_norm(b, "norm", ag_input(b, "x"), 1e-5);
+    ag_val up     = ag_linear(b, "up", normed);
+    ag_output(b, "y", ag_scale(b, ag_silu(b, up), *(double *)ag_builder_user(b)));
+}
+
+static void a_built_kernel_takes_its_parameters_as_inputs(void **state) {
+    (void)state;
+    enum { IN = 5, OUT = 3, N = 7 };
+    const ag_kernel_input inputs[] = {{"x", {1, IN, 1, N}},
+                                      {"norm.weight", {1, IN, 1, 1}},
+                                      {"up.weight", {1, OUT, 1, IN}},
+                                      {"up.bias", {1, OUT, 1, 1}}};
+    float                 values[4][IN * N], y[OUT * N], expected[OUT * N];
+    uint64_t              seed = 2;
+    for (size_t i = 0; i < 4 * IN * N; i++)
+        values[i % 4][i / 4] = (float)ag__random_normal(&seed);
+    for (size_t i = 0; i < OUT * N; i++) {
+        double squares = 0, sum = 0;
+        for (size_t c = 0; c < IN; c++) {
+            double x = values[0][c * N + i % N];
+            squares += x * x;
+            sum += x * values[1][c] * values[2][i / N * IN + c];
+        }
+        double up   = sum / sqrt(squares / IN + 1e-5) + values[3][i / N];
+        expected[i] = (float)(0.5 * up / (1 + exp(-up)));
+    }
+    for (int narrow = 0; narrow < 2; narrow++) {
+        session s;
+        open_device(&s, narrow ? "fp16" : "fp32");
+        ag_kernel_options options = {sizeof options, .inputs = inputs, .n_inputs = 4,
+                                     .build = gated_projection, .user = &(double){0.5}};
+        assert_ok(ag_kernel_create(s.device, &options, &s.kernel));
+        ag_port port = AG_INIT(ag_port);
+        for (size_t i = 0; i < 4 && ag_kernel_port(s.kernel, i, &port); i++)
+            assert_ok(ag_kernel_bind_input(s.kernel, inputs[i].name, values[i], port.n_values));
+        assert_ok(ag_kernel_bind_output(s.kernel, "y", y, OUT * N));
+        assert_ok(ag_kernel_run(s.kernel));
+        assert_true(relative_error(y, expected, OUT * N) < (narrow ? 3e-3 : 1e-6));
+        assert_int_equal(s.n_notices, 0);
+        close_session(&s);
+    }
+}
+
+static void sum_of_inputs(ag_builder *b) {
+    ag_output(b, "y", ag_add(b, ag_input(b, "a"), ag_input(b, "b")));
+}
+
+static void a_wrong_kernel_is_named_with_its_op_and_shapes(void **state) {
+    (void)state;
+    session s;
+    open_device(&s, "fp16");
+    ag_kernel_input   inputs[] = {{"a", {1, 2, 1, 64}}, {"b", {1, 3, 1, 64}}};
+    ag_kernel_options options  = {sizeof options, "mine", inputs, 2, .build = sum_of_inputs};
+    assert_fails(ag_kernel_create(s.device, &options, &s.kernel), AG_ERR_INVALID, "mine", "add", "[1,2,1,64]",
+                 "[1,3,1,64]");
+    inputs[1]          = (ag_kernel_input){"b", {1, 2, 1, 1}};
+    inputs[0].shape[3] = 20000;
+    assert_fails(ag_kernel_create(s.device, &options, &s.kernel), AG_ERR_UNSUPPORTED, "mine", "20032",
+                 "[max-extent]");
+    inputs[1].name = "a";
+    assert_fails(ag_kernel_create(s.device, &options, &s.kernel), AG_ERR_INVALID, "\"a\" is given twice");
+    options        = (ag_kernel_options){sizeof options,      "mine", inputs, 1, .build = gated_projection,
+                                         .user = &(double){1}};
+    inputs[0].name = "x";
+    assert_fails(ag_kernel_create(s.device, &options, &s.kernel), AG_ERR_INVALID, "mine", "norm.weight");
+    assert_null(s.kernel);
+    close_session(&s);
+}
+
 /* ---- Overflow ---- */
 
 static void run_on(session *s, const float *x, size_t n_x, float *y, size_t n_y) {
@@ -115,19 +187,16 @@ static void fill(float *values, size_t count, float value) {
 
 static const char rms_norm[] = PROGRAM(
     HALF(1, 64, 1, 1) " x",
-    HALF(1, 64, 1, 1) " squares = square(x = x);" HALF(1, 1, 1, 1) " mean = reduce_mean(x = squares, axes "
-                                                                   "= " INTS(1, 1) ", keep_dims = "
-                                                                                   "bool(true));" HALF(
-                                                                                       1,
-                                                                                       1, 1, 1) " scale = "
-                                                                                                "rsqrt(x = "
-                                                                                                "mean, "
-                                                                                                "epsilon = "
-                                                                                                "fp16(0))"
-                                                                                                ";" HALF(1,
-                                                                                                         64,
-                                                                                                         1,
-                                                                                                         1) " y = mul(x = x, y = scale);",
+    HALF(1, 64, 1, 1) " squares = square(x = x);" HALF(
+        1, 1, 1, 1) " mean = reduce_mean(x = squares, axes "
+                    "= " INTS(1, 1) ", keep_dims = "
+                                    "bool(true));" HALF(1, 1, 1, 1) " scale = "
+                                                                    "rsqrt(x = "
+                                                                    "mean, "
+                                                                    "epsilon = "
+                                                                    "fp16(0))"
+                                                                    ";" HALF(1, 64, 1,
+                                                                             1) " y = mul(x = x, y = scale);",
     "y");
 
 /* In fp16 the result would be all zeros, with no infinity or NaN to show for it. */
@@ -214,6 +283,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(buffers_are_bound_by_name_in_every_precision),
         cmocka_unit_test(ports_are_listed_and_wrong_bindings_named),
+        cmocka_unit_test(a_built_kernel_takes_its_parameters_as_inputs),
+        cmocka_unit_test(a_wrong_kernel_is_named_with_its_op_and_shapes),
         cmocka_unit_test(a_norm_with_an_outlier_matches_fp32),
         cmocka_unit_test(overflow_is_found_on_a_device_that_cannot_tell),
         cmocka_unit_test(a_dot_product_past_the_ceiling_matches_fp32),

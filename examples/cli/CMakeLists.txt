@@ -9,6 +9,7 @@ add_executable(anegrad_cli
   json_output.c
   main.c
   messages.c
+  mil.c
   open.c
   tokenize.c
   tokenizer_train.c

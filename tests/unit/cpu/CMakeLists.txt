@@ -1,0 +1,1 @@
+anegrad_add_test(emulator test_emulator.c)

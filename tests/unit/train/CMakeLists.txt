@@ -1,1 +1,2 @@
 anegrad_add_test(checkpoint test_checkpoint.c)
+anegrad_add_test(fp16_underflow test_fp16_underflow.c)

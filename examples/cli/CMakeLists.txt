@@ -1,6 +1,7 @@
 add_executable(anegrad_cli
   chat.c
   data.c
+  diagnose.c
   eval.c
   export.c
   flags.c

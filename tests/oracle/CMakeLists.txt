@@ -2,3 +2,7 @@
 add_executable(dump_logits dump_logits.c)
 anegrad_target_defaults(dump_logits)
 target_link_libraries(dump_logits PRIVATE anegrad::anegrad)
+
+add_executable(dump_training dump_training.c)
+anegrad_target_defaults(dump_training)
+target_link_libraries(dump_training PRIVATE anegrad_test_support)

@@ -1,0 +1,6 @@
+# Programs that compare.py runs. They are no tests, and CTest does not know them.
+foreach(name decode limits step)
+  add_executable(bench_${name} ${name}.c)
+  anegrad_target_defaults(bench_${name})
+  target_link_libraries(bench_${name} PRIVATE anegrad_test_support)
+endforeach()

@@ -58,6 +58,22 @@ def test_greedy_tokens_of_each_family(anegrad, tmp_path, random_model, family, s
     assert result["text"] == tokenizer.decode(result["ids"], skip_special_tokens=False)
 
 
+def test_an_adapter_is_used_in_eval_and_generate(anegrad, tmp_path, random_model):
+    from peft import LoraConfig, get_peft_model
+
+    base, text = random_model(tmp_path / "base", vocab_size=256), source_text()[:33]
+    before = greedy(base, list(text.encode()), 16)
+    settings = LoraConfig(r=3, lora_alpha=12, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = get_peft_model(base, settings).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "text").write_text(text)
+    flags = ["--model", tmp_path / "base", "--adapter", tmp_path / "adapter", *EXACT]
+    result = anegrad.json("eval", *flags, "--data", tmp_path / "text", "--seq", 32)
+    assert result["loss"] == pytest.approx(loss_sum(model, list(text.encode())) / 32, abs=1e-4)
+    result = anegrad.json("generate", *flags, "--prompt", text, "--max-tokens", 16, "--temperature", 0)
+    assert result["ids"] == greedy(model, list(text.encode()), 16) != before
+
+
 def test_a_byte_model_samples_bytes_by_its_seed(anegrad, tmp_path, random_model):
     random_model(tmp_path, vocab_size=1000)
     flags = ["generate", "--model", tmp_path, "--max-tokens", 100, "--temperature", 1]
@@ -71,10 +87,11 @@ def test_an_interrupt_ends_generation(build, tmp_path, random_model):
     random_model(tmp_path)
     command = [build / "anegrad", "generate", "--model", tmp_path, "--max-tokens", "100000"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        process.stdout.read(1)
+        first = process.stdout.read(1)
         process.send_signal(signal.SIGINT)
-        process.stdout.read().decode()
+        text = (first + process.stdout.read()).decode()
     assert process.returncode == 130
+    assert len(text) < 50000
 
 
 @pytest.fixture(scope="module")

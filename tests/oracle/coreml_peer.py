@@ -55,7 +55,7 @@ class Program:
         if variable.element == "fp16":
             return np.float16(float.fromhex(payload))
         value = ast.literal_eval(payload.replace("true", "True").replace("false", "False"))
-        return value if variable.element == "string" else np.array(value, ELEMENTS[variable.element])[()]
+        return np.array(value, ELEMENTS[variable.element]) if variable.shape else value
 
     def replay(self, values: dict[str, Any], element: str) -> dict[str, Any]:
         """Builds each op, with fp16 taken as `element`, and compares its type with the declared one."""

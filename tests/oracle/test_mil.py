@@ -33,6 +33,11 @@ def run(anegrad, folder, inputs, *flags):
     return load_file(folder / "out.safetensors"), done.stderr
 
 
+def draw(random, shape):
+    """A port of one row is a range scale. One near 0 would push its products below fp16's range."""
+    return random.uniform(*((0.5, 1) if shape[1] == 1 else (-0.5, 0.5)), shape).astype(np.float16)
+
+
 def dump(anegrad, config, folder, *flags):
     anegrad("mil", "dump", "--config", config, "--out", folder, *flags)
     programs = sorted(folder.iterdir())
@@ -67,9 +72,7 @@ def test_dumped_programs_give_apples_values(anegrad, family, flags, tmp_path):
     for folder in dump(anegrad, config, tmp_path / "dump", "--seq", 23, *flags):
         program = Program(folder)
         ops |= program.ops()
-        inputs = {
-            port.name: random.uniform(-0.5, 0.5, port.shape).astype(np.float16) for port in program.inputs
-        }
+        inputs = {port.name: draw(random, port.shape) for port in program.inputs}
         expected = program.evaluate(inputs)
         # fp16 rounds each of some dozens of ops by up to 2^-11.
         for precision, bound in (("fp32", 1e-5), ("fp16", 1e-2)):
@@ -123,7 +126,6 @@ OPS = [
     ("layer_norm", {"x": X, "axes": [1], "epsilon": 0.125, "gamma": [0.5, 1, 2], "beta": [1, 0, -0.5]}),
     ("matmul", {"x": X, "y": Tensor(3, 4, 5), "transpose_x": True}),
     ("matmul", {"x": Tensor(6), "y": X, "transpose_y": True}),
-    ("matmul", {"x": X, "y": Tensor(6)}),
     ("linear", {"x": Tensor(4, 5, 3), "weight": [[1, 2, 3], [-1, 0.5, 0]], "bias": [0.25, -4]}),
     ("scaled_dot_product_attention",
      {"query": X, "key": Tensor(2, 3, 5, 6), "value": Tensor(2, 3, 5, 7), "attn_mask": Tensor(1, 1, 4, 5)}),

@@ -11,6 +11,7 @@ ag_status ag__emulator_create(const ag__cpu *cpu, ag__emulator_mode mode, ag__em
     if (!*out) return AG__NO_MEMORY();
     (*out)->cpu  = cpu;
     (*out)->mode = mode;
+    ag__emulator_fill_tables(*out);
     return AG_OK;
 }
 

@@ -8,6 +8,7 @@
 #include "mil/emit.h"
 #include "mil/expand.h"
 #include "mil/import.h"
+#include "sched/rig.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -104,36 +105,6 @@ static ag_status submit(ag_device *device, ag__call *call, double *span) {
     return AG_OK;
 }
 
-static ag_status time_product(ag__emulator *emulator, const ag__func *func, size_t port_bytes,
-                              double *seconds) {
-    ag__emulator_kernel *kernel;
-    AG__TRY(ag__emulator_compile(emulator, func, &kernel));
-    char *memory = ag__pages_alloc(2 * port_bytes);
-    for (int trial = 0; memory && trial < 8; trial++) {
-        double start = ag__now();
-        ag__emulator_run(kernel, (void *[]){memory, memory + port_bytes});
-        double elapsed = ag__now() - start;
-        if (trial == 0 || elapsed < *seconds) *seconds = elapsed;
-    }
-    ag_status status = memory ? AG_OK : AG__NO_MEMORY();
-    ag__pages_free(memory);
-    ag__emulator_kernel_destroy(kernel);
-    return status;
-}
-
-static ag_status measure_peak(ag_device *device, double *flops_per_s) {
-    const size_t side = 768;
-    ag__func    *func;
-    AG__TRY(ag__func_create("peak", &func));
-    ag__id x = ag__input(func, "x", ag__shape4(1, 1, side, side), AG__F16);
-    ag__output(func, "y", ag__matmul(func, x, false, x, false), AG__F16);
-    double    seconds = 1;
-    ag_status status  = time_product(device->state, func, side * side * sizeof(uint16_t), &seconds);
-    if (status == AG_OK) *flops_per_s = ag__func_flops(func) / seconds;
-    ag__func_destroy(func);
-    return status;
-}
-
 ag_status ag__emulator_device_open(ag_device *device) {
     static const ag__device_ops ops = {
         .destroy        = destroy,
@@ -142,7 +113,7 @@ ag_status ag__emulator_device_open(ag_device *device) {
         .call_create    = call_create,
         .call_destroy   = call_destroy,
         .submit         = submit,
-        .measure_peak   = measure_peak,
+        .measure_peak   = ag__measure_peak_chain,
     };
     ag__emulator *emulator;
     AG__TRY(ag__emulator_create(device->host, AG__EMULATE_RANGES, &emulator));

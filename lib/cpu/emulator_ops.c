@@ -115,6 +115,10 @@ static void load(const machine *m, const source *s, size_t first, size_t count, 
     uint16_t halves[CHUNK];
     for (size_t done = 0; done < count; done += CHUNK) {
         size_t n = ag__min(CHUNK, count - done);
+        if (!flushes && s->rank == 1 && s->stride[0] == 1) {
+            convert(m, to + done, AG__F32, s->data + first + done, AG__F16, n);
+            continue;
+        }
         gather(s, first + done, n, halves);
         for (size_t i = 0; flushes && i < n; i++)
             halves[i] = halves[i] & 0x7c00 ? halves[i] : 0;
@@ -163,13 +167,29 @@ static float exact_sigmoid(float x) {
 }
 
 /* The hardware interpolates between 33 knots. Their places are not published; these are evenly spaced. */
-static float sigmoid(const machine *m, float x) {
+static float hardware_sigmoid(float x) {
     const float first = -9.94f, last = 8.32f, spacing = (last - first) / 32;
-    if (!m->hardware) return exact_sigmoid(x);
-    if (x <= first || x >= last) return x > 0 ? 1 : 0;
+    if (!(x > first && x < last)) return x < 0 ? 0 : 1;
     float knot = first + floorf((x - first) / spacing) * spacing;
     float low = exact_sigmoid(knot), high = exact_sigmoid(knot + spacing);
     return low + (high - low) * (x - knot) / spacing;
+}
+
+void ag__emulator_fill_tables(ag__emulator *emulator) {
+    for (size_t half = 0; half < AG__COUNT(emulator->sigmoid); half++) {
+        float x = ag__f16_to_float((uint16_t)half);
+        emulator->sigmoid[half] =
+            ag__float_to_f16(emulator->mode == AG__EMULATE_HARDWARE ? hardware_sigmoid(x) : exact_sigmoid(x));
+    }
+}
+
+static void run_sigmoid(const machine *m, const ag__op *op, uint16_t *result) {
+    const uint16_t *table = m->kernel->emulator->sigmoid;
+    source          x     = operand_source(m, op, 0);
+    size_t          size  = ag__shape_size(&op->shape);
+    gather(&x, 0, size, result);
+    for (size_t i = 0; i < size; i++)
+        result[i] = table[result[i]];
 }
 
 static void apply_elementwise(const machine *m, const ag__op *op, float *restrict x, const float *restrict y,
@@ -185,8 +205,7 @@ static void apply_elementwise(const machine *m, const ag__op *op, float *restric
     case AG__OP_POW: EACH(powf(x[i], (float)op->attrs.number)); break;
     case AG__OP_EXP: EACH(expf(x[i])); break;
     case AG__OP_TANH: EACH(tanhf(x[i])); break;
-    case AG__OP_SIGMOID: EACH(sigmoid(m, x[i])); break;
-    case AG__OP_SILU: EACH(x[i] * sigmoid(m, x[i])); break;
+    case AG__OP_SILU: EACH(x[i] * (m->hardware ? hardware_sigmoid(x[i]) : exact_sigmoid(x[i]))); break;
     case AG__OP_SLICE: apply_ceiling(x, count, nextafterf(WIDTH_SLICE_CEILING, INFINITY)); break;
     default: break;
     }
@@ -411,6 +430,7 @@ static void run_op(machine *m, const ag__op *op, uint16_t *result) {
     case AG__OP_CONV: run_conv(m, op, result); break;
     case AG__OP_REDUCE_SUM:
     case AG__OP_SOFTMAX: run_along_axis(m, op, result); break;
+    case AG__OP_SIGMOID: run_sigmoid(m, op, result); break;
     case AG__OP_CONCAT: run_concat(m, op, result); break;
     case AG__OP_SLICE: run_width_slice(m, op, result); break;
     case AG__OP_RESHAPE:

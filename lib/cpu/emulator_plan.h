@@ -12,6 +12,7 @@ struct ag__emulator {
     uint16_t         *temporaries; /* the results of the running kernel's ops */
     float            *scratch;     /* one op's widened operands */
     size_t            temporaries_bytes, scratch_bytes;
+    uint16_t          sigmoid[1 << 16]; /* of every fp16 */
 };
 
 /* Where a value's elements are, in the memory of the op called `home`. Units are elements. */
@@ -32,6 +33,7 @@ struct ag__emulator_kernel {
     ag__arena           arena;
 };
 
+void ag__emulator_fill_tables(ag__emulator *emulator);
 /* How many floats of scratch the op needs. */
 size_t ag__emulator_scratch_floats(const ag__func *func, const ag__op *op);
 

@@ -37,3 +37,4 @@ target_compile_definitions(fuzz_jsonl PRIVATE FILE_NAME="input.jsonl" HAS_TOKENI
 anegrad_add_fuzzer(token_file fuzz_dataset.c ../unit/text/fixtures.c)
 target_compile_definitions(fuzz_token_file PRIVATE FILE_NAME="input.bin" HAS_TOKENIZER=0)
 anegrad_add_fuzzer(mil fuzz_mil.c)
+anegrad_add_fuzzer(checkpoint fuzz_checkpoint.c)

@@ -209,9 +209,20 @@ def test_a_run_that_cannot_fit_is_refused(job):
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce the limit")
 def test_a_limit_on_the_process_counts_and_a_remedy_is_named(job):
     cap = (4 << 30,) * 2
-    words = job.words(seq=1024, batch=60000)
+    words = job.words(seq=1024, batch=4000)
     message = job.anegrad.fails(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, cap))
     assert "smaller --batch" in message
+
+
+@pytest.mark.parametrize(
+    ("line", "file"), [("0::", "memory.max"), (":memory:", "memory/memory.limit_in_bytes")], ids=["v2", "v1"]
+)
+def test_a_control_groups_limit_counts(job, line, file):
+    if sys.platform != "linux" or line not in Path("/proc/self/cgroup").read_text():
+        pytest.skip("the process is in no such control group")
+    script = f"mkdir /sys/fs/cgroup/memory; echo {100 << 20} >/sys/fs/cgroup/{file}; {{train}}"
+    done = job.with_private_tmpfs("/sys/fs/cgroup", 64, script, seq=1024, batch=200)
+    assert done.returncode == 1 and "can have only 100 MB" in done.stderr
 
 
 class Page(HTMLParser):

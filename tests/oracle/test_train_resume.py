@@ -7,7 +7,6 @@ import shlex
 import shutil
 import signal
 import struct
-import subprocess
 import time
 
 import pytest
@@ -156,15 +155,9 @@ def test_a_capped_file_size_is_reported(job):
 
 def on_a_small_disk(job, kibibytes, script):
     """Runs a script with --out on a tmpfs that only it can see, and copies what it leaves to job.out."""
-    disk = job.folder / "disk"
-    disk.mkdir()
-    mount = f"mount -t tmpfs -o size={kibibytes}k none {shlex.quote(str(disk))}"
-    shell = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    if not shutil.which("unshare") or subprocess.run([*shell, mount], check=False).returncode:
-        pytest.skip("a private tmpfs cannot be mounted here")
-    train = shlex.join([str(job.anegrad.path), *job.words(out="disk/out")])
-    script = f"{mount}; {script.format(train=train)}; status=$?; cp -R disk/out out; exit $status"
-    return subprocess.run([*shell, script], cwd=job.folder, capture_output=True, text=True, check=False)
+    (job.folder / "disk").mkdir()
+    script += "; status=$?; cp -R disk/out out; exit $status"
+    return job.with_private_tmpfs("disk", kibibytes, script, out="disk/out")
 
 
 def test_a_full_disk_is_reported_and_the_last_save_loads(job):
@@ -222,6 +215,7 @@ def test_a_step_with_an_infinite_gradient_is_skipped(job):
 
 
 def test_a_checkpoint_of_format_version_1_resumes(job, root):
+    """The fixture is step 20 of this job, with the losses that its run went on to. Never write it again."""
     fixture = root / "tests/fixtures/checkpoint-v1"
     data = job.folder / "tokens.bin"
     data.write_bytes(struct.pack("<400H", *(i * i % 11 for i in range(400))))
@@ -230,4 +224,4 @@ def test_a_checkpoint_of_format_version_1_resumes(job, root):
     shutil.copy(fixture / job.checkpoint(20).name, job.checkpoint(20))
     assert "resuming from step 20" in job.notices(resume=True)
     losses = [line["loss"] for line in job.metrics()]
-    assert losses == pytest.approx([loss for _, loss in job.unbroken()[1][20:]], rel=1e-3)
+    assert losses == pytest.approx(json.loads((fixture / "later-losses.json").read_text()), rel=1e-3)

@@ -2,11 +2,15 @@
 
 import json
 import random
+import shlex
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import pytest
 
 CONFIG = {
     "model_type": "llama",
@@ -72,6 +76,16 @@ class Job:
     def start(self, **changes: object) -> subprocess.Popen[str]:
         command = [self.anegrad.path, *self.words(**changes)]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    def with_private_tmpfs(self, place: str, kibibytes: int, script: str, **changes: object) -> Any:
+        """Runs a script, in which {train} is the command, with an empty disk at `place` that only it sees."""
+        shell = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+        mount = f"mount -t tmpfs -o size={kibibytes}k none {place}"
+        if not shutil.which("unshare") or subprocess.call([*shell, mount], cwd=self.folder):
+            pytest.skip("a private tmpfs cannot be mounted here")
+        train = shlex.join([str(self.anegrad.path), *self.words(**changes)])
+        command = [*shell, f"{mount} || exit 99; {script.format(train=train)}"]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
 
     def checkpoint(self, step: int) -> Path:
         return self.out / "checkpoints" / f"step-{step:09}.safetensors"

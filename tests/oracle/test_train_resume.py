@@ -196,6 +196,13 @@ def test_a_raised_learning_rate_stops_the_run_and_spares_the_good_save(job, rate
     assert job.outcome() == job.unbroken(lr=1e-3)
 
 
+def test_a_run_that_ends_ruined_does_not_replace_the_model(job):
+    job.run(steps=100)
+    good = job.outcome()[0]
+    assert "diverged" in job.fails(resume=True, steps=103, lr=1000)
+    assert job.outcome()[0] == good and job.saved_steps() == [100]
+
+
 def test_a_step_with_an_infinite_gradient_is_skipped(job):
     from safetensors.numpy import load_file, save_file
 

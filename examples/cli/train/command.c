@@ -208,11 +208,12 @@ static ag_status close_trainer(train_run *run) {
     return AG_OK;
 }
 
-/* The last updates have not been watched for long enough, so the final weights are judged directly. */
+/* A run that ends in trouble has no steps left to recover in. One odd batch is not enough to say so. */
 static bool ends_ruined(const train_run *run) {
-    if (!run->state.step) return false;
-    double loss = run->val_tokens ? run->val_loss : run->state.loss;
-    return !isfinite(loss) || (run->state.trouble && loss > 2 * train_loss_limit(run));
+    const train_state *state = &run->state;
+    double             limit = train_loss_limit(run);
+    if (state->step && !isfinite(run->val_tokens ? run->val_loss : state->loss)) return true;
+    return (state->trouble && state->smooth_loss > limit) || (state->trouble > 1 && run->val_loss > limit);
 }
 
 static int finish(train_run *run) {

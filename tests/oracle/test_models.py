@@ -151,7 +151,7 @@ def test_an_adapter_from_peft_loads_and_merges(anegrad, random_model, assert_log
     base, adapter, merged = tmp_path / "base", tmp_path / "adapter", tmp_path / "merged"
     model = random_model(base, "qwen2", head_dim=10)
     peer = get_peft_model(model, LoraConfig(r=3, lora_alpha=12, init_lora_weights=False, **lora)).eval()
-    peer.save_pretrained(adapter)
+    peer.save_pretrained(adapter, save_embedding_layers=False)
     assert_logits(peer, base, adapter)
 
     result = anegrad.json("export", "--model", base, "--adapter", adapter, "--out", merged)
@@ -180,7 +180,7 @@ def test_an_export_that_rounds_the_update_away_says_so(anegrad, random_model, tm
     for name, values in peer.named_parameters():
         if "lora_" in name:
             values.data.fill_(0.001 if "lora_B" in name else 1)
-    peer.save_pretrained(adapter)
+    peer.save_pretrained(adapter, save_embedding_layers=False)
 
     def export(dtype):
         out = tmp_path / dtype

@@ -37,6 +37,17 @@ typedef struct job {
 
 /* ---- Grouping ---- */
 
+/* The length of a kernel's name without the "_2", "_3", ... of later layers. */
+static size_t stem_length(const char *name) {
+    const char *mark        = strrchr(name, '_');
+    bool        is_numbered = mark && mark[1] && mark[1 + strspn(mark + 1, "0123456789")] == '\0';
+    return is_numbered ? (size_t)(mark - name) : strlen(name);
+}
+
+static bool same_stem(const char *a, const char *b) {
+    return stem_length(a) == stem_length(b) && strncmp(a, b, stem_length(a)) == 0;
+}
+
 static group measure(const ag__func *func) {
     group size = {func->name, 1, func->inputs.count, func->outputs.count, 0};
     for (size_t i = 1; i < func->ops.count; i++) {
@@ -61,7 +72,7 @@ static size_t choose_group(const job *self, const group *size) {
     size_t smallest = self->n_groups;
     for (size_t i = 0; i < self->n_groups; i++) {
         if (!fits(joined(&self->groups[i], size))) continue;
-        if (strcmp(self->groups[i].name, size->name) == 0) return i;
+        if (same_stem(self->groups[i].name, size->name)) return i;
         if (smallest == self->n_groups || self->groups[i].n_funcs < self->groups[smallest].n_funcs)
             smallest = i;
     }
@@ -103,7 +114,7 @@ ag_status ag__ane_program_prove(ag__ane_program *program, ag__ane_form first_for
 
 /* Kernels of one kind differ in their weights alone. The lesson is valid until the next is asked for. */
 static ag__ane_lesson *lesson_for(ag__ane *ane, const ag__func *func) {
-    uint64_t kind = ag__hash_bytes(0, func->name, strlen(func->name));
+    uint64_t kind = ag__hash_bytes(0, func->name, stem_length(func->name));
     for (size_t i = 1; i < func->ops.count; i++) {
         const ag__op *op = ag__op_at(func, (ag__id)i);
         kind             = ag__hash_bytes(ag__hash_word(kind, op->code), &op->shape, sizeof op->shape);

@@ -57,3 +57,7 @@ if(TARGET anegrad_cli)
   set_target_properties(anegrad_standin PROPERTIES OUTPUT_NAME anegrad-stand-in
                         RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
 endif()
+
+add_executable(count_step count_step.c)
+anegrad_target_defaults(count_step)
+target_link_libraries(count_step PRIVATE anegrad_standin_library)

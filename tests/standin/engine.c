@@ -198,16 +198,21 @@ static uint64_t fingerprint(const unsigned char *dense, size_t size_bytes) {
     return is_zero ? 0 : ag__hash_bytes(0, dense, size_bytes);
 }
 
-static void read_input(const tensor *port, surface *memory, bool reversed, unsigned char *dense) {
-    size_t n_rows = rows_of(port), size_bytes = dense_bytes(port);
-    bool   host_wrote = surface_use(memory, false, size_bytes);
+/* The tensor as dense memory: the surface itself where its layout is dense, or else a copy. */
+static unsigned char *open_port(const tensor *port, surface *memory, bool reversed) {
+    size_t n_rows = rows_of(port), row_bytes = port->width * 2;
+    if (!reversed && port->batches * port->batch_stride == dense_bytes(port)) return memory->engine;
+    unsigned char *dense = allocate(n_rows, row_bytes);
     for (size_t row = 0; row < n_rows; row++)
-        memcpy(dense + row * port->width * 2, row_at(port, memory, reversed ? n_rows - 1 - row : row),
-               port->width * 2);
-    count_add(COUNT_bytes_read, (long)size_bytes);
+        memcpy(dense + row * row_bytes, row_at(port, memory, reversed ? n_rows - 1 - row : row), row_bytes);
+    return dense;
+}
+
+static void count_input(const tensor *port, const unsigned char *dense, bool host_wrote) {
+    count_add(COUNT_bytes_read, (long)dense_bytes(port));
     if (!host_wrote) return;
-    count_add(COUNT_bytes_from_host, (long)size_bytes);
-    uint64_t print  = fingerprint(dense, size_bytes);
+    count_add(COUNT_bytes_from_host, (long)dense_bytes(port));
+    uint64_t print  = fingerprint(dense, dense_bytes(port));
     bool     copied = false;
     for (size_t i = 0; print && i < RECENT_OUTPUTS; i++)
         copied |= recent_outputs[i] == print;
@@ -215,12 +220,12 @@ static void read_input(const tensor *port, surface *memory, bool reversed, unsig
 }
 
 static void write_output(const tensor *port, surface *memory, const unsigned char *dense) {
-    surface_use(memory, true, dense_bytes(port));
+    recent_outputs[n_outputs_seen++ % RECENT_OUTPUTS] = fingerprint(dense, dense_bytes(port));
+    count_add(COUNT_bytes_written, (long)dense_bytes(port));
+    if (dense == memory->engine) return;
     memset(memory->engine, POISON, port->batches * port->batch_stride);
     for (size_t row = 0; row < rows_of(port); row++)
         memcpy(row_at(port, memory, row), dense + row * port->width * 2, port->width * 2);
-    recent_outputs[n_outputs_seen++ % RECENT_OUTPUTS] = fingerprint(dense, dense_bytes(port));
-    count_add(COUNT_bytes_written, (long)dense_bytes(port));
 }
 
 static void prepare(procedure *self) {
@@ -242,13 +247,14 @@ static bool run(procedure *self, const request *work, failure *why) {
     for (size_t i = 0; i < n_ports; i++) {
         for (size_t other = 0; i >= n_inputs && other < i; other++)
             if (found[other] == found[i]) misuse("an output shares its surface with another port");
-        dense[i] = allocate(dense_bytes(&self->tensors[i]), 1);
-        if (i < n_inputs) read_input(&self->tensors[i], found[i], self->is_corrupt && i == 0, dense[i]);
+        bool host_wrote = surface_use(found[i], i >= n_inputs, dense_bytes(&self->tensors[i]));
+        dense[i]        = open_port(&self->tensors[i], found[i], self->is_corrupt && i == 0);
+        if (i < n_inputs) count_input(&self->tensors[i], dense[i], host_wrote);
     }
     ag__emulator_run(self->kernel, dense);
     for (size_t i = 0; i < n_ports; i++) {
         if (i >= n_inputs) write_output(&self->tensors[i], found[i], dense[i]);
-        free(dense[i]);
+        if (dense[i] != found[i]->engine) free(dense[i]);
     }
     count_add(COUNT_flops, (long)ag__func_flops(self->func));
     return true;

@@ -40,7 +40,7 @@ typedef struct surface {
     unsigned char  *host, *engine; /* two mappings of the same pages */
     size_t          size_bytes;
     long            n_readers, n_writers;
-    bool            is_dead, host_wrote, engine_wrote, is_large;
+    bool            is_dead, host_wrote, is_large;
     struct surface *next;
 } surface;
 

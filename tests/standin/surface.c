@@ -89,11 +89,7 @@ bool surface_use(surface *self, bool writes, size_t tensor_bytes) {
     if (self->n_readers || self->n_writers) misuse("a surface is locked during an evaluation");
     bool host_wrote  = self->host_wrote;
     self->host_wrote = false;
-    self->engine_wrote |= writes;
-    bool is_large =
-        !self->engine_wrote && (self->is_large || (settings.large && tensor_bytes >= (size_t)settings.large));
-    count_add(COUNT_large_surfaces, (long)is_large - (long)self->is_large);
-    self->is_large = is_large;
+    self->is_large |= !writes && settings.large && tensor_bytes >= (size_t)settings.large;
     pthread_mutex_unlock(&guard);
     return host_wrote;
 }

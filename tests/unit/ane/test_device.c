@@ -45,6 +45,14 @@ static void a_step_only_evaluates(void **state) {
     assert_int_equal(standin_count("surfaces_made"), surfaces);
     assert_int_equal(standin_count("loads"), loads);
     assert_int_equal(standin_count("host_copies"), 0);
+
+    static float s[CHANNELS * TOKENS]; /* and a copy would have been seen */
+    double       span[2];
+    fixture_read(&f, &f.s, s, AG__COUNT(s));
+    fixture_write(&f, &f.s, s, AG__COUNT(s));
+    assert_ok(f.device.ops->submit(&f.device, f.calls[4], span));
+    assert_ok(f.device.ops->wait(&f.device, f.calls[4]));
+    assert_int_equal(standin_count("host_copies"), 1);
     fixture_close(&f, 0);
 }
 

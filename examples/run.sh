@@ -25,8 +25,9 @@ build "$ANEGRAD_BUILD" anegrad_cli
 anegrad=$ANEGRAD_BUILD/anegrad
 out=${OUT:-runs/example-$(date +%Y%m%d-%H%M%S)}
 "$anegrad" train --config "$ANEGRAD_ROOT/examples/configs/tiny.json" --data "$@" --out "$out" \
-    --seq 64 --batch 12 --lr 2e-3 --time "${TRAIN_TIME:-60s}"
+    --seq 256 --batch 4 --lr 2e-3 --time "${TRAIN_TIME:-60s}"
 
 say $'\nA sample:'
-"$anegrad" generate --model "$out" --prompt "$prompt" --max-tokens 60 --temperature 0.7
+printf %s "$prompt"
+"$anegrad" generate --model "$out" --prompt "$prompt" --max-tokens 230 --temperature 0.7
 say $'\n'"For more: $(printf '%q generate --model %q' "$anegrad" "$out") --prompt TEXT"

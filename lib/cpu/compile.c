@@ -230,12 +230,14 @@ static void analyse(ag__compiler *c) {
     }
 }
 
-/* Element-wise ops wait until something needs them, so that as many as possible share a pass. */
+/* Element-wise ops wait until something needs them, so that as many as possible share a pass. A gain's
+ * gradient waits for the pass that gives its norm's. */
 static void lower(ag__compiler *c) {
     const ag__func *func = c->func;
     for (ag__id id = 1; id < func->ops.count; id++) {
         const ag__value *value = &c->values[id];
-        bool             waits = ag__op_is(ag__op_at(func, id)->code, AG__ELEMENTWISE) && !value->absorbed;
+        ag__opcode       code  = ag__op_at(func, id)->code;
+        bool waits = (ag__op_is(code, AG__ELEMENTWISE) && !value->absorbed) || code == AG__OP_RMS_NORM_DGAIN;
         if (value->n_uses && !value->is_absorbed && !waits) ag__need(c, id);
     }
     for (size_t i = 0; i < func->outputs.count; i++) {

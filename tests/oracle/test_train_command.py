@@ -200,6 +200,13 @@ def test_the_dry_run_foresees_memory_and_disk(job, root, flags):
     assert plan["checkpoint_mb"] == pytest.approx(job.checkpoint(2).stat().st_size / 2**20, rel=0.02)
 
 
+def test_the_dry_run_counts_validation_between_steps(job):
+    job.write_config(num_hidden_layers=1)
+    job.data.write_text(prose(4000))
+    job.flags |= {"steps": 101, "batch": 256}
+    assert job.run(dry_run=True)["peak_rss_mb"] == pytest.approx(job.run()["peak_rss_mb"], rel=0.15)
+
+
 def test_a_run_that_cannot_fit_is_refused(job):
     job.write_config(hidden_size=32768, intermediate_size=131072, num_hidden_layers=200, head_dim=128)
     assert not job.run(dry_run=True)["fits"]

@@ -6,11 +6,23 @@
 #include <math.h>
 #include <stdlib.h>
 
+/* A pass with no gradients holds about half the activations of one that recomputes its blocks. */
+static double validation_bytes(const train_run *run) {
+    ag_trainer_options options  = run->options.trainer;
+    ag_estimate        estimate = AG_INIT(ag_estimate);
+    options.batch               = train_val_batch(run);
+    options.recompute           = true;
+    if (options.steps < TRAIN_FIRST_VALIDATION || run->options.val_fraction == 0) return 0;
+    return ag_trainer_estimate(run->model, &options, &estimate) == AG_OK
+               ? (double)estimate.activation_bytes / 2
+               : 0;
+}
+
 static double process_bytes(const train_run *run, const ag_estimate *estimate) {
     double windows = 2 * sizeof(int32_t) * (double)train_step_tokens(run);
     double model   = run->options.trainer.steps ? (double)estimate->memory_bytes
                                                 : sizeof(float) * (double)estimate->n_params;
-    return fmax(train_peak_memory(), train_resident_memory() + model + windows);
+    return fmax(train_peak_memory(), train_resident_memory() + model + windows + run->plan.validation_bytes);
 }
 
 int train_make_plan(train_run *run) {
@@ -18,6 +30,7 @@ int train_make_plan(train_run *run) {
     plan->estimate   = (ag_estimate)AG_INIT(ag_estimate);
     ag_status status = ag_trainer_estimate(run->model, &run->options.trainer, &plan->estimate);
     if (status != AG_OK) return cli_exit_status(status);
+    plan->validation_bytes   = validation_bytes(run);
     plan->memory_bytes       = process_bytes(run, &plan->estimate);
     plan->memory_limit_bytes = train_memory_limit();
     plan->model_bytes        = sizeof(float) * (double)plan->estimate.n_trainable;
@@ -77,7 +90,7 @@ static void print_json(const train_run *run, bool fits) {
     cli_json          json = cli_json_begin(stdout);
     cli_json_size(&json, "parameters", plan->estimate.n_params);
     cli_json_size(&json, "trainable_parameters", plan->estimate.n_trainable);
-    cli_json_number(&json, "peak_rss_mb", round(plan->memory_bytes / TRAIN_MIB));
+    cli_json_number(&json, "peak_rss_mb", round(10 * plan->memory_bytes / TRAIN_MIB) / 10);
     cli_json_number(&json, "activation_mb", (double)plan->estimate.activation_bytes / TRAIN_MIB);
     cli_json_number(&json, "memory_limit_mb", round(plan->memory_limit_bytes / TRAIN_MIB));
     cli_json_number(&json, "checkpoint_mb", plan->checkpoint_bytes / TRAIN_MIB);

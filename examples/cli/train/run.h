@@ -42,6 +42,7 @@ typedef struct train_state {
 typedef struct train_plan {
     ag_estimate estimate;
     double      memory_bytes, memory_limit_bytes; /* of the whole process */
+    double      validation_bytes;                 /* the share of it for validating between steps */
     double      checkpoint_bytes, model_bytes;
     double      window_flops; /* forward and backward */
 } train_plan;
@@ -161,6 +162,7 @@ enum { TRAIN_FIRST_VALIDATION = 100 }; /* a shorter run is validated at its end 
 ag_status train_validate(train_run *run);
 ag_status train_validate_finally(train_run *run);
 size_t    train_final_val_windows(const train_run *run);
+size_t    train_val_batch(const train_run *run);
 void      train_sample(train_run *run);
 
 /* ---- view.c: all that goes to stderr once the run has begun. ---- */

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { VALIDATIONS_IN_A_RUN = 50 };
+enum { VALIDATIONS_IN_A_RUN = 50, VALIDATION_TOKENS = 256 };
 
 /* A final validation may always cost this much: about half a minute on two cores. */
 #define AFFORDABLE_FLOPS 1e13
@@ -29,10 +29,15 @@ size_t train_final_val_windows(const train_run *run) {
     return at_most_all(run, fmax(fmax(as_costly / 4, 3 * AFFORDABLE_FLOPS / run->plan.window_flops), 1));
 }
 
-/* In batches of the training's size, so that it needs less memory than a step. */
+/* Just wide enough to run well: its activations stay in memory beside the trainer's. */
+size_t train_val_batch(const train_run *run) {
+    size_t wide_enough = (VALIDATION_TOKENS + run->options.trainer.seq - 1) / run->options.trainer.seq;
+    return wide_enough < run->options.trainer.batch ? wide_enough : run->options.trainer.batch;
+}
+
 static ag_status score(train_run *run, size_t n_windows, double *loss, size_t *n_tokens) {
     ag_evaluate_options options = AG_INIT(ag_evaluate_options);
-    options.batch               = run->options.trainer.batch;
+    options.batch               = train_val_batch(run);
     options.max_windows         = n_windows;
     train_show_activity(run, "validating");
     ag_status status = ag_model_evaluate(run->model, run->dataset, &options, loss, n_tokens);

@@ -36,6 +36,7 @@ function(anegrad_add_allocation_test name)
 endfunction()
 
 add_subdirectory(standin)
+add_subdirectory(conformance)
 add_subdirectory(unit)
 add_subdirectory(fuzz)
 add_subdirectory(oracle)

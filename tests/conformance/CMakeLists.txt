@@ -1,0 +1,6 @@
+add_library(anegrad_test_reference STATIC compare.c reference.c)
+anegrad_target_defaults(anegrad_test_reference)
+target_link_libraries(anegrad_test_reference PUBLIC anegrad_test_support)
+
+anegrad_add_test(conformance cases.c instance.c test_conformance.c)
+target_link_libraries(test_conformance PRIVATE anegrad_test_reference)

@@ -1,14 +1,17 @@
-# Finds the system's libraries. Sets ANEGRAD_DEPENDENCY_INCLUDES and ANEGRAD_DEPENDENCY_LIBRARIES.
+# Finds the system's libraries. Sets ANEGRAD_DEPENDENCY_INCLUDES, ANEGRAD_DEPENDENCY_LIBRARIES and, if one
+# is absent, ANEGRAD_DEPENDENCY_ERROR. It is installed too: a program that links the static library needs them.
 set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 set(ANEGRAD_DEPENDENCY_INCLUDES "")
 set(ANEGRAD_DEPENDENCY_LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
+set(ANEGRAD_DEPENDENCY_ERROR "")
 
 macro(anegrad_require id header library apt_package brew_package)
   find_path(ANEGRAD_${id}_INCLUDE_DIR ${header} PATH_SUFFIXES ${library})
   find_library(ANEGRAD_${id}_LIBRARY ${library})
   if(NOT ANEGRAD_${id}_INCLUDE_DIR OR NOT ANEGRAD_${id}_LIBRARY)
-    message(FATAL_ERROR "anegrad needs ${library}: apt install ${apt_package}, or brew install ${brew_package}")
+    string(APPEND ANEGRAD_DEPENDENCY_ERROR
+           "anegrad needs ${library}: apt install ${apt_package}, or brew install ${brew_package}\n")
   endif()
   list(APPEND ANEGRAD_DEPENDENCY_INCLUDES ${ANEGRAD_${id}_INCLUDE_DIR})
   list(APPEND ANEGRAD_DEPENDENCY_LIBRARIES ${ANEGRAD_${id}_LIBRARY})

@@ -23,4 +23,5 @@ add_library(anegrad::anegrad ALIAS anegrad)
 set_target_properties(anegrad PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
                       LINKER_LANGUAGE C)
 target_include_directories(anegrad PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-target_link_libraries(anegrad PRIVATE ${ANEGRAD_DEPENDENCY_LIBRARIES})
+# The installed package finds these again, where its user has them.
+target_link_libraries(anegrad PRIVATE "$<BUILD_INTERFACE:${ANEGRAD_DEPENDENCY_LIBRARIES}>")

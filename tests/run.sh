@@ -10,6 +10,7 @@
 #   asan     the C tests under AddressSanitizer and UBSan, built by clang
 #   fuzz     a short seeded run of each fuzzer, in the same build
 #   tsan     the C tests under ThreadSanitizer
+#   package  the installed library, the archive, and projects that use them
 #   cross    each tests/cross/*.sh
 #   python   ruff and mypy
 #   oracle   the command against PyTorch, transformers, PEFT and coremltools
@@ -23,7 +24,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 cd "$ANEGRAD_ROOT"
 
-ALL_STAGES=(unit format shell tidy asan fuzz tsan cross python oracle)
+ALL_STAGES=(unit format shell tidy asan fuzz tsan package cross python oracle)
 SKIPPED=77
 PYTHON=${ANEGRAD_PYTHON:-$ANEGRAD_WORK/python/bin/python}
 export ANEGRAD_TOOLS=${ANEGRAD_TOOLS:-$ANEGRAD_WORK/conda}
@@ -38,6 +39,7 @@ packages_for() {
     shell) echo shellcheck:shellcheck:shellcheck ;;
     tidy) echo clang-tidy:llvm:clang-tidy libc6-dev-arm64-cross: ;;
     asan | fuzz) echo clang:llvm libclang-rt-dev: ;;
+    package) echo g++::c++ git::git pkg-config:pkgconf:pkg-config binutils::nm ;;
     cross) echo gcc-aarch64-linux-gnu: libc6-dev-arm64-cross: qemu-user: ;;
     python | oracle) have micromamba || [ -n "${ANEGRAD_PYTHON:-}" ] || echo python3-venv:python@3.12 ;;
     esac
@@ -147,6 +149,12 @@ stage_fuzz() {
 stage_tsan() {
     build_sanitized "$ANEGRAD_BUILD-tsan" -DANEGRAD_SANITIZE=thread
     run_ctest "$ANEGRAD_BUILD-tsan" --label-exclude fuzz
+}
+
+stage_package() {
+    build "$ANEGRAD_BUILD" all
+    make_comma_locale
+    bash tests/api/package.sh
 }
 
 stage_cross() {

@@ -64,6 +64,11 @@ static void two_convs(ag__func *f) {
 
 /* ---- Axes and arguments ---- */
 
+static void broadcast_column(ag__func *f) {
+    ag__id x = in(f, C, 1, W);
+    out(f, ag__mul(f, x, ag__slice(f, in(f, C, 1, W), 3, 0, 1)));
+}
+
 static void slice_heights(ag__func *f) {
     out(f, ag__scale(f, ag__slice(f, in(f, 4, W, W), 2, W / 2, W / 2), 2));
 }
@@ -158,6 +163,7 @@ static const probe probes[] = {
     {.name = "two tensors in one weight file", two_convs},
     {.name = "two weight files", two_convs, .form = AG__FORM_JOINED},
     {.name = "two functions in one program", two_convs, unequal_inputs},
+    {.name = "a width slice of 1, broadcast", broadcast_column},
     {.name = "slice_by_size on axis 2", slice_heights},
     {.name = "concat on axis 2", concat_heights},
     {.name = "concat on axis 3", concat_widths},

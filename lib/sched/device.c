@@ -51,9 +51,6 @@ static ag_status open_device(ag_device *device, const choices *chosen) {
         device->traits   = traits_of(chosen, FP16);
         ag_status status = ag__ane_device_open(device, chosen->name == AUTO);
         if (status == AG_OK || status == AG_ERR_MEMORY || chosen->name == ANE) return status;
-#if defined(__APPLE__) && defined(__aarch64__)
-        ag__notice(&device->log, "running on the CPU: %s", ag_last_error());
-#endif
     }
     /* bf16 pays only where the processor multiplies in it. */
     bool has_bf16  = strcmp(ag__cpu_isa_name(device->host), "avx512bf16") == 0;

@@ -4,7 +4,7 @@ import json
 import struct
 
 import pytest
-from text_samples import STYLES, random_text, save_tokenizer, source_text
+from text_samples import STYLES, prose, random_text, save_tokenizer
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 
 PUBLISHED = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
@@ -66,7 +66,7 @@ def test_added_tokens_take_the_space_around_them(anegrad, tmp_path):
 
 
 def test_a_data_set_streams_to_the_ids_of_the_whole_text(anegrad, folder, tmp_path):
-    text = source_text() * 2 + "a" + random_text(3, 30000).replace("\0", "").replace("\r", "")
+    text = prose() * 2 + "a" + random_text(3, 30000).replace("\0", "").replace("\r", "")
     (tmp_path / "text").write_bytes(text.encode("utf-16"))
     anegrad("data", "--model", folder, "--data", tmp_path / "text", "--out", tmp_path / "tokens")
     saved = (tmp_path / "tokens").read_bytes()
@@ -78,7 +78,7 @@ def test_a_data_set_streams_to_the_ids_of_the_whole_text(anegrad, folder, tmp_pa
 def test_a_trained_tokenizer_is_read_alike_and_compresses_as_well(anegrad, tmp_path):
     from transformers import AutoTokenizer
 
-    text, out = source_text(), tmp_path / "trained"
+    text, out = prose(), tmp_path / "trained"
     (tmp_path / "corpus.txt").write_text(text)
     result = anegrad.json(
         "tokenizer", "train", "--data", tmp_path / "corpus.txt", "--vocab-size", 900, "--out", out
@@ -106,4 +106,4 @@ def test_merges_as_strings_give_the_same_ids(anegrad, tmp_path):
     saved = json.loads(save_tokenizer("gpt2", tmp_path).to_str())
     saved["model"]["merges"] = [" ".join(pair) for pair in saved["model"]["merges"]]
     (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
-    check(anegrad, tmp_path, tmp_path, source_text())
+    check(anegrad, tmp_path, tmp_path, prose())

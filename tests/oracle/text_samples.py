@@ -82,9 +82,15 @@ def random_text(seed: int, n_pieces: int) -> str:
 
 
 @cache
-def source_text() -> str:
-    headers = sorted((Path(__file__).resolve().parents[2] / "include" / "anegrad").glob("*.h"))
-    return "".join(header.read_text() for header in headers)
+def prose() -> str:
+    """About 40 KB of made-up words, a few common and many rare."""
+    rng = random.Random(0)
+    syllables = [
+        onset + vowel for onset in ("", "b", "k", "l", "m", "n", "r", "st", "th") for vowel in "aeiou"
+    ]
+    words = ["".join(rng.choices(syllables, k=rng.randint(1, 4))) for _ in range(1500)]
+    chosen = rng.choices(words, [1 / rank for rank in range(1, 1501)], k=6000)
+    return "".join(word + rng.choice([" "] * 12 + [", ", ".\n", "'s ", " 42 "]) for word in chosen)
 
 
 def train(tokenizer: Tokenizer, alphabet: list[str], special_tokens: list[str]) -> None:
@@ -95,9 +101,7 @@ def train(tokenizer: Tokenizer, alphabet: list[str], special_tokens: list[str]) 
         special_tokens=special_tokens,
         show_progress=False,
     )
-    tokenizer.train_from_iterator(
-        (source_text() + random_text(1, 8000) + "z" * 4000).splitlines(True), trainer
-    )
+    tokenizer.train_from_iterator((prose() + random_text(1, 8000) + "z" * 4000).splitlines(True), trainer)
 
 
 def byte_level(style: str) -> Tokenizer:

@@ -157,7 +157,7 @@ ag_status ag__mil_blob_place(const ag__mil_node *value, const char **path, uint6
 ag_status ag__mil_files_read(ag__mil_files *files, const ag__mil_node *value, ag__blob_record *out) {
     const char         *path;
     uint64_t            offset;
-    const ag__mil_file *file;
+    const ag__mil_file *file = NULL;
     AG__TRY(ag__mil_blob_place(value, &path, &offset));
     AG__TRY(find_file(files, path, &file));
     ag_status status = file->mapping.data

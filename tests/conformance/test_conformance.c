@@ -189,6 +189,7 @@ static int create_cpus(void **state) {
     (void)state;
     for (; ag__cpu_isa_at(n_cpus / 2); n_cpus++)
         assert_ok(ag__cpu_create(ag__cpu_isa_at(n_cpus / 2), n_cpus % 2 ? 3 : 1, &cpus[n_cpus]));
+    print_message("The best instruction set here is %s.\n", ag__cpu_isa_at(0));
     return 0;
 }
 

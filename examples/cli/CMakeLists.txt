@@ -6,12 +6,15 @@ add_executable(anegrad_cli
   export.c
   flags.c
   generate.c
+  graph.c
   inference.c
   json_output.c
+  kernels.c
   main.c
   messages.c
   mil.c
   open.c
+  readings.c
   tokenize.c
   tokenizer_train.c
 )

@@ -6,7 +6,8 @@
 #ifndef ANEGRAD_KERNEL_H
 #define ANEGRAD_KERNEL_H
 
-#include "model.h"
+#include "diagnose.h"
+#include "graph.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -27,8 +28,9 @@ typedef struct ag_node_type {
     const char *name;               /* what a config calls it */
     void (*declare)(ag_builder *b); /* its parameters; may be NULL */
     void (*forward)(ag_builder *b);
-    /* NULL derives it. Otherwise reads inputs "x", "dy" and any other output of `forward`, and gives
-     * output "dx" and an output for each parameter, named as for ag_param. */
+    /* NULL derives it. Otherwise reads inputs "x", "dy" and any output of `forward`, and gives output
+     * "dx" and an output for each parameter, named as for ag_param. A node that has LoRA adapters is
+     * derived all the same. */
     void (*backward)(ag_builder *b);
     void       *user;           /* for ag_builder_user */
     const char *forward_kernel; /* names in traces and dumps; NULL derives them from `name` */
@@ -39,8 +41,29 @@ typedef struct ag_node_type {
 AG_API ag_status ag_registry_create(ag_registry **out);
 AG_API void      ag_registry_destroy(ag_registry *registry);
 AG_API ag_status ag_registry_add(ag_registry *registry, const ag_node_type *type);
+/* The built-in types, then those of the registry, which may be NULL. NULL past the last. The result lasts
+ * until the registry changes. */
+AG_API const ag_node_type *ag_registry_type(const ag_registry *registry, size_t index);
 
 AG_API void *ag_builder_user(const ag_builder *b);
+
+/* ---- Checking a node ---- */
+
+typedef struct ag_check_options {
+    size_t        size;
+    const char   *config_json; /* the text of a config, for the sizes; a small model's */
+    int64_t       layer;       /* AG_EMBEDDING or AG_HEAD for a node that belongs there */
+    size_t        batch, seq;  /* 2 windows of 64 tokens */
+    double        seconds;     /* spent on timing; 0.1 */
+    ag_reading_fn report;      /* gets every figure; may be NULL */
+    void         *report_user;
+} ag_check_options;
+
+/* Runs a node on seeded weights, and checks its gradients against finite differences, decoding against a
+ * whole window, its kernels against the ANE's rules, and `device` against the CPU in fp32. Then times it.
+ * The status and message are those of the first fault: AG_ERR_INVALID for wrong maths, AG_ERR_UNSUPPORTED
+ * for what the ANE cannot run, AG_ERR_DEVICE where the device disagrees. */
+AG_API ag_status ag_node_check(ag_device *device, const ag_node_type *type, const ag_check_options *options);
 
 /* ---- The model's config.json ---- */
 

@@ -10,6 +10,7 @@ extern "C" {
 
 typedef struct ag_model    ag_model;
 typedef struct ag_registry ag_registry; /* custom node types: see kernel.h */
+typedef struct ag_graph    ag_graph;    /* nodes in order: see graph.h */
 
 typedef struct ag_model_options {
     size_t             size;
@@ -19,6 +20,7 @@ typedef struct ag_model_options {
     size_t             lora_rank;    /* above 0, adds a new LoRA adapter and freezes all else */
     double             lora_alpha;   /* the adapter is scaled by alpha / rank; 0 takes twice the rank */
     const char        *lora_targets; /* such as "q_proj,v_proj"; NULL takes every projection of the blocks */
+    const ag_graph    *graph;        /* NULL takes the nodes that the config names */
 } ag_model_options;
 
 /* A model with random weights from a Hugging Face config.json, given as a file or as text. */

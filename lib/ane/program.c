@@ -85,26 +85,11 @@ static ag_status check_rules(ag__mil_bundle *bundle, unsigned chips) {
     return status;
 }
 
-/* On some chips a slice from an offset on the last axis turns values over 4094 into infinity, and no
- * seeded input would show that. It is safe only on what cannot be so large. */
-static ag_status check_slices(const ag__func *func, unsigned chips) {
-    const ag__rule *rule = ag__rule_at(AG__RULE_WIDTH_SLICE_RANGE);
-    for (size_t i = 1; (rule->chips & chips) && i < func->ops.count; i++) {
-        const ag__op *op = ag__op_at(func, (ag__id)i);
-        if (op->code != AG__OP_SLICE || op->attrs.index[op->shape.rank - 1] == 0) continue;
-        ag__opcode source = ag__op_at(func, op->operands[0])->code;
-        if (source != AG__OP_SOFTMAX && source != AG__OP_SIGMOID)
-            return AG__FAIL(AG_ERR_UNSUPPORTED, "slice_by_size(%s) starts past 0 on the last axis [%s]. %s",
-                            ag__shape_text(&op->shape).text, rule->name, rule->remedy);
-    }
-    return AG_OK;
-}
-
 static ag_status print(ag__ane_program *program) {
     const ag__ane_machine *machine = &program->ane->runtime.machine;
     bool                   joined  = program->form != AG__FORM_PLAIN;
     for (size_t i = 0; !program->is_probe && i < program->n_procedures; i++)
-        AG__TRY(check_slices(program->procedures[i].expanded, machine->chips));
+        AG__TRY(ag__require_safe_slices(program->procedures[i].expanded, machine->chips));
     /* macOS 27 refuses several weight files. */
     ag__mil_emit_options options = {.old_header = machine->macos_major > 0 && machine->macos_major < 15,
                                     .file_per_tensor =

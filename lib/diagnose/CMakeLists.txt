@@ -1,4 +1,7 @@
 target_sources(anegrad_objects PRIVATE
   bench.c
   doctor.c
+  node_check.c
+  node_numbers.c
+  node_rules.c
 )

@@ -239,9 +239,12 @@ static ag__id run_written(ag__lowering *l, const ag__span *span, ag__id dy, ag__
     ag__trace trace;
     ag__id    dx = 0;
     if (ag__trace_run(l, &trace, span, true, inputs, n_inputs)) {
-        if (wants_dx)
+        if (span->x)
             dx = ag__trace_inline(l, &trace,
                                   ag__trace_output(l, &trace, "dx", ag__shape_of(l->whole, span->x)));
+        /* What only the parameters' gradients need is set aside, as it is when they are derived. */
+        ag__begin_weight_gradients(l);
+        trace.device_label = l->whole->label;
         sink_written_gradients(l, span, &trace);
     }
     ag__trace_end(&trace);
@@ -249,8 +252,15 @@ static ag__id run_written(ag__lowering *l, const ag__span *span, ag__id dy, ag__
     return wants_dx ? carry(l, carried, dx) : 0;
 }
 
+/* A hand-written pass knows nothing of the adapters that ag_linear adds. */
+static bool is_written(const ag__lowering *l, const ag__span *span) {
+    size_t first = span->first_source;
+    return l->graph->nodes[span->node].type.backward &&
+           !(l->graph->lora.rank && next_trained(l, span, &first));
+}
+
 ag__id ag__lower_backward(ag__lowering *l, const ag__span *span, ag__id dy, ag__id carried, bool wants_dx) {
     if (l->whole->status != AG_OK) return 0;
     l->node = span->node;
-    return (l->graph->nodes[span->node].type.backward ? run_written : derive)(l, span, dy, carried, wants_dx);
+    return (is_written(l, span) ? run_written : derive)(l, span, dy, carried, wants_dx);
 }

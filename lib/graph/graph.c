@@ -34,6 +34,7 @@ static void declare(ag_builder *b, const char *name, const char *suffix, ag__par
     if (fault || old) return;
 
     param.name      = ag__arena_string(&b->graph->arena, whole, length);
+    param.node      = (size_t)(b->node - b->graph->nodes);
     param.trainable = param.is_adapter || b->graph->lora.rank == 0;
     ag__param *slot = param.name ? AG__PUSH(&b->graph->params) : NULL;
     if (slot)

@@ -23,6 +23,7 @@ typedef struct ag__param {
     bool     is_matrix;  /* stored as [rows, cols] and decayed; otherwise as [rows] */
     bool     is_adapter;
     bool     trainable; /* everything, or the adapter alone where there is one */
+    size_t   node;      /* the first to declare it */
     ag__init init;
     float    init_value;
 

@@ -46,12 +46,30 @@ static ag__id optional_param(ag_builder *b, const char *name, const char *suffix
     return port ? port->value : 0;
 }
 
-static ag__id required_param(ag_builder *b, const char *function, const char *name, const char *suffix) {
+/* As many of the node's parameters as fit: "; the node declares up.weight [50,36], ...". */
+static void list_declared(const ag_builder *b, char *text, size_t size_bytes) {
+    size_t length = 0;
+    for (size_t i = 0; b->graph && i < b->graph->params.count && length < size_bytes; i++) {
+        const ag__param *param = &b->graph->params.items[i];
+        if (param->is_adapter || b->graph->nodes + param->node != b->node) continue;
+        length += (size_t)snprintf(text + length, size_bytes - length, "%s %s [%zu,%zu]",
+                                   length ? "," : "; the node declares",
+                                   param->name + strlen(b->node->prefix), param->rows, param->cols);
+    }
+}
+
+/* `x` is what it is to be applied to, or 0. */
+static ag__id required_param(ag_builder *b, const char *function, const char *name, const char *suffix,
+                             ag__id x) {
     if (!ag__builder_has_name(b, function, name)) return 0;
     ag__id value = optional_param(b, name, suffix);
     if (value) return value;
-    return ag__func_fail(b->func, AG_ERR_INVALID, "%s: unknown weight \"%s%s\": it %s", function, name,
-                         suffix, b->graph ? "was not declared" : "is not among the inputs");
+    char declared[NAME_BYTES] = "";
+    list_declared(b, declared, sizeof declared);
+    bool has_x = x && x < b->func->ops.count;
+    return ag__func_fail(b->func, AG_ERR_INVALID, "%s(%s): unknown weight \"%s%s\": it %s%s", function,
+                         has_x ? ag__shape_text(&ag__op_at(b->func, x)->shape).text : "", name, suffix,
+                         b->graph ? "was not declared" : "is not among the inputs", declared);
 }
 
 /* An op that messages call by the last part of a layer's name. */
@@ -63,7 +81,7 @@ static ag__id named(ag_builder *b, const char *name, ag__op op) {
 }
 
 ag_val ag_param(ag_builder *b, const char *name) {
-    return (ag_val){required_param(b, "ag_param", name, "")};
+    return (ag_val){required_param(b, "ag_param", name, "", 0)};
 }
 
 /* ---- Linear layers ---- */
@@ -91,7 +109,7 @@ static ag__id weight_product(ag_builder *b, const char *name, ag__id x) {
             "linear %s: the weight is [%zu,%zu], and the ANE takes at most [%zu,%zu] [max-extent]", name,
             weight->rows, weight->cols, MAX_PIECES * b->max_extent, b->max_extent);
     if (weight && weight->rows > b->max_extent) return product_in_pieces(b, name, weight, x);
-    return product(b, name, required_param(b, "ag_linear", name, ".weight"), x);
+    return product(b, name, required_param(b, "ag_linear", name, ".weight", x), x);
 }
 
 /* W x + B (scale A x) + bias */
@@ -113,7 +131,7 @@ static size_t count_tokens(const ag_builder *b) {
 }
 
 ag_val ag_embed(ag_builder *b, const char *name) {
-    ag__id table = required_param(b, "ag_embed", name, ".weight");
+    ag__id table = required_param(b, "ag_embed", name, ".weight", 0);
     if (!b->graph)
         return (ag_val){ag__func_fail(b->func, AG_ERR_INVALID, "ag_embed: only a model has tokens")};
     if (table && ag__shape_of(b->func, table).dim[1] < b->graph->vocab_size)
@@ -123,7 +141,7 @@ ag_val ag_embed(ag_builder *b, const char *name) {
 }
 
 ag_val ag_rms_norm(ag_builder *b, const char *name, ag_val x, double epsilon) {
-    ag__id gain = required_param(b, "ag_rms_norm", name, ".weight");
+    ag__id gain = required_param(b, "ag_rms_norm", name, ".weight", x.id);
     ag__op op = {.code = AG__OP_RMS_NORM, .n_operands = 2, .operands = {x.id, gain}, .attrs.number = epsilon};
     return (ag_val){named(b, name, op)};
 }

@@ -14,7 +14,7 @@ struct ag_registry {
     ag__arena arena;
 };
 
-const ag_node_type *ag__registry_at(const ag_registry *registry, size_t index) {
+const ag_node_type *ag_registry_type(const ag_registry *registry, size_t index) {
     static const ag_node_type *const BUILT_IN[] = {&ag__embedding_node, &ag__attention_node, &ag__ffn_node,
                                                    &ag__head_node};
     enum { N_BUILT_IN = 4 };
@@ -25,7 +25,7 @@ const ag_node_type *ag__registry_at(const ag_registry *registry, size_t index) {
 
 const ag_node_type *ag__registry_find(const ag_registry *registry, const char *name) {
     const ag_node_type *type;
-    for (size_t i = 0; (type = ag__registry_at(registry, i)); i++)
+    for (size_t i = 0; (type = ag_registry_type(registry, i)); i++)
         if (strcmp(type->name, name) == 0) break;
     return type;
 }

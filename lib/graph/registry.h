@@ -3,8 +3,6 @@
 
 #include "graph/graph.h"
 
-/* The built-in types, then those of the registry, which may be NULL. NULL past the last. */
-const ag_node_type *ag__registry_at(const ag_registry *registry, size_t index);
 const ag_node_type *ag__registry_find(const ag_registry *registry, const char *name); /* NULL if unknown */
 
 /* Moves a type's strings into an arena, and gives it kernel names if it has none. */

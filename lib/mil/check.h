@@ -69,4 +69,8 @@ ag_status ag__findings_status(const ag__findings *findings);
 /* Checks, and gives that status. */
 ag_status ag__mil_require_rules(const ag__mil_program *program, ag__mil_files *files, unsigned chips);
 
+/* On some chips a slice from an offset on the last axis turns values over 4094 into infinity, and no
+ * seeded input would show that. It is safe only on what cannot be so large. */
+ag_status ag__require_safe_slices(const ag__func *func, unsigned chips);
+
 #endif

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* What sets a family apart, and the defaults of its class in transformers. */
@@ -128,6 +129,15 @@ static ag_status refuse_windows(const cJSON *source, const family *kind, size_t 
                     "attention in a \"sliding_window\" (\"use_sliding_window\") is not supported");
 }
 
+/* The built-in feed-forward node is the one that it would apply to. */
+static ag_status refuse_other_activations(const ag__config *config) {
+    const char *name = "silu";
+    AG__TRY(ag__json_string(config->source, "hidden_act", &name));
+    if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0 || !ag__config_has_node(config, "ffn"))
+        return AG_OK;
+    return AG__FAIL(AG_ERR_UNSUPPORTED, "the \"hidden_act\" \"%.200s\" is not supported; only silu is", name);
+}
+
 static ag_status refuse_other_maths(const cJSON *source, const ag__config_reading *reading) {
     static const char *const foreign[] = {"quantization_config", "quantization", "num_experts",
                                           "num_local_experts"};
@@ -135,12 +145,7 @@ static ag_status refuse_other_maths(const cJSON *source, const ag__config_readin
         if (ag__json_get(source, foreign[i]))
             return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is not supported: only dense, unquantized models are",
                             foreign[i]);
-    const char *activation = "silu";
-    double      dropout    = 0;
-    AG__TRY(ag__json_string(source, "hidden_act", &activation));
-    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "the \"hidden_act\" \"%.200s\" is not supported; only silu is",
-                        activation);
+    double dropout = 0;
     AG__TRY(ag__json_number(source, "attention_dropout", &dropout));
     if (dropout == 0) return AG_OK;
     if (reading->is_handwritten)
@@ -162,6 +167,8 @@ static ag_status read_all(ag__config *config, const ag__config_reading *reading)
     if (!cJSON_IsObject(config->source))
         return AG__FAIL(AG_ERR_FILE, "holds %s, where a JSON object was expected",
                         ag__json_kind(config->source));
+    if (reading->graph) AG__TRY(ag__config_set_graph(config->source, reading->graph));
+    AG__TRY(ag__config_unmark_custom(config->source));
     ag_status status = read_family(config->source, &kind);
     if (status == AG_ERR_UNSUPPORTED) return status; /* its keys would all be unknown */
     AG__TRY(ag__config_check_keys(config->source, reading));
@@ -169,10 +176,12 @@ static ag_status read_all(ag__config *config, const ag__config_reading *reading)
     AG__TRY(refuse_other_maths(config->source, reading));
     if (reading->is_handwritten) AG__TRY(deny_special_tokens(config->source));
 
-    config->architecture = kind->architecture;
-    config->settings     = cJSON_Duplicate(config->source, true);
+    config->settings = cJSON_Duplicate(config->source, true);
     if (!config->settings) return AG__NO_MEMORY();
     AG__TRY(settle_sizes(config, kind, reading));
+    AG__TRY(ag__config_read_nodes(config));
+    config->architecture = config->has_custom_graph ? "AnegradForCausalLM" : kind->architecture;
+    AG__TRY(refuse_other_activations(config));
     AG__TRY(settle_switches(config, kind));
     AG__TRY(settle_fraction(config->settings, "rms_norm_eps", 1e-6));
     AG__TRY(settle_fraction(config->settings, "initializer_range", 0.02));
@@ -191,6 +200,8 @@ ag_status ag__config_read(cJSON *source, const ag__config_reading *reading, ag__
 void ag__config_free(ag__config *config) {
     cJSON_Delete(config->source);
     cJSON_Delete(config->settings);
+    free(config->nodes.items);
+    ag__arena_free(&config->arena);
     *config = (ag__config){0};
 }
 
@@ -211,6 +222,7 @@ ag_status ag__config_export(const ag__config *config, ag__dtype dtype, cJSON **o
     cJSON      *json = *out = cJSON_Duplicate(config->source, true);
     if (!json) return AG__NO_MEMORY();
     drop_nulls(json);
+    if (config->has_custom_graph) AG__TRY(ag__config_mark_custom(json));
     AG__TRY(ag__json_set(json, "architectures", cJSON_CreateArray()));
     if (!cJSON_AddItemToArray(cJSON_GetObjectItemCaseSensitive(json, "architectures"),
                               cJSON_CreateString(config->architecture)))

@@ -5,6 +5,9 @@
 
 #include "base/dtype.h"
 #include "base/json.h"
+#include "graph/graph.h"
+
+#define AG__NODES_KEY "graph_nodes"
 
 enum { AG__CONFIG_LIMIT_BYTES = 1 << 20 };
 
@@ -24,6 +27,9 @@ typedef struct ag__config {
     size_t      n_layers, head_dim;
     bool        is_tied;
     ag__rope    rope;
+    AG__LIST(ag__node_spec) nodes; /* the embedding first, the head last */
+    bool      has_custom_graph;    /* they are not those of a stock model */
+    ag__arena arena;
 } ag__config;
 
 typedef struct ag__config_reading {
@@ -31,8 +37,9 @@ typedef struct ag__config_reading {
     const ag__log *log;
     /* A person wrote it, so a key that looks misspelt is an error. Beside weights it is only a notice:
      * they were trained with that key ignored. */
-    bool is_handwritten;
-    bool has_custom_nodes; /* which may read keys that we do not know */
+    bool            is_handwritten;
+    bool            has_custom_nodes; /* which may read keys that we do not know */
+    const ag_graph *graph;            /* if not NULL, replaces the config's nodes */
 } ag__config_reading;
 
 /* Takes over `source`, even on failure. */
@@ -48,6 +55,15 @@ ag_status ag__config_export(const ag__config *config, ag__dtype dtype, cJSON **o
 ag_status ag__config_check_keys(const cJSON *source, const ag__config_reading *reading);
 /* The key of `object` that is `wanted` misspelt, or NULL. */
 const char *ag__config_misspelling(const cJSON *object, const char *wanted);
+
+/* Lists the nodes, once the number of layers is known. */
+ag_status ag__config_read_nodes(ag__config *config);
+bool      ag__config_has_node(const ag__config *config, const char *type);
+ag_status ag__config_set_graph(cJSON *source, const ag_graph *graph);
+/* A custom graph is saved under a "model_type" of our own, so that no other program runs it as a stock
+ * model. Reading puts the family's back. */
+ag_status ag__config_mark_custom(cJSON *json);
+ag_status ag__config_unmark_custom(cJSON *source);
 
 ag_status ag__rope_read(const cJSON *source, const ag__config_reading *reading, ag__rope *rope);
 /* Sets rope_theta and rope_scaling, for transformers 4, and rope_parameters, for transformers 5. */

@@ -15,7 +15,7 @@ static const char *const used_keys[] = {
     "initializer_range", "tie_word_embeddings", "attention_bias", "mlp_bias", "attention_dropout",
     "max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "rope_interleaved",
     "partial_rotary_factor", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types",
-    "quantization_config",
+    "quantization_config", AG__NODES_KEY,
 };
 
 static const char *const harmless_keys[] = {

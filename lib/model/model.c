@@ -5,41 +5,23 @@
 #include "base/options.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { PREFIX_BYTES = 40 };
-
-/* The embedding, attention and a feed-forward node for each layer, and the head. */
-static ag_status list_nodes(const ag__config *config, ag__arena *arena, ag__graph_spec *spec) {
-    ag__node_spec *nodes = ag__arena_alloc(arena, 2 * config->n_layers + 2, sizeof *nodes), *node = nodes;
-    if (!nodes) return AG__NO_MEMORY();
-    *node++ = (ag__node_spec){"embedding", ""};
-    for (size_t layer = 0; layer < config->n_layers; layer++) {
-        char *prefix = ag__arena_alloc(arena, PREFIX_BYTES, 1);
-        if (!prefix) return AG__NO_MEMORY();
-        snprintf(prefix, PREFIX_BYTES, "model.layers.%zu.", layer);
-        *node++ = (ag__node_spec){"attention", prefix};
-        *node++ = (ag__node_spec){"ffn", prefix};
-    }
-    *node++       = (ag__node_spec){"head", ""};
-    spec->nodes   = nodes;
-    spec->n_nodes = (size_t)(node - nodes);
-    return AG_OK;
-}
-
 static ag_status make_graph(ag_model *model, const ag_registry *registry, ag__lora lora) {
     const ag__config *config      = &model->config;
-    ag__arena         arena       = {0};
-    float            *frequencies = ag__arena_alloc(&arena, config->head_dim / 2, sizeof *frequencies);
+    float            *frequencies = calloc(config->head_dim / 2, sizeof *frequencies);
     if (!frequencies) return AG__NO_MEMORY();
     ag__rope_frequencies(&config->rope, config->head_dim, frequencies);
-    ag__graph_spec spec   = {config->settings, registry, .rope_frequencies = frequencies,
-                             .n_rope_frequencies = config->head_dim / 2, .lora = lora};
-    ag_status      status = list_nodes(config, &arena, &spec);
-    if (status == AG_OK) status = ag__graph_create(&spec, &model->graph);
-    ag__arena_free(&arena);
+    ag__graph_spec spec   = {config->settings,
+                             registry,
+                             config->nodes.items,
+                             config->nodes.count,
+                             .rope_frequencies   = frequencies,
+                             .n_rope_frequencies = config->head_dim / 2,
+                             .lora               = lora};
+    ag_status      status = ag__graph_create(&spec, &model->graph);
+    free(frequencies);
     return status;
 }
 
@@ -71,7 +53,8 @@ static ag_status check_lora_options(const ag_model_options *options) {
 /* Takes over `source`. */
 static ag_status assemble(ag_model *model, cJSON *source, const char *name, const ag_model_options *options) {
     const ag__config_reading reading = {name, &model->device->log, .is_handwritten = !model->is_loaded,
-                                        .has_custom_nodes = options->registry != NULL};
+                                        .has_custom_nodes = options->registry != NULL,
+                                        .graph            = options->graph};
     AG__TRY(ag__config_read(source, &reading, &model->config));
     if (options->adapter) {
         AG__TRY(make_graph_for_adapter(model, options));

@@ -46,6 +46,10 @@ static ag__device_traits traits_of(const choices *chosen, int precision) {
     };
 }
 
+ag__device_traits ag__ane_traits(void) {
+    return traits_of(&(choices){AUTO, AUTO, AUTO, AUTO, AUTO}, FP16);
+}
+
 static ag_status open_device(ag_device *device, const choices *chosen) {
     if (chosen->name != CPU) {
         device->traits   = traits_of(chosen, FP16);

@@ -58,6 +58,8 @@ typedef struct ag__device_traits {
     bool      bake;      /* weights are constants, so kernels are compiled again after they change */
 } ag__device_traits;
 
+ag__device_traits ag__ane_traits(void); /* under the default options */
+
 enum {
     AG__NARROW_ROW_ALIGN  = 64,   /* elements: the multiple that satisfies every report on port widths */
     AG__NARROW_MAX_EXTENT = 16384 /* of a matmul's axes, on M1 to M3 */

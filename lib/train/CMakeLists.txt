@@ -4,6 +4,7 @@ target_sources(anegrad_objects PRIVATE
   checkpoint_save.c
   inference.c
   optimizer.c
+  plan_listing.c
   step.c
   timeline.c
   trainer.c

@@ -37,6 +37,13 @@ static ag__plan_spec spec_for(const ag_model *model, const ag_trainer_options *o
                            .traits = model->device->traits};
 }
 
+ag_status ag__trainer_spec(const ag_model *model, const ag_trainer_options *given, ag__plan_spec *spec) {
+    ag_trainer_options options;
+    AG__TRY(read_options(model, given, &options));
+    *spec = spec_for(model, &options);
+    return AG_OK;
+}
+
 static ag_status set_up(ag_trainer *trainer, const ag_trainer_options *options) {
     ag_model *model = trainer->model;
     AG__TRY(read_options(model, options, &trainer->options));
@@ -130,12 +137,11 @@ static ag_status count_scratch(const ag_device *device, const ag__plan *plan, si
 }
 
 ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, ag_estimate *out) {
-    ag_trainer_options options;
+    ag__plan_spec spec;
     if (!model || !out)
         return AG__FAIL(AG_ERR_INVALID, "ag_trainer_estimate: the model or the result is NULL");
-    AG__TRY(read_options(model, given, &options));
-    ag__plan_spec spec = spec_for(model, &options);
-    spec.traits.bake   = false; /* baked weights take as much room, and planning them would read them */
+    AG__TRY(ag__trainer_spec(model, given, &spec));
+    spec.traits.bake = false; /* baked weights take as much room, and planning them would read them */
     ag__plan *plan;
     AG__TRY(ag__plan_create(model->graph, &spec, &plan));
 

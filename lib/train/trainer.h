@@ -29,4 +29,7 @@ struct ag_trainer {
     bool   has_noted_underflow;
 };
 
+/* The plan that a trainer with these options would run. */
+ag_status ag__trainer_spec(const ag_model *model, const ag_trainer_options *given, ag__plan_spec *spec);
+
 #endif

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.16)
+project(custom_kernel C)
+find_package(anegrad REQUIRED)
+add_executable(custom_kernel geglu.c main.c)
+target_link_libraries(custom_kernel PRIVATE anegrad::anegrad)

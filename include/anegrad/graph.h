@@ -1,0 +1,60 @@
+/* A model's graph of nodes: putting one together in C, and seeing the plan that it becomes. */
+#ifndef ANEGRAD_GRAPH_H
+#define ANEGRAD_GRAPH_H
+
+#include "train.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Node by node ----
+ * As ag_model_options.graph, a graph takes the place of the config's "graph_nodes" and
+ * "num_hidden_layers", and is saved as them. It need not outlive the models made with it. */
+
+/* In place of a layer's number: the first node and the last. They are the built-in ones unless added. */
+#define AG_EMBEDDING (-1)
+#define AG_HEAD (-2)
+
+AG_API ag_status ag_graph_create(ag_graph **out);
+AG_API void      ag_graph_destroy(ag_graph *graph);
+/* Appends a node of that type to a layer, which is the next new one or an earlier one. */
+AG_API ag_status ag_graph_add(ag_graph *graph, int64_t layer, const char *type);
+
+/* ---- The plan ---- */
+
+typedef struct ag_task_port {
+    size_t      size;
+    const char *kind; /* "buffer" for activations, "weight", "gradient", or "feed" for tokens and the like */
+    const char *name; /* of the parameter or feed; NULL for a buffer */
+    size_t      buffer; /* its number. Values whose lives do not overlap share a buffer */
+    size_t      buffer_bytes;
+    size_t      writer; /* the task that last wrote the buffer */
+    const char *dtype;
+    size_t      shape[4];
+} ag_task_port;
+
+/* One call of a kernel. */
+typedef struct ag_task {
+    size_t      size;
+    size_t      index;
+    const char *kernel;        /* calls of the same compiled kernel have the same name */
+    const char *lane;          /* "device" or "host" */
+    const char *node, *prefix; /* the node's type, and its parameters' "model.layers.3." or "" */
+    double      flops;
+    size_t      n_inputs, n_outputs;
+    const ag_task_port *const *ports; /* the inputs, then the outputs */
+} ag_task;
+
+/* The task and all that it points to last until the callback returns. */
+typedef void (*ag_task_fn)(void *user, const ag_task *task);
+
+/* Lists, in order, the tasks that take one batch forward and backward under these options. It compiles
+ * nothing, and needs weights only if the device bakes them. After the first task it cannot fail. */
+AG_API ag_status ag_trainer_plan(ag_model *model, const ag_trainer_options *options, ag_task_fn visit,
+                                 void *user);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

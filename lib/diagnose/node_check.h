@@ -1,0 +1,42 @@
+/* A node is checked inside the smallest model that has it: an embedding, at most one residual node, and
+ * a head. So it takes the same road through lowering and the scheduler as it does in training. */
+#ifndef AG_DIAGNOSE_NODE_CHECK_H
+#define AG_DIAGNOSE_NODE_CHECK_H
+
+#include "base/report.h"
+#include "train/trainer.h"
+
+/* The model on one device, with the seeded weights. Zeroed is empty. */
+typedef struct ag__specimen {
+    ag_model   *model;
+    ag_trainer *trainer; /* it has taken one step, which changed no weight */
+    double      loss;    /* the mean */
+} ag__specimen;
+
+typedef struct ag__node_check {
+    ag_check_options options; /* with defaults filled in */
+    ag_device       *device, *exact_device;
+    ag_registry     *registry;
+    char            *config_json;
+    size_t           node; /* its index in the graph */
+    size_t           n_tokens;
+    int32_t         *tokens; /* one more than n_tokens: each is the target of the one before */
+    float           *losses;
+    ag__specimen     exact, tested;
+
+    ag__report report;
+    ag_status  verdict; /* the first fault, and its message */
+    char       fault[AG__MESSAGE_BYTES];
+} ag__node_check;
+
+/* Reports a failed row. Its text is the thread's message. */
+void ag__check_fault(ag__node_check *check, ag_status status, const char *name, double value,
+                     const char *unit);
+
+/* Each reports one section. What they find is a fault; their status says that they could not go on. */
+ag_status ag__check_differences(ag__node_check *check);
+ag_status ag__check_decoding(ag__node_check *check);
+ag_status ag__check_rules(ag__node_check *check);
+ag_status ag__check_device(ag__node_check *check);
+
+#endif

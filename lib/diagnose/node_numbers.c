@@ -1,0 +1,179 @@
+/* The sections of a node's check that compare numbers. Errors are relative, in the L2 norm. */
+#include "diagnose/node_check.h"
+
+#include "base/random.h"
+
+#include <stdlib.h>
+
+enum { N_DIRECTIONS = 4 };
+
+/* A step of this share of a parameter's size balances fp32's rounding against the curvature. */
+#define STEP 4e-3
+#define DIFFERENCES_BOUND 1e-2
+/* What rounding does to one token's loss in fp32, with room to spare. */
+#define LOSS_NOISE 4e-6
+/* fp32 differs only in the order of its sums. bf16 has 8 bits, and real ANEs are a few percent off. */
+#define FP32_BOUND 1e-3
+#define SHORT_FLOAT_BOUND 5e-2
+
+static void judge(ag__node_check *check, const char *name, double error, double bound, ag_status status,
+                  const char *complaint) {
+    if (error <= bound) {
+        ag__report_number(&check->report, name, 100 * error, "% error", NULL);
+        return;
+    }
+    ag__set_error("%s: %s by %.3g%%, and %.3g%% is allowed", name, complaint, 100 * error, 100 * bound);
+    ag__check_fault(check, status, name, 100 * error, "% error");
+}
+
+/* What the node calls a parameter, or NULL if it is not the node's. The embedding stands for the input. */
+static const char *name_in_node(const ag__node_check *check, size_t index) {
+    const ag__graph *graph = check->exact.model->graph;
+    const ag__param *param = &graph->params.items[index];
+    if (param->node == check->node) return param->name + strlen(graph->nodes[check->node].prefix);
+    return param->node == 0 ? "dx" : NULL;
+}
+
+static double norm_of(const float *values, size_t count) {
+    double squares = 0;
+    for (size_t i = 0; i < count; i++)
+        squares += (double)values[i] * values[i];
+    return sqrt(squares);
+}
+
+/* ---- Finite differences ---- */
+
+static ag_status score(const ag__node_check *check, double *loss_sum) {
+    AG__TRY(ag_model_score(check->exact.model, check->options.batch, check->options.seq, check->tokens,
+                           check->tokens + 1, check->losses));
+    *loss_sum = 0;
+    for (size_t i = 0; i < check->n_tokens; i++)
+        *loss_sum += check->losses[i];
+    return AG_OK;
+}
+
+/* Moves each value by +-step. Gives the summed loss there, and the change that the gradient predicts. */
+static ag_status probe(const ag__node_check *check, const ag__param *param, const float *origin,
+                       uint64_t seed, double step, double *loss_sum, double *predicted) {
+    float *values = param->data;
+    *predicted    = 0;
+    for (size_t i = 0; i < ag__param_size(param); i++) {
+        values[i] = (float)(origin[i] + (ag__random(&seed) & 1 ? step : -step));
+        *predicted += ((double)values[i] - origin[i]) * param->gradient[i];
+    }
+    ag__engine_weights_changed(check->exact.model->engine);
+    return score(check, loss_sum);
+}
+
+/* Along random signs, the mean square of a slope is the gradient's squared norm. So a few directions
+ * estimate the error of the whole tensor. */
+static ag_status measure_gradient(const ag__node_check *check, const ag__param *param, const float *origin,
+                                  double *error) {
+    size_t count = ag__param_size(param);
+    double step = STEP * norm_of(origin, count) / sqrt((double)count), missed = 0, seen = 0;
+    for (uint64_t direction = 0; direction < N_DIRECTIONS; direction++) {
+        double loss[2], predicted[2];
+        AG__TRY(probe(check, param, origin, direction, step, &loss[0], &predicted[0]));
+        AG__TRY(probe(check, param, origin, direction, -step, &loss[1], &predicted[1]));
+        missed += pow(loss[0] - loss[1] - (predicted[0] - predicted[1]), 2) / N_DIRECTIONS;
+        seen += pow(loss[0] - loss[1], 2) / N_DIRECTIONS;
+    }
+    double noise = LOSS_NOISE * sqrt((double)check->n_tokens);
+    double size  = fmax(sqrt(seen), 2 * step * norm_of(param->gradient, count));
+    *error       = sqrt(missed) / fmax(size, noise / DIFFERENCES_BOUND);
+    return AG_OK;
+}
+
+ag_status ag__check_differences(ag__node_check *check) {
+    const ag_model *model = check->exact.model;
+    check->report.section = "finite differences";
+    for (size_t i = 0; i < model->graph->params.count; i++) {
+        const ag__param *param = &model->graph->params.items[i];
+        const char      *name  = name_in_node(check, i);
+        if (!name) continue;
+        size_t size_bytes = ag__param_size(param) * sizeof(float);
+        float *origin     = malloc(size_bytes);
+        if (!origin) return AG__NO_MEMORY();
+        memcpy(origin, param->data, size_bytes);
+        double    error;
+        ag_status status = measure_gradient(check, param, origin, &error);
+        memcpy(param->data, origin, size_bytes);
+        ag__engine_weights_changed(model->engine);
+        free(origin);
+        AG__TRY(status);
+        judge(check, name, error, DIFFERENCES_BOUND, AG_ERR_INVALID,
+              "the gradient differs from finite differences");
+    }
+    return AG_OK;
+}
+
+/* ---- Decoding ---- */
+
+static double loss_of(const float *logits, size_t count, int32_t target) {
+    double peak = logits[0], sum = 0;
+    for (size_t i = 1; i < count; i++)
+        peak = fmax(peak, logits[i]);
+    for (size_t i = 0; i < count; i++)
+        sum += exp(logits[i] - peak);
+    return peak + log(sum) - logits[target];
+}
+
+/* The last window, one token at a time. The two agree only if no token sees a later one or another window. */
+static ag_status measure_decoding(const ag__node_check *check, ag_decoder *decoder, double *error) {
+    size_t first  = check->n_tokens - check->options.seq;
+    double missed = 0;
+    for (size_t i = first; i < check->n_tokens; i++) {
+        const float *logits;
+        AG__TRY(ag_decoder_feed(decoder, check->tokens + i, 1, &logits));
+        double loss = loss_of(logits, ag_model_vocab_size(check->exact.model), check->tokens[i + 1]);
+        missed += pow(loss - check->losses[i], 2);
+    }
+    *error = missed == 0 ? 0 : sqrt(missed) / norm_of(check->losses + first, check->options.seq);
+    return AG_OK;
+}
+
+ag_status ag__check_decoding(ag__node_check *check) {
+    ag_decoder *decoder;
+    double      unused, error = 0;
+    check->report.section = "decoding";
+    AG__TRY(score(check, &unused));
+    ag_status status = ag_decoder_create(check->exact.model, check->options.seq, &decoder);
+    if (status == AG_OK) status = measure_decoding(check, decoder, &error);
+    ag_decoder_destroy(decoder);
+    if (status == AG_ERR_MEMORY) return status;
+    if (status != AG_OK)
+        ag__check_fault(check, status, "loss", NAN, NULL);
+    else
+        judge(check, "loss", error, FP32_BOUND / 10, AG_ERR_INVALID,
+              "tokens are mixed outside ag_attention, so decoding differs from a whole window");
+    return AG_OK;
+}
+
+/* ---- The device ---- */
+
+/* A gradient that is zero in exact arithmetic is all rounding, so no size counts as less than `floor`. */
+static double gradient_error(const ag__node_check *check, size_t index, double floor) {
+    const ag__param *exact  = &check->exact.model->graph->params.items[index];
+    const float     *tested = check->tested.model->graph->params.items[index].gradient;
+    double           scale  = check->tested.trainer->gradient_scale / check->exact.trainer->gradient_scale;
+    double           missed = 0;
+    for (size_t i = 0; i < ag__param_size(exact); i++)
+        missed += pow(tested[i] * scale - exact->gradient[i], 2);
+    return missed == 0 ? 0 : sqrt(missed) / fmax(norm_of(exact->gradient, ag__param_size(exact)), floor);
+}
+
+ag_status ag__check_device(ag__node_check *check) {
+    const ag__graph *graph = check->exact.model->graph;
+    double bound = check->device->traits.precision == AG__F32 ? FP32_BOUND : SHORT_FLOAT_BOUND, largest = 0;
+    double missed = fabs(check->tested.loss - check->exact.loss);
+    judge(check, "loss", missed == 0 ? 0 : missed / check->exact.loss, bound, AG_ERR_DEVICE,
+          "the device differs from the CPU in fp32");
+    for (size_t i = 0; i < graph->params.count; i++)
+        largest =
+            fmax(largest, norm_of(graph->params.items[i].gradient, ag__param_size(&graph->params.items[i])));
+    for (size_t i = 0; i < graph->params.count; i++)
+        if (name_in_node(check, i))
+            judge(check, name_in_node(check, i), gradient_error(check, i, largest / 100), bound,
+                  AG_ERR_DEVICE, "the device's gradient differs from the CPU's in fp32");
+    return AG_OK;
+}

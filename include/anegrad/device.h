@@ -16,11 +16,11 @@ typedef struct ag_device_options {
     const char *name;      /* "ane" or "cpu"; auto takes the ANE where it works, and falls back to the CPU */
     const char *precision; /* "fp32", "bf16" or "fp16"; fp16 on the CPU emulates the ANE's arithmetic */
     const char *isa;       /* "avx512bf16", "avx512", "avx2", "neon" or "portable" */
-    size_t      threads;   /* 0 takes one per core */
-    const char *dw;        /* weight gradients by "cblas", beside the kernels, or on the "device" */
-    const char *weights;   /* in fp16, weights are kernel "inputs" or are "baked" into the programs */
-    const char *norm;      /* a block's first RMSNorm runs on the "host" or is "fused" into its kernel */
-    ag_log_fn   log;       /* notices from the device and from all that is made on it */
+    size_t threads; /* 0 takes one per core. Where cblas is used, a number also caps OpenBLAS, process-wide */
+    const char *dw; /* weight gradients by "cblas", beside the kernels, or on the "device" */
+    const char *weights; /* in fp16, weights are kernel "inputs" or are "baked" into the programs */
+    const char *norm;    /* a block's first RMSNorm runs on the "host" or is "fused" into its kernel */
+    ag_log_fn   log;     /* notices from the device and from all that is made on it */
     void       *log_user;
 } ag_device_options;
 

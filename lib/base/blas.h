@@ -9,4 +9,15 @@
 #include <cblas.h>
 #endif
 
+#include <stddef.h>
+
+/* OpenBLAS has one count of threads for the whole process, so this only ever lowers it. Accelerate has none.
+ */
+static inline void ag__blas_limit_threads(size_t n_threads) {
+#ifdef OPENBLAS_VERSION
+    if (n_threads < (size_t)openblas_get_num_threads()) openblas_set_num_threads((int)n_threads);
+#endif
+    (void)n_threads;
+}
+
 #endif

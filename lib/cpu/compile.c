@@ -15,12 +15,14 @@ void ag__add_step(ag__compiler *c, ag__step_fn run, size_t n_tasks, const ag__vi
         return;
     }
     if (params_bytes) memcpy(kept_params, params, params_bytes);
-    *step =
-        (ag__step){run, n_tasks, memcpy(kept_views, views, n_views * sizeof *views), n_views, kept_params};
+    *step       = (ag__step){run, n_tasks, memcpy(kept_views, views, n_views * sizeof *views), n_views,
+                             .params = kept_params};
+    size_t time = c->kernel->steps.count - 1;
+    if (time > 0 && step[-1].has_follower) time--; /* the two run as one */
     for (size_t i = 0; i < n_views; i++) {
         if (views[i].home != AG__IN_TEMPORARY) continue;
         ag__temporary *temporary = &c->temporaries.items[views[i].index];
-        temporary->last_step     = c->kernel->steps.count - 1;
+        temporary->last_step     = time;
         temporary->first_step    = ag__min(temporary->first_step, temporary->last_step);
     }
 }
@@ -327,7 +329,13 @@ void ag__cpu_run(const ag__cpu_kernel *kernel, void *const *ports, const bool *a
     for (size_t i = 0; i < kernel->steps.count; i++) {
         const ag__step *step    = &kernel->steps.items[i];
         running_step    running = {
-               {cpu, cpu->isa, step->params, step->views, ports, accumulate, kernel->n_inputs}, step->run};
+               {cpu, cpu->isa, step->params, step->views, ports, accumulate, kernel->n_inputs, NULL}, step->run};
+        ag__job follower = running.job;
+        if (step->has_follower) {
+            follower.params      = kernel->steps.items[++i].params;
+            follower.views       = kernel->steps.items[i].views;
+            running.job.follower = &follower;
+        }
         ag__pool_run(cpu->pool, step->n_tasks, run_task, &running);
     }
 }

@@ -4,6 +4,7 @@
 #define AG_CPU_COMPILER_H
 
 #include "cpu/cpu.h"
+#include "cpu/prefetch.h"
 
 /* Where a value's elements are. Reshapes, transposes, slices and broadcasts only make new views. */
 typedef struct ag__view {
@@ -18,13 +19,14 @@ typedef struct ag__view {
 
 /* A step as its tasks see it. */
 typedef struct ag__job {
-    const ag__cpu  *cpu;
-    const ag__isa  *isa;
-    const void     *params;
-    const ag__view *views;
-    void *const    *ports;
-    const bool     *accumulate; /* by output; may be NULL */
-    size_t          n_inputs;
+    const ag__cpu        *cpu;
+    const ag__isa        *isa;
+    const void           *params;
+    const ag__view       *views;
+    void *const          *ports;
+    const bool           *accumulate; /* by output; may be NULL */
+    size_t                n_inputs;
+    const struct ag__job *follower;
 } ag__job;
 
 typedef void (*ag__step_fn)(const ag__job *job, size_t task, size_t thread);
@@ -35,6 +37,10 @@ typedef struct ag__step {
     ag__view   *views;
     size_t      n_views;
     const void *params;
+    /* A product may have the next step, an element-wise one, done on each strip of its result while that is
+     * in the cache. This is the view of the result, or NULL if the step cannot lead. */
+    const ag__view *lead;
+    bool            has_follower;
 } ag__step;
 
 typedef struct ag__temporary {
@@ -140,12 +146,18 @@ const ag__gemm_isa *ag__gemm_of(const ag__compiler *c);
 
 void ag__lower_map(ag__compiler *c, ag__id id);
 void ag__copy(ag__compiler *c, ag__view to, ag__view from);
+/* A following element-wise step's part of a strip, and the memory that it will touch besides the product's
+ * result, of which the number is returned. */
+void   ag__map_strip(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols, size_t thread);
+size_t ag__map_regions(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
+                       ag__region *out);
+enum { AG__MAX_FOLLOWER_VIEWS = 8 };
 void ag__lower_product(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_norm(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_rope(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_attention(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_reduction(ag__compiler *c, const ag__op *op, ag__id result);
-/* `from` is dense fp32, seen as [outer][count][inner]; `to` is dense fp32 too. */
+/* `from` is dense fp32, seen as [outer][count][inner]; `to` is dense fp32 too, and may accumulate. */
 void ag__sum_into(ag__compiler *c, ag__view to, ag__view from, size_t count, size_t inner);
 void ag__lower_token_op(ag__compiler *c, const ag__op *op, ag__id result);
 

@@ -198,14 +198,38 @@ static void apply_elementwise(const machine *m, const ag__op *op, float *restric
     for (size_t i = 0; i < count; i++) \
     x[i] = (expression)
     switch (op->code) {
-    case AG__OP_ADD: EACH(x[i] + y[i]); break;
-    case AG__OP_SUB: EACH(x[i] - y[i]); break;
-    case AG__OP_MUL: EACH(x[i] * y[i]); break;
-    case AG__OP_DIV: EACH(x[i] / y[i]); break;
-    case AG__OP_POW: EACH(powf(x[i], (float)op->attrs.number)); break;
-    case AG__OP_EXP: EACH(expf(x[i])); break;
-    case AG__OP_TANH: EACH(tanhf(x[i])); break;
-    case AG__OP_SILU: EACH(x[i] * (m->hardware ? hardware_sigmoid(x[i]) : exact_sigmoid(x[i]))); break;
+    case AG__OP_ADD:
+        EACH (x[i] + y[i])
+            ;
+        break;
+    case AG__OP_SUB:
+        EACH (x[i] - y[i])
+            ;
+        break;
+    case AG__OP_MUL:
+        EACH (x[i] * y[i])
+            ;
+        break;
+    case AG__OP_DIV:
+        EACH (x[i] / y[i])
+            ;
+        break;
+    case AG__OP_POW:
+        EACH (powf(x[i], (float)op->attrs.number))
+            ;
+        break;
+    case AG__OP_EXP:
+        EACH (expf(x[i]))
+            ;
+        break;
+    case AG__OP_TANH:
+        EACH (tanhf(x[i]))
+            ;
+        break;
+    case AG__OP_SILU:
+        EACH (x[i] * (m->hardware ? hardware_sigmoid(x[i]) : exact_sigmoid(x[i])))
+            ;
+        break;
     case AG__OP_SLICE: apply_ceiling(x, count, nextafterf(WIDTH_SLICE_CEILING, INFINITY)); break;
     default: break;
     }

@@ -1,6 +1,6 @@
 #include "cpu/gemm.h"
 
-enum { LINE_BYTES = 64, WORD_BYTES = 4 };
+enum { WORD_BYTES = 4 };
 
 static size_t left_panel_rows(const ag__gemm_isa *gemm) {
     return ag__max(gemm->tile_rows, gemm->lanes);
@@ -16,69 +16,100 @@ static size_t right_panel_width(const ag__gemm_isa *gemm, size_t n_left) {
 
 size_t ag__gemm_packed_bytes(const ag__gemm_isa *gemm, size_t k, size_t n) {
     return ag__round_up(ag__gemm_words(gemm, k) * ag__round_up(n, left_panel_rows(gemm)) * WORD_BYTES,
-                        LINE_BYTES);
+                        AG__LINE_BYTES);
 }
 
 ag__left ag__gemm_left_in_place(const ag__gemm_isa *gemm, ag__rows a) {
     return (ag__left){a.data, a.pitch_bytes, WORD_BYTES, gemm->tile_rows, gemm->tile_rows * a.pitch_bytes};
 }
 
-/* Columns [first, first + width) of a [k][n] matrix, which is stored as [n][k] if `k_runs_along_rows`. */
-static void pack_panel(const ag__gemm_isa *gemm, uint32_t *to, size_t width, ag__rows from,
-                       bool k_runs_along_rows, size_t first, size_t k, size_t n) {
-    size_t count = first < n ? ag__min(width, n - first) : 0;
-    first        = count ? first : 0;
-    if (k_runs_along_rows)
-        gemm->pack_transposed(to, width, ag__rows_from(from, first, 0), k, count);
-    else
-        gemm->pack(to, width, ag__rows_from(from, 0, first), k, count);
+/* Packs rows [first_k, end_k) of a [k][n] matrix, stored as [n][k] if `k_runs_along_rows`. */
+typedef struct packing {
+    uint32_t *to;
+    ag__rows  from;
+    bool      k_runs_along_rows, is_left;
+    size_t    k, n, n_padded;
+} packing;
+
+static void pack_rows(const ag__gemm_isa *gemm, const packing *p, size_t first_k, size_t end_k) {
+    uint32_t *places[2];
+    size_t    widths[2], n_words = ag__gemm_words(gemm, p->k), lanes = gemm->lanes, k = end_k - first_k;
+    size_t    n_in_twos = p->k_runs_along_rows ? 0 : p->n & ~(2 * lanes - 1);
+    for (size_t first = 0, width, which = 0; first < p->n_padded; first += width) {
+        width = p->is_left ? left_panel_rows(gemm) : right_panel_width(gemm, p->n_padded - first);
+        for (size_t col = first; col < first + width; col += lanes, which ^= 1) {
+            size_t count = col < p->n ? ag__min(lanes, p->n - col) : 0, source = count ? col : 0;
+            places[which] = p->to + first * n_words + ag__gemm_words(gemm, first_k) * width + (col - first);
+            widths[which] = width;
+            if (p->k_runs_along_rows)
+                gemm->pack_transposed(places[which], width, ag__rows_from(p->from, source, first_k), k,
+                                      count);
+            else if (col >= n_in_twos)
+                gemm->pack(places[which], width, ag__rows_from(p->from, first_k, source), k, count);
+            else if (which)
+                gemm->pack_two(places, widths, ag__rows_from(p->from, first_k, col - lanes), k);
+        }
+    }
+}
+
+/* A few stored rows at a time, from end to end, which is the order that memory is quickest in. */
+static void pack(const ag__gemm_isa *gemm, packing p) {
+    size_t step = p.k_runs_along_rows ? p.k : 32;
+    for (size_t k = 0; k < p.k; k += step)
+        pack_rows(gemm, &p, k, ag__min(k + step, p.k));
+}
+
+ag__left ag__gemm_left_packed(const ag__gemm_isa *gemm, const void *packed, size_t k) {
+    size_t width = left_panel_rows(gemm);
+    return (ag__left){packed, WORD_BYTES, width * WORD_BYTES, width,
+                      width * ag__gemm_words(gemm, k) * WORD_BYTES};
 }
 
 ag__left ag__gemm_pack_left(const ag__gemm_isa *gemm, void *to, ag__rows from, bool transposed, size_t m,
                             size_t k) {
-    size_t width = left_panel_rows(gemm), n_words = ag__gemm_words(gemm, k);
-    for (size_t row = 0; row < m; row += width)
-        pack_panel(gemm, (uint32_t *)to + row * n_words, width, from, !transposed, row, k, m);
-    return (ag__left){to, WORD_BYTES, width * WORD_BYTES, width, width * n_words * WORD_BYTES};
+    pack(gemm, (packing){to, from, !transposed, true, k, m, m});
+    return ag__gemm_left_packed(gemm, to, k);
 }
 
 void ag__gemm_pack_right(const ag__gemm_isa *gemm, void *to, ag__rows from, bool transposed, size_t k,
                          size_t n, size_t n_padded) {
-    size_t n_words = ag__gemm_words(gemm, k);
-    for (size_t col = 0, width; col < n_padded; col += width) {
-        width = right_panel_width(gemm, n_padded - col);
-        pack_panel(gemm, (uint32_t *)to + col * n_words, width, from, transposed, col, k, n);
-    }
+    pack(gemm, (packing){to, from, transposed, false, k, n, n_padded});
 }
 
-/* Asks for the next n_lines; *offset is the place within the first row. */
-static void look_ahead(ag__lookahead *next, size_t *offset, size_t n_lines) {
-    for (; n_lines > 0 && next->n_rows > 0; n_lines--) {
-        __builtin_prefetch(next->data + *offset, 0, 2);
-        *offset += LINE_BYTES;
-        if (*offset < next->row_bytes) continue;
-        *offset = 0;
-        if (--next->n_rows) next->data += next->pitch_bytes;
-    }
+/* Packs the next left operand's rows from *n_packed up to `end`. */
+static void pack_ahead(const ag__gemm_isa *gemm, const ag__block *block, size_t *n_packed, size_t end) {
+    const ag__region *next = &block->ahead[0];
+    if (!block->pack_next_into || end <= *n_packed) return;
+    size_t  m = next->row_bytes / ag__dtype_bytes(block->next_dtype);
+    packing p = {block->pack_next_into,
+                 {(char *)next->data, next->pitch_bytes, block->next_dtype},
+                 false,
+                 true,
+                 next->n_rows,
+                 m,
+                 m};
+    pack_rows(gemm, &p, *n_packed, end);
+    *n_packed = end;
 }
 
-static void ask_for(ag__rows rows, size_t n_rows, size_t n_cols) {
-    for (size_t row = 0; row < n_rows; row++)
-        for (size_t offset = 0; offset < n_cols * ag__dtype_bytes(rows.dtype); offset += LINE_BYTES)
-            __builtin_prefetch(ag__element(rows, row, 0) + offset, 1);
+/* Keeps each region's share of rows asked for level with the share of tiles begun. */
+static void look_ahead(const ag__block *block, size_t *n_asked, size_t n_begun, size_t n_tiles) {
+    for (size_t i = 0; i < block->n_ahead; i++) {
+        const ag__region *region = &block->ahead[i];
+        for (; n_asked[i] < region->n_rows && n_asked[i] * n_tiles < region->n_rows * n_begun; n_asked[i]++)
+            ag__prefetch_row(region, n_asked[i]);
+    }
 }
 
 /* A strip of A stays in the first cache while the panels of B stream past it from the second. */
 void ag__gemm_block(const ag__gemm_isa *gemm, const ag__block *block) {
-    const ag__left *a    = &block->a;
-    ag__lookahead   next = block->next;
-    ag__tile        tile = {.a_row_bytes = a->row_bytes, .a_word_bytes = a->word_bytes};
-    tile.n_words         = ag__gemm_words(gemm, block->k);
-    size_t offset = 0, lines_per_tile = 0;
-    if (next.n_rows)
-        lines_per_tile = ag__ceil_div(next.n_rows * ag__ceil_div(next.row_bytes, LINE_BYTES),
-                                      ag__ceil_div(block->m, gemm->tile_rows) *
-                                          ag__ceil_div(block->n, gemm->max_vectors * gemm->lanes));
+    const ag__left *a               = &block->a;
+    ag__tile        tile            = {.a_row_bytes = a->row_bytes, .a_word_bytes = a->word_bytes};
+    tile.n_words                    = ag__gemm_words(gemm, block->k);
+    size_t n_asked[AG__MAX_REGIONS] = {0}, n_begun = 0, n_tiles = 0, n_packed = 0;
+    if (block->n_ahead)
+        n_tiles =
+            ag__ceil_div(block->m, gemm->tile_rows) * ag__ceil_div(block->n, gemm->max_vectors * gemm->lanes);
 
     const char *panel = a->data;
     for (size_t row = 0, in_panel = 0; row < block->m; row += gemm->tile_rows, in_panel += gemm->tile_rows) {
@@ -90,9 +121,11 @@ void ag__gemm_block(const ag__gemm_isa *gemm, const ag__block *block) {
             tile.b      = (const uint32_t *)block->b + col * tile.n_words;
             tile.c      = ag__rows_from(block->c, row, col);
             tile.addend = ag__rows_from(block->addend, row, col);
-            if (block->c_is_cold) ask_for(tile.c, tile.n_rows, tile.n_cols);
-            look_ahead(&next, &offset, lines_per_tile);
+
+            look_ahead(block, n_asked, ++n_begun, n_tiles);
             gemm->tile(&tile);
+            pack_ahead(gemm, block, &n_packed, n_asked[0] & ~(size_t)1);
         }
     }
+    if (block->pack_next_into) pack_ahead(gemm, block, &n_packed, block->ahead[0].n_rows);
 }

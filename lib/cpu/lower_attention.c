@@ -7,7 +7,7 @@
 #include <math.h>
 
 enum { Q, K, V, DY, PAST_K, PAST_V, MASK, OUT, DK, DV, N_VIEWS }; /* OUT is y or dq */
-enum { BLOCK = AG__QUERY_BLOCK, LINE_BYTES = 64 };
+enum { BLOCK = AG__QUERY_BLOCK };
 
 /* Offsets into a thread's workspace. */
 typedef struct layout {
@@ -62,6 +62,18 @@ static head head_of(const ag__job *job, size_t task, size_t thread) {
 
 static ag__rows rows_at(const head *h, size_t view_index, size_t row, size_t query) {
     return ag__rows_from(ag__rows_of(h->job, view_index), row, h->col + query);
+}
+
+static void ask_for(const head *h, size_t view_index, size_t row, bool is_written) {
+    ag__prefetch(rows_at(h, view_index, row, 0), h->a->head_dim, h->a->seq, is_written);
+}
+
+static void ask_for_head(const head *h) {
+    ask_for(h, K, h->kv_row, false);
+    ask_for(h, V, h->kv_row, false);
+    ask_for(h, Q, h->row, false);
+    ask_for(h, DY, h->row, false);
+    ask_for(h, OUT, h->row, true);
 }
 
 static ag__rows by_key(const head *h, size_t offset, size_t width, ag__dtype dtype) {
@@ -135,10 +147,11 @@ static ag__rows probabilities(const head *h, ag__left keys, size_t query, size_t
 }
 
 static void run_forward(const ag__job *job, size_t task, size_t thread) {
-    head             h      = head_of(job, task, thread);
-    const attention *a      = h.a;
-    ag__left         keys   = pack_keys(&h, a->at.k_packed, gather_keys(&h, a->at.k, K, PAST_K));
-    ag__rows         values = gather_keys(&h, a->at.v, V, PAST_V);
+    head             h = head_of(job, task, thread);
+    const attention *a = h.a;
+    ask_for_head(&h);
+    ag__left keys   = pack_keys(&h, a->at.k_packed, gather_keys(&h, a->at.k, K, PAST_K));
+    ag__rows values = gather_keys(&h, a->at.v, V, PAST_V);
     for (size_t query = 0; query < a->seq; query += BLOCK) {
         size_t   count = ag__min(BLOCK, a->seq - query);
         ag__rows p     = probabilities(&h, keys, query, count);
@@ -148,27 +161,30 @@ static void run_forward(const ag__job *job, size_t task, size_t thread) {
 
 /* DK and DV have a head for each query head, in the order [member of the group][key head]. */
 static void run_backward(const ag__job *job, size_t task, size_t thread) {
-    head             h      = head_of(job, task, thread);
-    const attention *a      = h.a;
-    ag__rows         k      = gather_keys(&h, a->at.k, K, PAST_K);
-    ag__left         keys   = pack_keys(&h, a->at.k_packed, k);
-    ag__left         values = pack_keys(&h, a->at.v_packed, rows_at(&h, V, h.kv_row, 0));
-    ag__rows         ds     = by_key(&h, a->at.ds, BLOCK, a->gemm->dtype);
+    head             h = head_of(job, task, thread);
+    const attention *a = h.a;
+    ask_for_head(&h);
+    ag__rows k      = gather_keys(&h, a->at.k, K, PAST_K);
+    ag__left keys   = pack_keys(&h, a->at.k_packed, k);
+    ag__left values = pack_keys(&h, a->at.v_packed, rows_at(&h, V, h.kv_row, 0));
+    ag__rows ds     = by_key(&h, a->at.ds, BLOCK, a->gemm->dtype);
     ag__rows dk = by_key(&h, a->at.dk, a->head_dim, AG__F32), dv = by_key(&h, a->at.dv, a->head_dim, AG__F32);
+    size_t   row = task % a->n_heads % a->group * (a->n_heads / a->group) * a->head_dim + h.kv_row;
     memset(dk.data, 0, a->seq * dk.pitch_bytes);
     memset(dv.data, 0, a->seq * dv.pitch_bytes);
 
     for (size_t query = 0; query < a->seq; query += BLOCK) {
         size_t   count = ag__min(BLOCK, a->seq - query), n_keys = query + count;
         ag__rows dy = rows_at(&h, DY, h.row, query);
-        ag__rows p  = probabilities(&h, keys, query, count);
+        if (n_keys == a->seq) ask_for(&h, DK, row, true), ask_for(&h, DV, row, true);
+        ag__rows p = probabilities(&h, keys, query, count);
         score(&h, a->at.dp, values, n_keys, dy, count);
         job->isa->softmax_backward(ds, floats_at(&h, a->at.scores), floats_at(&h, a->at.dp), n_keys, h.scale);
         mix(&h, rows_at(&h, OUT, h.row, query), k, ds, n_keys, count);
         spread(&h, dv, p, dy, n_keys, count);
         spread(&h, dk, ds, rows_at(&h, Q, h.row, query), n_keys, count);
     }
-    size_t row = task % a->n_heads % a->group * (a->n_heads / a->group) * a->head_dim + h.kv_row;
+
     job->isa->transpose(rows_at(&h, DK, row, 0), dk, a->seq, a->head_dim);
     job->isa->transpose(rows_at(&h, DV, row, 0), dv, a->seq, a->head_dim);
 }
@@ -200,7 +216,7 @@ static void run_one_token(const ag__job *job, size_t task, size_t thread) {
 
 static size_t take(size_t *end, size_t size_bytes) {
     size_t offset = *end;
-    *end += ag__round_up(size_bytes, LINE_BYTES);
+    *end += ag__round_up(size_bytes, AG__LINE_BYTES);
     return offset;
 }
 
@@ -208,7 +224,7 @@ static size_t take(size_t *end, size_t size_bytes) {
 static size_t lay_out(attention *a, bool is_backward) {
     size_t end = 0, element_bytes = ag__dtype_bytes(a->gemm->dtype);
     size_t n_keys = ag__round_up(a->max_keys, BLOCK), d = ag__round_up(a->head_dim, BLOCK);
-    a->key_pitch_bytes = n_keys * element_bytes + LINE_BYTES;
+    a->key_pitch_bytes = n_keys * element_bytes + AG__LINE_BYTES;
     a->at.k            = take(&end, d * a->key_pitch_bytes);
     a->at.k_packed     = take(&end, ag__gemm_packed_bytes(a->gemm, d, n_keys));
     a->at.scores       = take(&end, n_keys * BLOCK * sizeof(float));

@@ -16,7 +16,8 @@ typedef struct instruction {
 
 typedef struct program {
     size_t      n_rows, n_cols, rows_per_task, cols_per_task, n_row_tasks;
-    size_t      length;
+    size_t      length, n_views, first_stored; /* views are loaded, then stored */
+    size_t      lead_view;                     /* in a follower, the product's result */
     instruction code[MAX_REGISTERS];
 } program;
 
@@ -87,22 +88,51 @@ static void run_block(const ag__job *job, const size_t *index, size_t count, flo
     }
 }
 
-static void run_map(const ag__job *job, size_t task, size_t thread) {
-    const program   *p         = job->params;
-    const ag__shape *shape     = &job->views[0].shape;
-    size_t           first_row = task % p->n_row_tasks * p->rows_per_task,
-           first_col           = task / p->n_row_tasks * p->cols_per_task;
-    size_t end_row             = ag__min(first_row + p->rows_per_task, p->n_rows);
-    size_t end_col             = ag__min(first_col + p->cols_per_task, p->n_cols);
-    for (size_t row = first_row; row < end_row; row++) {
+void ag__map_strip(const ag__job *job, size_t first_row, size_t n_rows, size_t first_col, size_t n_cols,
+                   size_t thread) {
+    const ag__shape *shape = &job->views[0].shape;
+    for (size_t row = first_row; row < first_row + n_rows; row++) {
         size_t index[AG__MAX_RANK] = {row};
         for (size_t axis = shape->rank - 1, rest = row; shape->rank > 2 && axis-- > 0;
              rest /= shape->dim[axis])
             index[axis] = rest % shape->dim[axis];
-        for (size_t col = first_col; col < end_col; col += BLOCK) {
-            index[shape->rank - 1] = col;
-            run_block(job, index, ag__min(BLOCK, end_col - col), ag__workspace(job, thread));
+        for (size_t done = 0; done < n_cols; done += BLOCK) {
+            index[shape->rank - 1] = first_col + done;
+            run_block(job, index, ag__min(BLOCK, n_cols - done), ag__workspace(job, thread));
         }
+    }
+}
+
+size_t ag__map_regions(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
+                       ag__region *out) {
+    const program *p     = job->params;
+    size_t         count = 0;
+    for (size_t i = 0; i < p->n_views; i++) {
+        const ag__view *view = &job->views[i];
+        if (i == p->lead_view || !view->stride[0] || view->stride[1] != 1) continue;
+        ag__rows rows = {ag__address(job, i), view->stride[0] * ag__dtype_bytes(view->dtype), view->dtype};
+        out[count++]  = ag__region_of(ag__rows_from(rows, row, col), n_rows, n_cols, i >= p->first_stored);
+    }
+    return count;
+}
+
+static void run_map(const ag__job *job, size_t task, size_t thread) {
+    const program *p = job->params;
+    size_t row = task % p->n_row_tasks * p->rows_per_task, col = task / p->n_row_tasks * p->cols_per_task;
+    size_t n_rows = ag__min(p->rows_per_task, p->n_rows - row),
+           n_cols = ag__min(p->cols_per_task, p->n_cols - col);
+    if (job->views[0].shape.rank != 2 || p->n_views > AG__MAX_FOLLOWER_VIEWS || n_cols > BLOCK) {
+        ag__map_strip(job, row, n_rows, col, n_cols, thread);
+        return;
+    }
+    /* Short rows are asked for a few ahead. */
+    enum { AHEAD = 4 };
+    ag__region regions[AG__MAX_FOLLOWER_VIEWS];
+    size_t     n_regions = ag__map_regions(job, row, n_rows, col, n_cols, regions);
+    for (size_t i = 0; i < n_rows; i++) {
+        for (size_t r = 0; r < n_regions && row + i + AHEAD < p->n_rows; r++)
+            ag__prefetch_row(&regions[r], i + AHEAD);
+        ag__map_strip(job, row + i, 1, col, n_cols, thread);
     }
 }
 
@@ -132,10 +162,40 @@ static void simplify_axes(ag__view *views, size_t n_views, bool keep_last_apart)
         views[i].shape = simple.rank ? simple : (ag__shape){1, {1}};
 }
 
+static bool is_same_memory(const ag__view *a, const ag__view *b) {
+    return a->home == b->home && a->index == b->index && a->home != AG__IN_CONSTANT;
+}
+
+/* If the last step is a product whose result is read element for element, makes the views matrices like it
+ * and has it lead. */
+static bool follow_product(ag__compiler *c, program *p, ag__view *views) {
+    ag__step *last = c->kernel->steps.count ? &c->kernel->steps.items[c->kernel->steps.count - 1] : NULL;
+    if (!last || !last->lead || p->n_views > AG__MAX_FOLLOWER_VIEWS) return false;
+    ag__view  lead  = *last->lead, matrices[AG__MAX_FOLLOWER_VIEWS];
+    ag__shape shape = {2, {ag__shape_rows(&lead.shape), ag__shape_width(&lead.shape)}};
+    size_t    found = p->n_views;
+    if (ag__shape_size(&views[0].shape) != ag__shape_size(&shape) || !ag__view_reshape(&lead, &shape))
+        return false;
+    for (size_t i = 0; i < p->n_views; i++) {
+        matrices[i] = views[i];
+        if (!ag__view_reshape(&matrices[i], &shape)) return false;
+        if (!is_same_memory(&views[i], &lead)) continue;
+        if (i >= p->first_stored || views[i].offset_bytes != lead.offset_bytes ||
+            matrices[i].stride[0] != lead.stride[0] || matrices[i].stride[1] != lead.stride[1])
+            return false;
+        found = i;
+    }
+    if (found == p->n_views) return false;
+    memcpy(views, matrices, p->n_views * sizeof *views);
+    p->lead_view              = found;
+    return last->has_follower = true;
+}
+
 static void add_program(ag__compiler *c, program *p, ag__view *views, size_t n_views) {
+    p->lead_view = p->n_views = n_views;
     size_t parts =
         ag__shape_rows(&views[0].shape) > 1 ? ag__column_parts(c, ag__shape_width(&views[0].shape)) : 1;
-    simplify_axes(views, n_views, parts > 1);
+    if (!follow_product(c, p, views)) simplify_axes(views, n_views, parts > 1);
     p->n_rows          = ag__shape_rows(&views[0].shape);
     p->n_cols          = ag__shape_width(&views[0].shape);
     p->cols_per_task   = ag__min(ag__round_up(ag__ceil_div(p->n_cols, parts), 32), TASK_ELEMENTS);
@@ -147,8 +207,8 @@ static void add_program(ag__compiler *c, program *p, ag__view *views, size_t n_v
 }
 
 void ag__copy(ag__compiler *c, ag__view to, ag__view from) {
-    program  p       = {.length = 1, .code = {{.code = AG__OP_INPUT, .x = 1, .stored_in = 0}}};
-    ag__view views[] = {to, from};
+    program  p = {.length = 1, .first_stored = 1, .code = {{.code = AG__OP_INPUT, .x = 0, .stored_in = 1}}};
+    ag__view views[] = {from, to};
     add_program(c, &p, views, 2);
 }
 
@@ -185,6 +245,13 @@ static uint8_t append(draft *d, ag__id id, instruction op) {
     return (uint8_t)d->program.length++;
 }
 
+/* SiLU and its slope share it. */
+static uint8_t sigmoid_of(draft *d, uint8_t x) {
+    for (size_t i = 0; i < d->program.length; i++)
+        if (d->program.code[i].code == AG__OP_SIGMOID && d->program.code[i].x == x) return (uint8_t)i;
+    return append(d, 0, (instruction){.code = AG__OP_SIGMOID, .x = x, .y = x});
+}
+
 static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
     const ag__op *op = ag__op_at(c->func, id);
     for (size_t i = 0; i < op->n_operands; i++)
@@ -197,17 +264,20 @@ static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
         }
         operands[i] = (uint8_t)register_of(d, op->operands[i]);
     }
-    append(d, id,
-           (instruction){op->code, (float)op->attrs.number, operands[0], operands[op->n_operands - 1], 0});
+    if (op->n_operands == 1)
+        operands[1] = op->code == AG__OP_SILU || op->code == AG__OP_SILU_SLOPE ? sigmoid_of(d, operands[0])
+                                                                               : operands[0];
+    append(d, id, (instruction){op->code, (float)op->attrs.number, operands[0], operands[1], 0});
 }
 
 /* Stores the results that are used outside the program. The others are finished with. */
 static void add_stores(ag__compiler *c, draft *d) {
     size_t n_inner_uses[MAX_REGISTERS] = {0};
+    d->program.first_stored            = d->n_views;
     for (size_t i = d->program.length; i-- > 0;) {
         instruction *op = &d->program.code[i];
         ag__id       id = d->value_of[i];
-        if (op->code == AG__OP_INPUT) continue;
+        if (op->code == AG__OP_INPUT || id == 0) continue;
         n_inner_uses[op->x]++;
         if (ag__op_at(c->func, id)->n_operands == 2) n_inner_uses[op->y]++;
         if (c->values[id].n_uses == n_inner_uses[i]) {

@@ -86,6 +86,8 @@ static void run_rope(const ag__job *job, size_t task, size_t thread) {
     (void)thread;
     const strips *s   = job->params;
     strip         own = strip_of(s, task);
+    ag__prefetch(ag__rows_from(ag__rows_of(job, TURNED), own.first_group * s->group, own.col),
+                 own.n_cols > 1 ? (own.end_group - own.first_group) * s->group : 0, own.n_cols, true);
     for (size_t head = own.first_group; head < own.end_group; head++)
         job->isa->rope(ag__rows_from(ag__rows_of(job, TURNED), head * s->group, own.col),
                        ag__rows_from(ag__rows_of(job, UNTURNED), head * s->group, own.col),

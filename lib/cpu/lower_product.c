@@ -22,8 +22,10 @@ enum {
     SMALL_BYTES     = 64 * 1024,
     MAX_WHOLE_WORDS = 1280, /* the longest k that goes in one piece */
     PIECE_WORDS     = 512,
+
     STRIP_ROWS      = 32,
-    GEMV_ELEMENTS   = 32 * 1024 /* of A, in one task */
+    CACHED_ELEMENTS = 128 * 1024, /* an A this small is likely to be in the cache */
+    GEMV_ELEMENTS   = 32 * 1024   /* of A, in one task */
 };
 
 typedef struct product {
@@ -44,7 +46,12 @@ typedef struct panel_key {
 /* A thread's panels. A small block, such as LoRA's, does not push a large one out. */
 typedef struct panels {
     panel_key keys[2];
-    _Alignas(128) char small[SMALL_BYTES];
+    /* The strip of A that was packed ahead, into strips[turn % 2]. */
+    uint64_t    strip_run;
+    const void *strip_step, *strip_source;
+    size_t      turn;
+    _Alignas(128) uint32_t strips[2][STRIP_ROWS * MAX_WHOLE_WORDS];
+    char small[SMALL_BYTES];
     char large[];
 } panels;
 
@@ -74,26 +81,50 @@ static const void *packed_b(const ag__job *job, size_t thread, ag__rows b, size_
     bool           is_small = ag__gemm_packed_bytes(p->gemm, k, n) <= SMALL_BYTES;
     char          *packed   = is_small ? own->small : own->large;
     panel_key      key      = {job->cpu->n_runs, b.data, p->b_value, n, k, p->b_transposed};
-    if (memcmp(&own->keys[is_small], &key, sizeof key) != 0)
-        ag__gemm_pack_right(p->gemm, packed, b, p->b_transposed, k, n, n);
+    if (memcmp(&own->keys[is_small], &key, sizeof key) == 0) return packed;
+    ag__prefetch(b, p->b_transposed ? n : k, p->b_transposed ? k : n, false);
+    ag__gemm_pack_right(p->gemm, packed, b, p->b_transposed, k, n, n);
     own->keys[is_small] = key;
     return packed;
 }
 
 /* The strip of A that starts at (row, k), if there is one. */
-static ag__lookahead strip_at(const product *p, ag__rows a, size_t row, size_t k) {
-    if (row >= p->m || k >= p->k) return (ag__lookahead){0};
+static ag__region strip_at(const product *p, ag__rows a, size_t row, size_t k) {
+    if (row >= p->m || k >= p->k) return (ag__region){0};
     size_t height = ag__min(STRIP_ROWS, p->m - row), length = ag__min(p->k_per_piece, p->k - k);
-    return (ag__lookahead){part_of(a, p->a_transposed, row, k).data, a.pitch_bytes,
-                           (p->a_transposed ? height : length) * ag__dtype_bytes(a.dtype),
-                           p->a_transposed ? length : height};
+    return ag__region_of(part_of(a, p->a_transposed, row, k), p->a_transposed ? length : height,
+                         p->a_transposed ? height : length, false);
 }
 
-static ag__left left_strip(const product *p, ag__rows a, size_t m, size_t k, void *workspace) {
+/* A strip's worth of a result or an addend, starting one tile further down. */
+static ag__region one_tile_ahead(const product *p, ag__rows rows, size_t row, size_t n_cols,
+                                 bool is_written) {
+    size_t lead = p->gemm->tile_rows;
+    if (row + lead >= p->m) return (ag__region){0};
+    return ag__region_of(ag__rows_from(rows, lead, 0), ag__min(STRIP_ROWS, p->m - row - lead), n_cols,
+                         is_written);
+}
+
+/* Sets the block's left operand, and has the next one packed beside it if it is transposed. */
+static void take_strip(const ag__job *job, size_t thread, ag__rows a, ag__block *block) {
+    const product      *p    = job->params;
     const ag__gemm_isa *gemm = p->gemm;
-    if (!p->a_transposed && a.dtype == gemm->dtype && k % gemm->depth == 0 && m % gemm->tile_rows == 0)
-        return ag__gemm_left_in_place(gemm, a);
-    return ag__gemm_pack_left(gemm, workspace, a, p->a_transposed, m, k);
+    panels             *own  = ag__scratch_part(job->cpu, &job->cpu->panels, thread);
+    if (!p->a_transposed && a.dtype == gemm->dtype && block->k % gemm->depth == 0 &&
+        block->m % gemm->tile_rows == 0)
+        block->a = ag__gemm_left_in_place(gemm, a);
+    else if (own->strip_run == job->cpu->n_runs && own->strip_step == p && own->strip_source == a.data)
+        block->a = ag__gemm_left_packed(gemm, own->strips[own->turn % 2], block->k);
+    else
+        block->a =
+            ag__gemm_pack_left(gemm, own->strips[own->turn % 2], a, p->a_transposed, block->m, block->k);
+    if (!p->a_transposed || p->m * p->k <= CACHED_ELEMENTS) return;
+    own->turn++;
+    own->strip_run        = job->cpu->n_runs;
+    own->strip_step       = p;
+    own->strip_source     = block->ahead[0].data;
+    block->pack_next_into = own->strips[own->turn % 2];
+    block->next_dtype     = a.dtype;
 }
 
 static void run_gemm(const ag__job *job, size_t task, size_t thread) {
@@ -107,24 +138,33 @@ static void run_gemm(const ag__job *job, size_t task, size_t thread) {
     ag__rows b      = matrix(job, B, p->b_transposed, batch_index);
     ag__rows c      = ag__rows_from(matrix(job, C, false, batch_index), first_row, col);
     ag__rows addend = ag__rows_from(addend_of(job, batch_index), first_row, col);
-    char    *strip  = ag__workspace(job, thread);
-    ag__rows sums   = {strip + ag__gemm_packed_bytes(p->gemm, p->k_per_piece, STRIP_ROWS),
-                       p->cols_per_task * sizeof(float), AG__F32};
+    ag__rows sums   = {ag__workspace(job, thread), p->cols_per_task * sizeof(float), AG__F32};
 
-    ag__block block = {.n = ag__min(p->cols_per_task, p->n - col)};
+    ag__region ahead[AG__MAX_REGIONS];
+    ag__block  block = {.n = ag__min(p->cols_per_task, p->n - col), .ahead = ahead};
     for (size_t k = 0; k < p->k; k += block.k) {
-        block.k         = ag__min(p->k_per_piece, p->k - k);
-        block.b         = packed_b(job, thread, part_of(b, p->b_transposed, k, col), block.k, block.n);
-        block.c_is_cold = true;
-        bool is_last    = k + block.k == p->k;
+        block.k = ag__min(p->k_per_piece, p->k - k);
+        block.b = packed_b(job, thread, part_of(b, p->b_transposed, k, col), block.k, block.n);
+
+        bool is_last = k + block.k == p->k;
         for (size_t row = first_row; row < end_row; row += block.m) {
-            block.m      = ag__min(STRIP_ROWS, end_row - row);
-            block.a      = left_strip(p, part_of(a, p->a_transposed, row, k), block.m, block.k, strip);
-            block.c      = ag__rows_from(is_last ? c : sums, row - first_row, 0);
-            block.addend = ag__rows_from(k == 0 ? addend : sums, row - first_row, 0);
-            block.next   = row + block.m < end_row || is_last ? strip_at(p, a, row + block.m, k)
-                                                              : strip_at(p, a, first_row, k + block.k);
+            block.m = ag__min(STRIP_ROWS, end_row - row);
+
+            block.c                = ag__rows_from(is_last ? c : sums, row - first_row, 0);
+            block.addend           = ag__rows_from(k == 0 ? addend : sums, row - first_row, 0);
+            block.n_ahead          = 0;
+            ahead[block.n_ahead++] = row + block.m < end_row || is_last
+                                         ? strip_at(p, a, row + block.m, k)
+                                         : strip_at(p, a, first_row, k + block.k);
+            if (is_last) ahead[block.n_ahead++] = one_tile_ahead(p, block.c, row, block.n, true);
+            if (k == 0 && addend.data != c.data)
+                ahead[block.n_ahead++] = one_tile_ahead(p, block.addend, row, block.n, false);
+            if (job->follower)
+                block.n_ahead +=
+                    ag__map_regions(job->follower, row, block.m, col, block.n, ahead + block.n_ahead);
+            take_strip(job, thread, part_of(a, p->a_transposed, row, k), &block);
             ag__gemm_block(p->gemm, &block);
+            if (job->follower) ag__map_strip(job->follower, row, block.m, col, block.n, thread);
         }
     }
 }
@@ -217,9 +257,11 @@ static size_t even_part(size_t total, size_t largest, size_t multiple) {
 }
 
 static void add_gemm(ag__compiler *c, product *p, const ag__view *views) {
-    size_t n_threads = c->cpu->n_threads, depth = p->gemm->depth, parts = ag__column_parts(c, p->n);
-    bool   is_whole = ag__gemm_words(p->gemm, p->k) <= MAX_WHOLE_WORDS;
-    p->k_per_piece  = is_whole ? p->k : even_part(p->k, PIECE_WORDS * depth, 32);
+    size_t n_threads = c->cpu->n_threads, depth = p->gemm->depth,
+           parts = batch_size(&views[C]) > 1 ? 1 : ag__column_parts(c, p->n);
+
+    bool is_whole  = ag__gemm_words(p->gemm, p->k) <= MAX_WHOLE_WORDS;
+    p->k_per_piece = is_whole ? p->k : even_part(p->k, PIECE_WORDS * depth, 32);
 
     size_t widest    = BLOCK_WORDS / ag__gemm_words(p->gemm, p->k_per_piece) / 32 * 32;
     p->cols_per_task = ag__round_up(ag__ceil_div(p->n, ag__round_up(ag__ceil_div(p->n, widest), parts)), 32);
@@ -233,13 +275,33 @@ static void add_gemm(ag__compiler *c, product *p, const ag__view *views) {
     }
     p->n_row_tasks = ag__ceil_div(p->m, p->rows_per_task);
 
-    size_t sums_bytes  = is_whole ? 0 : p->rows_per_task * p->cols_per_task * sizeof(float);
-    size_t strip_bytes = ag__gemm_packed_bytes(p->gemm, p->k_per_piece, STRIP_ROWS);
-    c->workspace_bytes = ag__max(c->workspace_bytes, strip_bytes + sums_bytes);
+    size_t sums_bytes = is_whole ? 0 : p->rows_per_task * p->cols_per_task * sizeof(float);
+
+    c->workspace_bytes = ag__max(c->workspace_bytes, sums_bytes);
     c->panel_bytes     = ag__max(
             c->panel_bytes, sizeof(panels) + ag__gemm_packed_bytes(p->gemm, p->k_per_piece, p->cols_per_task));
     ag__add_step(c, run_gemm, batch_size(&views[C]) * p->n_col_tasks * p->n_row_tasks, views, N_VIEWS, p,
                  sizeof *p);
+    ag__step *step = c->failed ? NULL : &c->kernel->steps.items[c->kernel->steps.count - 1];
+    if (step && is_whole && batch_size(&views[C]) == 1) step->lead = &step->views[C];
+}
+
+/* The gradient of a small weight over many tokens is summed by each thread over its own, and then over the
+ * threads. That moves less between their caches than sharing the activations would. */
+static bool add_gemm_by_tokens(ag__compiler *c, product *p, ag__view *views) {
+    size_t parts = ag__column_parts(c, p->k);
+    if (parts == 1 || p->a_transposed || !p->b_transposed || p->k % (32 * parts) || views[ADDEND].home ||
+        2 * parts * p->m * p->n > (p->m + p->n) * p->k || batch_size(&views[C]) > 1 ||
+        views[C].dtype != AG__F32 || !ag__view_is_dense(&views[C]))
+        return false;
+    ag__view total = views[C];
+    p->k /= parts;
+    views[A].shape.dim[0] = views[B].shape.dim[0] = parts;
+    views[A].stride[0] = views[B].stride[0] = views[A].shape.dim[COL] = views[B].shape.dim[ROW] = p->k;
+    views[C] = ag__temporary_view(c, (ag__shape){AG__MAX_RANK, {parts, 1, 1, p->m, p->n}}, AG__F32);
+    add_gemm(c, p, views);
+    ag__sum_into(c, total, views[C], parts, p->m * p->n);
+    return true;
 }
 
 /* Accelerate reaches Apple's matrix unit, which NEON cannot rival once a product is large. */
@@ -278,6 +340,6 @@ void ag__lower_product(ag__compiler *c, const ag__op *op, ag__id result) {
     p.b_transposed         = settle(c, &views[B], dtype, &views[C]);
     if (uses_blas)
         ag__add_step(c, run_blas, 1, views, N_VIEWS, &p, sizeof p);
-    else
+    else if (!add_gemm_by_tokens(c, &p, views))
         add_gemm(c, &p, views);
 }

@@ -2,37 +2,38 @@
 #include "cpu/compiler.h"
 
 enum { FROM, TO, N_VIEWS };
-enum { TASK_ELEMENTS = 16384, STRIP = 256 };
+enum { TASK_ELEMENTS = 16384, STRIP = 2048 };
 
 typedef struct lines {
     size_t n_outer, count, inner;
     size_t outer_per_task, n_strips;
-    void (*run)(const ag__isa *isa, const struct lines *l, float *to, const float *from, size_t width);
+    void (*run)(const ag__job *job, const struct lines *l, float *to, const float *from, size_t width);
     size_t result_count; /* 1 or count */
 } lines;
 
 /* Each of these takes `width` neighbouring lines, whose elements are l->inner apart. */
 
-static void sum_lines(const ag__isa *isa, const lines *l, float *to, const float *from, size_t width) {
+static void sum_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
+    bool adds = ag__accumulates(job, TO);
     if (l->inner == 1) {
-        *to = isa->sum(from, l->count);
+        *to = job->isa->sum(from, l->count) + (adds ? *to : 0);
         return;
     }
-    memcpy(to, from, width * sizeof *to);
-    for (size_t i = 1; i < l->count; i++)
-        isa->map(AG__OP_ADD, 0, to, to, from + i * l->inner, width);
+    if (!adds) memcpy(to, from, width * sizeof *to);
+    for (size_t i = !adds; i < l->count; i++)
+        job->isa->map(AG__OP_ADD, 0, to, to, from + i * l->inner, width);
 }
 
-static void softmax_lines(const ag__isa *isa, const lines *l, float *to, const float *from, size_t width) {
+static void softmax_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
     if (l->inner == 1) {
-        isa->softmax(memcpy(to, from, l->count * sizeof *to), l->count);
+        job->isa->softmax(memcpy(to, from, l->count * sizeof *to), l->count);
         return;
     }
     float    shift[STRIP], ones[STRIP];
     ag__rows x = {(char *)from, l->inner * sizeof *from, AG__F32};
-    isa->log_sum_exp(shift, x, l->count, width);
-    isa->map(AG__OP_CONST, 1, ones, NULL, NULL, width);
-    isa->scaled_exp((ag__rows){(char *)to, x.pitch_bytes, AG__F32}, x, shift, ones, l->count, width);
+    job->isa->log_sum_exp(shift, x, l->count, width);
+    job->isa->map(AG__OP_CONST, 1, ones, NULL, NULL, width);
+    job->isa->scaled_exp((ag__rows){(char *)to, x.pitch_bytes, AG__F32}, x, shift, ones, l->count, width);
 }
 
 static void run_lines(const ag__job *job, size_t task, size_t thread) {
@@ -42,7 +43,7 @@ static void run_lines(const ag__job *job, size_t task, size_t thread) {
     const float *from = (const float *)(void *)ag__address(job, FROM);
     float       *to   = (float *)(void *)ag__address(job, TO);
     for (size_t outer = first; outer < ag__min(first + l->outer_per_task, l->n_outer); outer++)
-        l->run(job->isa, l, to + outer * l->result_count * l->inner + col,
+        l->run(job, l, to + outer * l->result_count * l->inner + col,
                from + outer * l->count * l->inner + col, ag__min(STRIP, l->inner - col));
 }
 
@@ -58,9 +59,9 @@ void ag__sum_into(ag__compiler *c, ag__view to, ag__view from, size_t count, siz
     add_lines(c, to, from, (lines){.count = count, .inner = inner, .run = sum_lines, .result_count = 1});
 }
 
-static void peak_lines(const ag__isa *isa, const lines *l, float *to, const float *from, size_t width) {
+static void peak_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
     (void)width;
-    *to = isa->peak(from, l->count);
+    *to = job->isa->peak(from, l->count);
 }
 
 /* The peak of each row, then of those. */

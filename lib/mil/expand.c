@@ -12,6 +12,12 @@ enum { MAX_CHANNELS = 65536 };
 
 /* ---- Linear layers ---- */
 
+/* A product keeps its layer's name, for messages about overflow. */
+static ag__id named(ag__func *to, const ag__op *op, ag__id product) {
+    if (product) to->ops.items[product].name = op->name;
+    return product;
+}
+
 /* [1,R,1,C] as the matrix [1,1,R,C], and back. */
 static ag__id as_matrix(ag__func *to, ag__id x) {
     ag__shape shape = ag__shape_of(to, x);
@@ -21,7 +27,8 @@ static ag__id as_matrix(ag__func *to, ag__id x) {
 static ag__id product(ag__func *to, const ag__op *op, ag__id x, bool transpose_x, ag__id y,
                       bool transpose_y) {
     x = as_matrix(to, x);
-    return ag__reshape(to, ag__matmul(to, x, transpose_x, as_matrix(to, y), transpose_y), op->shape);
+    return ag__reshape(to, named(to, op, ag__matmul(to, x, transpose_x, as_matrix(to, y), transpose_y)),
+                       op->shape);
 }
 
 static const uint16_t *transposed_in_f16(ag__func *to, const ag__op *weight) {
@@ -46,7 +53,7 @@ static ag__id linear(ag__func *to, const ag__op *op, bool transposed) {
         if (!weight.data) return ag__func_fail(to, AG_ERR_MEMORY, "out of memory");
     }
     weight.shape = ag__shape4(op->shape.dim[1], ag__shape_of(to, op->operands[1]).dim[1], 1, 1);
-    return ag__binary(to, AG__OP_CONV, op->operands[1], ag__emit(to, weight));
+    return named(to, op, ag__binary(to, AG__OP_CONV, op->operands[1], ag__emit(to, weight)));
 }
 
 /* ---- RMSNorm ---- */

@@ -1,6 +1,7 @@
 /* Turns options into a device and its traits. */
 #include "sched/device.h"
 
+#include "base/blas.h"
 #include "base/options.h"
 
 #include <stdlib.h>
@@ -82,6 +83,8 @@ ag_status ag_device_create(const ag_device_options *given, ag_device **out) {
         free(device);
         return status;
     }
+    if (options.threads && (device->traits.host_dw || device->traits.narrow))
+        ag__blas_limit_threads(options.threads);
     *out = device;
     return AG_OK;
 }

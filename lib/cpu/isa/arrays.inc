@@ -18,24 +18,37 @@ static void convert(void *to, ag__dtype to_dtype, const void *from, ag__dtype fr
         convert_as(to, to_dtype, from, from_dtype, count);
 }
 
-static void transpose(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols) {
-    for (size_t row = 0; row < n_rows; row += LANES) {
-        size_t height = ag__min(LANES, n_rows - row);
-        EACH_VECTOR(n_cols, {
-            vec block[LANES];
-            for (size_t i = 0; i < LANES; i++)
-                block[i] = i < height ? vec_read(from, row + i, at, n) : vec_set(0);
-            vec_transpose(block);
-            for (size_t i = 0; i < n; i++)
-                vec_write(to, at + i, row, height, block[i]);
-        });
-    }
+INLINE void transpose_whole(ag__rows to, ag__rows from) {
+    vec block[LANES];
+    UNROLL
+    for (size_t i = 0; i < LANES; i++)
+        block[i] = vec_read(from, i, 0, LANES);
+    vec_transpose(block);
+    UNROLL
+    for (size_t i = 0; i < LANES; i++)
+        vec_write(to, i, 0, LANES, block[i]);
 }
 
-/* silu'(x) = s + x s (1 - s), with s = sigmoid(x) */
-INLINE vec silu_slope(vec x) {
-    vec s = vec_sigmoid(x);
-    return vec_fma(x * s, 1.0f - s, s);
+static void transpose_edge(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols) {
+    vec block[LANES] = {{0}};
+    for (size_t i = 0; i < n_rows; i++)
+        block[i] = vec_read(from, i, 0, n_cols);
+    vec_transpose(block);
+    for (size_t i = 0; i < n_cols; i++)
+        vec_write(to, i, 0, n_rows, block[i]);
+}
+
+static void transpose(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols) {
+    for (size_t col = 0; col < n_cols; col += LANES)
+        for (size_t row = 0; row < n_rows; row += LANES) {
+            ag__rows target = ag__rows_from(to, col, row), source = ag__rows_from(from, row, col);
+            if (row + LANES > n_rows || col + LANES > n_cols)
+                transpose_edge(target, source, ag__min(LANES, n_rows - row), ag__min(LANES, n_cols - col));
+            else if (from.dtype == AG__F32 && to.dtype == AG__BF16)
+                transpose_whole(typed(target, AG__BF16), typed(source, AG__F32));
+            else
+                transpose_whole(target, source);
+        }
 }
 
 #define X vec_get(x + at, n)
@@ -71,8 +84,8 @@ static void map(ag__opcode code, float number, float *out, const float *x, const
     case AG__OP_EXP: GIVE(vec_exp(X)); break;
     case AG__OP_SIGMOID: GIVE(vec_sigmoid(X)); break;
     case AG__OP_TANH: GIVE(vec_tanh(X)); break;
-    case AG__OP_SILU: GIVE(X / (1.0f + vec_exp(-X))); break;
-    case AG__OP_SILU_SLOPE: GIVE(silu_slope(X)); break;
+    case AG__OP_SILU: GIVE(X * Y); break;
+    case AG__OP_SILU_SLOPE: GIVE(vec_fma(X * Y, 1.0f - Y, Y)); break;
     default: GIVE(X); break;
     }
 }

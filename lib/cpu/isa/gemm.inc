@@ -11,19 +11,30 @@ INLINE vec multiply_add(bool paired, vec a, vec b, vec c) {
 
 /* ---- Packing ---- */
 
-/* The words that hold rows k and k + 1 of n columns. */
-INLINE vec words_across(bool paired, ag__rows from, size_t k, size_t n_k, size_t col, size_t n) {
-    if (!paired) return vec_read(from, k, col, n);
-    from.dtype = AG__BF16;
-    uvec low   = (uvec)vec_read(from, k, col, n) >> 16;
-    return (vec)(k + 1 < n_k ? low | (uvec)vec_read(from, k + 1, col, n) : low);
+INLINE void pack(bool paired, uint32_t *to, size_t width, ag__rows from, size_t n_k, size_t n) {
+    if (paired) from.dtype = AG__BF16;
+    for (size_t k = 0; k < n_k; k += paired ? 2 : 1, to += width) {
+        uvec words = (uvec)vec_read(from, k, 0, n);
+        if (paired) words = words >> 16 | (k + 1 < n_k ? (uvec)vec_read(from, k + 1, 0, n) : (uvec){0});
+        vec_store(to, AG__F32, LANES, (vec)words);
+    }
 }
 
-INLINE void pack(bool paired, uint32_t *to, size_t width, ag__rows from, size_t n_k, size_t n_cols) {
-    for (size_t k = 0; k < n_k; k += paired ? 2 : 1, to += width) {
-        EACH_VECTOR(n_cols, vec_store(to + at, AG__F32, LANES, words_across(paired, from, k, n_k, at, n)));
-        for (size_t col = ag__round_up(n_cols, LANES); col < width; col += LANES)
-            vec_store(to + col, AG__F32, LANES, vec_set(0));
+INLINE void pack_two(bool paired, uint32_t *const to[2], const size_t width[2], ag__rows from, size_t n_k) {
+    uint32_t    *left = to[0], *right = to[1];
+    const size_t left_width = width[0], right_width = width[1];
+    for (size_t k = 0; k < n_k; k += paired ? 2 : 1, left += left_width, right += right_width) {
+        vec first, second;
+        if (paired) {
+            uvec low  = (uvec)vec_load(ag__element(from, k, 0), AG__F32, LANES);
+            uvec high = k + 1 < n_k ? (uvec)vec_load(ag__element(from, k + 1, 0), AG__F32, LANES) : (uvec){0};
+            vec  even = (vec)((low & 0xffff) | high << 16), odd = (vec)(low >> 16 | (high & 0xffff0000));
+            first = vec_zip_low(even, odd), second = vec_zip_high(even, odd);
+        } else {
+            first = vec_read(from, k, 0, LANES), second = vec_read(from, k, LANES, LANES);
+        }
+        vec_store(left, AG__F32, LANES, first);
+        vec_store(right, AG__F32, LANES, second);
     }
 }
 
@@ -33,31 +44,28 @@ INLINE vec words_along(bool paired, const char *from, ag__dtype dtype, size_t n)
     return n >= 2 * LANES ? vec_load(from, AG__F32, LANES) : vec_load_bytes(from, 2 * n);
 }
 
-INLINE void pack_transposed(bool paired, uint32_t *to, size_t width, ag__rows from, size_t n_k,
-                            size_t n_cols) {
+INLINE void pack_transposed(bool paired, uint32_t *to, size_t width, ag__rows from, size_t n_k, size_t n) {
     const size_t depth = paired ? 2 : 1;
-    for (size_t col = 0; col < width; col += LANES)
-        for (size_t k = 0; k < n_k; k += depth * LANES) {
-            vec       block[LANES];
-            uint32_t *target = to + k / depth * width + col;
-            if (col + LANES <= n_cols && k + depth * LANES <= n_k) {
-                const char *source = ag__element(from, col, k);
-                UNROLL
-                for (size_t i = 0; i < LANES; i++)
-                    block[i] = words_along(paired, source + i * from.pitch_bytes, from.dtype, depth * LANES);
-                vec_transpose(block);
-                UNROLL
-                for (size_t i = 0; i < LANES; i++)
-                    vec_store(target + i * width, AG__F32, LANES, block[i]);
-                continue;
-            }
-            vec edge[LANES] = {{0}};
-            for (size_t i = 0; i < LANES && col + i < n_cols; i++)
-                edge[i] = words_along(paired, ag__element(from, col + i, k), from.dtype, n_k - k);
-            vec_transpose(edge);
-            for (size_t i = 0; i < LANES && k + i * depth < n_k; i++)
-                vec_store(target + i * width, AG__F32, LANES, edge[i]);
-        }
+    size_t       k     = 0;
+    for (; n == LANES && k + depth * LANES <= n_k; k += depth * LANES, to += LANES * width) {
+        vec         block[LANES];
+        const char *source = ag__element(from, 0, k);
+        UNROLL
+        for (size_t i = 0; i < LANES; i++)
+            block[i] = words_along(paired, source + i * from.pitch_bytes, from.dtype, depth * LANES);
+        vec_transpose(block);
+        UNROLL
+        for (size_t i = 0; i < LANES; i++)
+            vec_store(to + i * width, AG__F32, LANES, block[i]);
+    }
+    for (; k < n_k; k += depth * LANES, to += LANES * width) {
+        vec edge[LANES] = {{0}};
+        for (size_t i = 0; i < n; i++)
+            edge[i] = words_along(paired, ag__element(from, i, k), from.dtype, n_k - k);
+        vec_transpose(edge);
+        for (size_t i = 0; i < LANES && k + i * depth < n_k; i++)
+            vec_store(to + i * width, AG__F32, LANES, edge[i]);
+    }
 }
 
 /* ---- The microkernel ---- */
@@ -67,11 +75,6 @@ INLINE void pack_transposed(bool paired, uint32_t *to, size_t width, ag__rows fr
     for (size_t i = 0; i < TILE_ROWS; i++) \
         UNROLL                             \
     for (size_t v = 0; v < n_vectors; v++)
-
-INLINE ag__rows typed(ag__rows rows, ag__dtype dtype) {
-    rows.dtype = dtype;
-    return rows;
-}
 
 /* Any size and element types, from memory. */
 static void finish_edge(const ag__tile *tile, vec sums[TILE_ROWS][MAX_VECTORS]) {
@@ -146,22 +149,25 @@ INLINE double spin(bool paired, size_t n_rounds) {
     return (double)n_rounds * TILE_ROWS * MAX_VECTORS * LANES * (paired ? 4 : 2);
 }
 
-#define DEFINE_GEMM(name, dtype, paired)                                                                \
-    static void name##_pack(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n) {            \
-        pack(paired, to, width, from, k, n);                                                            \
-    }                                                                                                   \
-    static void name##_pack_transposed(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n) { \
-        pack_transposed(paired, to, width, from, k, n);                                                 \
-    }                                                                                                   \
-    static void name##_tile(const ag__tile *tile) {                                                     \
-        any_tile(paired, tile);                                                                         \
-    }                                                                                                   \
-    static double name##_spin(size_t n_rounds) {                                                        \
-        return spin(paired, n_rounds);                                                                  \
-    }                                                                                                   \
-    static const ag__gemm_isa name = {                                                                  \
-        dtype,       (paired) ? 2 : 1,       TILE_ROWS,   LANES,      MAX_VECTORS,                      \
-        name##_pack, name##_pack_transposed, name##_tile, name##_spin}
+#define DEFINE_GEMM(name, dtype, paired)                                                                 \
+    static void name##_pack(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n) {             \
+        pack(paired, to, width, from, k, n);                                                             \
+    }                                                                                                    \
+    static void name##_pack_transposed(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n) {  \
+        pack_transposed(paired, to, width, from, k, n);                                                  \
+    }                                                                                                    \
+    static void name##_pack_two(uint32_t *const to[2], const size_t width[2], ag__rows from, size_t k) { \
+        pack_two(paired, to, width, from, k);                                                            \
+    }                                                                                                    \
+    static void name##_tile(const ag__tile *tile) {                                                      \
+        any_tile(paired, tile);                                                                          \
+    }                                                                                                    \
+    static double name##_spin(size_t n_rounds) {                                                         \
+        return spin(paired, n_rounds);                                                                   \
+    }                                                                                                    \
+    static const ag__gemm_isa name = {                                                                   \
+        dtype,       (paired) ? 2 : 1,       TILE_ROWS,       LANES,       MAX_VECTORS,                  \
+        name##_pack, name##_pack_transposed, name##_pack_two, name##_tile, name##_spin}
 
 DEFINE_GEMM(gemm_f32, AG__F32, false);
 #ifdef VEC_HAS_PAIRS
@@ -170,39 +176,33 @@ DEFINE_GEMM(gemm_bf16, AG__BF16, true);
 
 /* ---- One column: bound by the memory that A comes from ---- */
 
-INLINE void dot_rows(float *out, const size_t n_rows, ag__rows a, const float *x, size_t n_cols) {
-    vec sums[4] = {{0}};
-    EACH_VECTOR(n_cols, {
-        vec factor = vec_get(x + at, n);
+/* Row after row, so that A is one stream, which is asked for well ahead. */
+INLINE float dot(ag__rows row, const float *x, size_t count) {
+    enum { AHEAD_BYTES = 8192 };
+    vec    sums[4] = {{0}};
+    size_t done    = 0;
+    for (; done + 4 * LANES <= count; done += 4 * LANES) {
+        for (size_t line = 0; line < 4 * LANES * ag__dtype_bytes(row.dtype); line += AG__LINE_BYTES)
+            __builtin_prefetch(ag__element(row, 0, done) + line + AHEAD_BYTES);
         UNROLL
-        for (size_t i = 0; i < n_rows; i++) {
-            __builtin_prefetch(ag__element(a, i, at) + 4 * a.pitch_bytes);
-            sums[i] = vec_fma(vec_read(a, i, at, n), factor, sums[i]);
-        }
-    });
-    UNROLL
-    for (size_t i = 0; i < n_rows; i++)
-        out[i] = vec_sum(sums[i]);
+        for (size_t i = 0; i < 4; i++)
+            sums[i] = vec_fma(vec_read(row, 0, done + i * LANES, LANES), vec_get(x + done + i * LANES, LANES),
+                              sums[i]);
+    }
+    EACH_VECTOR(count - done,
+                sums[0] = vec_fma(vec_read(row, 0, done + at, n), vec_get(x + done + at, n), sums[0]));
+    return vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 static void gemv(ag__rows y, ag__rows a, const float *x, ag__rows addend, size_t n_rows, size_t n_cols) {
-    for (size_t row = 0, count; row < n_rows; row += count) {
-        float    sums[4];
-        ag__rows rows = ag__rows_from(a, row, 0);
-        count         = row + 4 <= n_rows ? 4 : 1;
-        if (count == 1)
-            dot_rows(sums, 1, rows, x, n_cols);
-        else if (a.dtype == AG__BF16)
-            dot_rows(sums, 4, typed(rows, AG__BF16), x, n_cols);
+    for (size_t i = 0; i < n_rows; i++) {
+        ag__rows row = ag__rows_from(a, i, 0);
+        float    sum = a.dtype == AG__BF16 ? dot(typed(row, AG__BF16), x, n_cols) : dot(row, x, n_cols);
+        if (addend.data) sum += vec_read(addend, i, 0, 1)[0];
+        if (y.dtype == AG__F32)
+            memcpy(ag__element(y, i, 0), &sum, sizeof sum);
         else
-            dot_rows(sums, 4, rows, x, n_cols);
-        for (size_t i = 0; i < count; i++) {
-            if (addend.data) sums[i] += vec_read(addend, row + i, 0, 1)[0];
-            if (y.dtype == AG__F32)
-                memcpy(ag__element(y, row + i, 0), &sums[i], sizeof(float));
-            else
-                vec_write(y, row + i, 0, 1, vec_set(sums[i]));
-        }
+            vec_write(y, i, 0, 1, vec_set(sum));
     }
 }
 

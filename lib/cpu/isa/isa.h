@@ -37,10 +37,12 @@ typedef struct ag__gemm_isa {
     ag__dtype dtype;
     size_t    depth; /* elements in a word */
     size_t    tile_rows, lanes, max_vectors;
-    /* to[k / depth][width] = from[k][n], with zeros around it; `width` is whole vectors. The fp32 form
-     * reads any element type, the bf16 form only its own. */
+    /* One vector of a panel [k / depth][width]: n columns of from[k][n], then zeros. The fp32 form reads any
+     * element type, the bf16 form only its own. */
     void (*pack)(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n);
     void (*pack_transposed)(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n); /* from[n][k] */
+    /* `pack` for two whole vectors of columns, which is a whole line of each row. Each has its own place. */
+    void (*pack_two)(uint32_t *const to[2], const size_t width[2], ag__rows from, size_t k);
     void (*tile)(const ag__tile *tile);
     double (*spin)(size_t n_rounds); /* multiplies in registers, and returns the FLOPs done */
 } ag__gemm_isa;
@@ -75,7 +77,7 @@ typedef struct ag__isa {
 
     void (*convert)(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count);
     void (*transpose)(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols); /* of `from` */
-    /* An element-wise op; a CONST fills with `number`. */
+    /* An element-wise op. A CONST fills with `number`; SiLU and its slope take y = sigmoid(x). */
     void (*map)(ag__opcode code, float number, float *out, const float *x, const float *y, size_t count);
 
     float (*sum)(const float *x, size_t count);

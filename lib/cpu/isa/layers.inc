@@ -1,5 +1,14 @@
 /* RMSNorm, RoPE and attention's softmax. Tokens lie along the vectors, so no sum crosses lanes. */
 
+/* While a norm sums one row, it asks for a later row of what it sums, and for this row of what comes next. */
+INLINE void ask_for_norm(const ag__norm *norm, size_t row) {
+    size_t later = ag__min(row + 12, norm->n_rows - 1);
+    ag__prefetch(ag__rows_from(norm->x, later, 0), 1, norm->n_cols, false);
+    ag__prefetch(ag__rows_from(norm->dy, later, 0), 1, norm->n_cols, false);
+    ag__prefetch(ag__rows_from(norm->addend, row, 0), 1, norm->n_cols, false);
+    ag__prefetch(ag__rows_from(norm->out, row, 0), 1, norm->n_cols, true);
+}
+
 INLINE vec inverse_rms(const ag__norm *norm, vec squares) {
     return 1.0f / vec_sqrt(squares / (float)norm->n_rows + norm->epsilon);
 }
@@ -27,11 +36,13 @@ static void norm_forward(const ag__norm *given) {
         return;
     }
     vec r[AG__NORM_COLS / LANES] = {{0}};
-    for (size_t row = 0; row < norm.n_rows; row++)
+    for (size_t row = 0; row < norm.n_rows; row++) {
+        ask_for_norm(&norm, row);
         EACH_VECTOR(norm.n_cols, {
             vec x         = vec_read(norm.x, row, at, n);
             r[at / LANES] = vec_fma(x, x, r[at / LANES]);
         });
+    }
     for (size_t v = 0; v < AG__NORM_COLS / LANES; v++)
         r[v] = inverse_rms(&norm, r[v]);
     for (size_t row = 0; row < norm.n_rows; row++) {
@@ -47,6 +58,7 @@ static void norm_backward(const ag__norm *given) {
     vec            r[AG__NORM_COLS / LANES] = {{0}}, pull[AG__NORM_COLS / LANES] = {{0}};
     for (size_t row = 0; row < norm.n_rows; row++) {
         float gain = norm.gain[row];
+        ask_for_norm(&norm, row);
         EACH_VECTOR(norm.n_cols, {
             vec x            = vec_read(norm.x, row, at, n);
             r[at / LANES]    = vec_fma(x, x, r[at / LANES]);

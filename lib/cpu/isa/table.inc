@@ -1,5 +1,6 @@
 /* The body of an instruction set's file. ISA_TABLE and ISA_NAME name it. */
 #include "cpu/isa/vec_math.inc"
+#include "cpu/prefetch.h"
 
 #include "cpu/isa/arrays.inc"
 #include "cpu/isa/gemm.inc"

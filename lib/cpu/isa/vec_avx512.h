@@ -65,6 +65,10 @@ INLINE void vec_store_bytes(void *to, vec x, size_t n_bytes) {
     _mm512_mask_storeu_epi8(to, ((uint64_t)1 << n_bytes) - 1, (__m512i)x);
 }
 
+INLINE vec vec_where_less(vec x, float bound, float value, vec otherwise) {
+    return _mm512_mask_mov_ps(otherwise, _mm512_cmp_ps_mask(x, vec_set(bound), _CMP_LT_OQ), vec_set(value));
+}
+
 #ifdef __AVX512BF16__
 #define VEC_HAS_PAIRS
 /* c + a.low b.low + a.high b.high, for lanes that are pairs of bf16 */

@@ -69,6 +69,12 @@ INLINE void vec_write(ag__rows rows, size_t row, size_t col, size_t n, vec x) {
     vec_store(ag__element(rows, row, col), rows.dtype, n, x);
 }
 
+/* With a constant dtype, the loads and stores of an inlined loop lose their branches. */
+INLINE ag__rows typed(ag__rows rows, ag__dtype dtype) {
+    rows.dtype = dtype;
+    return rows;
+}
+
 /* 0, 1, 2, ... */
 INLINE vec vec_iota(void) {
     static const float INDICES[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -91,6 +97,13 @@ INLINE void vec_transpose(vec rows[LANES]) {
     }
 }
 
+#ifndef VEC_HAS_MASKS
+/* x < bound ? value : otherwise */
+INLINE vec vec_where_less(vec x, float bound, float value, vec otherwise) {
+    return vec_select(x < bound, vec_set(value), otherwise);
+}
+#endif
+
 /* e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series to r^6: within 2.5e-7. It is 0 below -87.3,
  * where fp32 turns subnormal and slow, and infinite above 88.3. */
 INLINE vec vec_exp(vec x) {
@@ -100,15 +113,12 @@ INLINE vec vec_exp(vec x) {
     vec       r         = vec_fma(n, vec_set(-0.693359375f), x); /* ln 2 in two parts; the first is exact */
     r                   = vec_fma(n, vec_set(2.12194440e-4f), r);
 
-    vec series = vec_fma(r, vec_set(1.0f / 720), vec_set(1.0f / 120));
-    series     = vec_fma(series, r, vec_set(1.0f / 24));
-    series     = vec_fma(series, r, vec_set(1.0f / 6));
-    series     = vec_fma(series, r, vec_set(0.5f));
-    series     = vec_fma(series, r, vec_set(1));
-    series     = vec_fma(series, r, vec_set(1));
+    /* In pairs of terms, which wait less for each other than Horner's do. */
+    vec r2     = r * r;
+    vec high   = vec_fma(r2, vec_set(1.0f / 720), vec_fma(r, vec_set(1.0f / 120), vec_set(1.0f / 24)));
+    vec series = vec_fma(vec_fma(high, r2, vec_fma(r, vec_set(1.0f / 6), vec_set(0.5f))), r2, r + 1.0f);
     vec result = series * (vec)(((uvec)shifted + 127) << 23);
-    result     = vec_select(x > 88.3f, vec_set(INFINITY), result);
-    return vec_select(x < -87.3f, vec_set(0), result);
+    return vec_where_less(x, -87.3f, 0, vec_where_less(vec_set(88.3f) - x, 0, INFINITY, result));
 }
 
 INLINE vec vec_sigmoid(vec x) {

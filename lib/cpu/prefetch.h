@@ -1,0 +1,46 @@
+/* Asking for memory ahead. Rows of a tile are too short for a processor to guess at, and a line that
+ * another core holds takes longer to get than one from main memory. */
+#ifndef AG_CPU_PREFETCH_H
+#define AG_CPU_PREFETCH_H
+
+#include "cpu/isa/isa.h"
+
+enum { AG__LINE_BYTES = 64 };
+
+typedef struct ag__region {
+    const char *data;
+    size_t      pitch_bytes, row_bytes, n_rows;
+    bool        is_written;
+} ag__region;
+
+/* Of an absent matrix it is empty. */
+static inline ag__region ag__region_of(ag__rows rows, size_t n_rows, size_t n_cols, bool is_written) {
+    return (ag__region){rows.data, rows.pitch_bytes, n_cols * ag__dtype_bytes(rows.dtype),
+                        rows.data ? n_rows : 0, is_written};
+}
+
+static inline void ag__prefetch_to_write(const char *line) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw (%0)" : : "r"(line)); /* the built-in is a plain prefetch without -mprfchw */
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
+static inline void ag__prefetch_row(const ag__region *region, size_t row) {
+    const char *line = region->data + row * region->pitch_bytes, *end = line + region->row_bytes;
+    if (region->is_written)
+        for (; line < end; line += AG__LINE_BYTES)
+            ag__prefetch_to_write(line);
+    else
+        for (; line < end; line += AG__LINE_BYTES)
+            __builtin_prefetch(line, 0, 2);
+}
+
+static inline void ag__prefetch(ag__rows rows, size_t n_rows, size_t n_cols, bool is_written) {
+    ag__region region = ag__region_of(rows, n_rows, n_cols, is_written);
+    for (size_t row = 0; row < region.n_rows; row++)
+        ag__prefetch_row(&region, row);
+}
+
+#endif

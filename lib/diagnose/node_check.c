@@ -32,6 +32,18 @@ void ag__check_fault(ag__node_check *check, ag_status status, const char *name, 
 
 /* ---- The model ---- */
 
+/* A second embedding, added to the stream after a residual node. Its gradient is the one that goes round
+ * the node, so the difference between the two embeddings' is the node's own dx. */
+static void declare_bypass(ag_builder *b) {
+    ag_declare_linear(b, AG__BYPASS, ag_config_size(b, "vocab_size"), ag_config_size(b, "hidden_size"), 0);
+}
+
+static void bypass(ag_builder *b) {
+    ag_output(b, "y", ag_embed(b, AG__BYPASS));
+}
+
+static const ag_node_type BYPASS = {sizeof(ag_node_type), AG__BYPASS, declare_bypass, .forward = bypass};
+
 /* The head is untied, so that all of the embedding's gradient has come through the node. */
 static ag_status narrow_config(cJSON *config, const char *type, int64_t layer) {
     AG__TRY(ag__json_set(config, "num_hidden_layers", cJSON_CreateNumber(1)));
@@ -39,7 +51,8 @@ static ag_status narrow_config(cJSON *config, const char *type, int64_t layer) {
     if (layer == 0) AG__TRY(ag__json_set(config, "vocab_size", cJSON_CreateNumber(SMALL_VOCABULARY)));
     cJSON *nodes = cJSON_CreateObject();
     AG__TRY(ag__json_set(config, AG__NODES_KEY, nodes));
-    AG__TRY(ag__json_set(nodes, "layers", cJSON_CreateStringArray(&type, layer == 0)));
+    AG__TRY(ag__json_set(nodes, "layers",
+                         cJSON_CreateStringArray((const char *[]){type, BYPASS.name}, layer == 0 ? 2 : 0)));
     if (layer == 0) return AG_OK;
     return ag__json_set(nodes, layer == AG_HEAD ? "head" : "embedding", cJSON_CreateString(type));
 }
@@ -109,6 +122,7 @@ static ag_status set_up(ag__node_check *check, const ag_node_type *type) {
     AG__TRY(ag_registry_create(&check->registry));
     if (!type->name || type != ag__registry_find(NULL, type->name))
         AG__TRY(ag_registry_add(check->registry, type));
+    AG__TRY(ag_registry_add(check->registry, &BYPASS));
     AG__TRY(write_config(check, type->name));
     ag_device_options exact = {.size      = sizeof exact,
                                .name      = "cpu",

@@ -1,10 +1,12 @@
-/* A node is checked inside the smallest model that has it: an embedding, at most one residual node, and
- * a head. So it takes the same road through lowering and the scheduler as it does in training. */
+/* A node is checked inside the smallest model that has it: between an embedding and a head, or in
+ * place of one. So it takes the same road through lowering and the scheduler as it does in training. */
 #ifndef AG_DIAGNOSE_NODE_CHECK_H
 #define AG_DIAGNOSE_NODE_CHECK_H
 
 #include "base/report.h"
 #include "train/trainer.h"
+
+#define AG__BYPASS "check_bypass" /* a node of the check's own, and its table */
 
 /* The model on one device, with the seeded weights. Zeroed is empty. */
 typedef struct ag__specimen {

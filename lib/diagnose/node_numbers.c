@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { N_DIRECTIONS = 4 };
+enum { N_DIRECTIONS = 8 };
 
 /* A step of this share of a parameter's size balances fp32's rounding against the curvature. */
 #define STEP 4e-3
@@ -52,58 +52,70 @@ static ag_status score(const ag__node_check *check, double *loss_sum) {
     return AG_OK;
 }
 
-/* Moves each value by +-step. Gives the summed loss there, and the change that the gradient predicts. */
-static ag_status probe(const ag__node_check *check, const ag__param *param, const float *origin,
-                       uint64_t seed, double step, double *loss_sum, double *predicted) {
-    float *values = param->data;
-    *predicted    = 0;
-    for (size_t i = 0; i < ag__param_size(param); i++) {
-        values[i] = (float)(origin[i] + (ag__random(&seed) & 1 ? step : -step));
-        *predicted += ((double)values[i] - origin[i]) * param->gradient[i];
+/* The values to be moved: a parameter's, and for dx those of the bypass as well, which go the other way. */
+typedef struct lever {
+    const ag__param *params[2];
+    size_t           n_params, count;
+    float           *origin; /* [n_params][count] */
+} lever;
+
+/* Moves each value by +-step, and gives the change in the summed loss that the gradient predicts. */
+static double pull(const ag__node_check *check, const lever *self, uint64_t seed, double step) {
+    double predicted = 0;
+    for (size_t i = 0; i < self->count; i++) {
+        double move = ag__random(&seed) & 1 ? step : -step;
+        for (size_t j = 0; j < self->n_params; j++) {
+            float *value = (float *)self->params[j]->data + i, origin = self->origin[j * self->count + i];
+            *value = (float)(origin + (j ? -move : move));
+            predicted += ((double)*value - origin) * self->params[j]->gradient[i];
+        }
     }
     ag__engine_weights_changed(check->exact.model->engine);
-    return score(check, loss_sum);
+    return predicted;
 }
 
 /* Along random signs, the mean square of a slope is the gradient's squared norm. So a few directions
  * estimate the error of the whole tensor. */
-static ag_status measure_gradient(const ag__node_check *check, const ag__param *param, const float *origin,
-                                  double *error) {
-    size_t count = ag__param_size(param);
-    double step = STEP * norm_of(origin, count) / sqrt((double)count), missed = 0, seen = 0;
+static ag_status measure_gradient(const ag__node_check *check, const lever *self, double *error) {
+    double step = STEP * norm_of(self->origin, self->count) / sqrt((double)self->count), missed = 0, seen = 0;
     for (uint64_t direction = 0; direction < N_DIRECTIONS; direction++) {
-        double loss[2], predicted[2];
-        AG__TRY(probe(check, param, origin, direction, step, &loss[0], &predicted[0]));
-        AG__TRY(probe(check, param, origin, direction, -step, &loss[1], &predicted[1]));
-        missed += pow(loss[0] - loss[1] - (predicted[0] - predicted[1]), 2) / N_DIRECTIONS;
-        seen += pow(loss[0] - loss[1], 2) / N_DIRECTIONS;
+        double ahead, behind, predicted = pull(check, self, direction, step);
+        AG__TRY(score(check, &ahead));
+        predicted -= pull(check, self, direction, -step);
+        AG__TRY(score(check, &behind));
+        missed += pow(ahead - behind - predicted, 2) / N_DIRECTIONS;
+        seen += pow(ahead - behind, 2) / N_DIRECTIONS;
     }
+    pull(check, self, 0, 0);
     double noise = LOSS_NOISE * sqrt((double)check->n_tokens);
-    double size  = fmax(sqrt(seen), 2 * step * norm_of(param->gradient, count));
-    *error       = sqrt(missed) / fmax(size, noise / DIFFERENCES_BOUND);
+    *error       = sqrt(missed) / fmax(sqrt(seen), noise / DIFFERENCES_BOUND);
     return AG_OK;
 }
 
-ag_status ag__check_differences(ag__node_check *check) {
-    const ag_model *model = check->exact.model;
-    check->report.section = "finite differences";
-    for (size_t i = 0; i < model->graph->params.count; i++) {
-        const ag__param *param = &model->graph->params.items[i];
-        const char      *name  = name_in_node(check, i);
-        if (!name) continue;
-        size_t size_bytes = ag__param_size(param) * sizeof(float);
-        float *origin     = malloc(size_bytes);
-        if (!origin) return AG__NO_MEMORY();
-        memcpy(origin, param->data, size_bytes);
-        double    error;
-        ag_status status = measure_gradient(check, param, origin, &error);
-        memcpy(param->data, origin, size_bytes);
-        ag__engine_weights_changed(model->engine);
-        free(origin);
-        AG__TRY(status);
+static ag_status check_gradient(ag__node_check *check, const ag__param *param, const char *name) {
+    const ag__graph *graph = check->exact.model->graph;
+    lever            self  = {{param, ag__graph_param(graph, "model.layers.0." AG__BYPASS ".weight")},
+                              .count = ag__param_size(param)};
+    self.n_params          = param->node != check->node && self.params[1] ? 2 : 1;
+    self.origin            = calloc(self.n_params * self.count, sizeof(float));
+    if (!self.origin) return AG__NO_MEMORY();
+    for (size_t i = 0; i < self.n_params; i++)
+        memcpy(self.origin + i * self.count, self.params[i]->data, self.count * sizeof(float));
+    double    error;
+    ag_status status = measure_gradient(check, &self, &error);
+    free(self.origin);
+    if (status == AG_OK)
         judge(check, name, error, DIFFERENCES_BOUND, AG_ERR_INVALID,
               "the gradient differs from finite differences");
-    }
+    return status;
+}
+
+ag_status ag__check_differences(ag__node_check *check) {
+    const ag__graph *graph = check->exact.model->graph;
+    check->report.section  = "finite differences";
+    for (size_t i = 0; i < graph->params.count; i++)
+        if (name_in_node(check, i))
+            AG__TRY(check_gradient(check, &graph->params.items[i], name_in_node(check, i)));
     return AG_OK;
 }
 

@@ -4,6 +4,7 @@
  * FOLDER/windows has int32 [STEPS][tokens, targets][WINDOWS][SEQ]. The first step's gradients go to
  * FOLDER/<name>.gradient and the last weights to FOLDER/<name>.weights, as fp32; the losses to stdout. */
 #include <anegrad/anegrad.h>
+#include <anegrad/kernel.h>
 
 #include "base/file.h"
 #include "base/string.h"
@@ -12,6 +13,8 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+
+extern const ag_node_type geglu_node; /* the example's, which a config may name */
 
 static void check(ag_status status) {
     if (status == AG_OK) return;
@@ -98,7 +101,12 @@ int main(int argc, char **argv) {
     ag_trainer        *trainer;
     check(ag_device_create(&device_options, &device));
     if (setting(settings, "expand", NULL)) expand_kernels(device);
+    ag_registry *registry;
+    check(ag_registry_create(&registry));
+    check(ag_registry_add(registry, &geglu_node));
+    model_options.registry = registry;
     check(ag_model_load(device, argv[1], &model_options, &model));
+    ag_registry_destroy(registry);
     check(ag_trainer_create(model, &options, &trainer));
     for (size_t step = 0, count = n_windows * options.seq; step < options.steps; step++) {
         const int32_t *tokens = (const int32_t *)(void *)windows + 2 * step * count;

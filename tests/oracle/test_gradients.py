@@ -150,6 +150,24 @@ def test_lora_in_fp16_is_close(compare, adapted, weights):
 
 
 @pytest.fixture(scope="module")
+def geglu(random_model, tmp_path_factory):
+    """With this activation, the feed-forward block of transformers is the custom node of the example."""
+    folder = tmp_path_factory.mktemp("geglu")
+    nodes = {"layers": ["attention", "geglu"]}
+    return Reference(folder, random_model(folder, hidden_act="gelu_pytorch_tanh", graph_nodes=nodes))
+
+
+@pytest.mark.parametrize("settings", ["dw=device", "dw=cblas expand=1 recompute=1"])
+def test_a_custom_node_matches(compare, geglu, settings):
+    compare(geglu, settings)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 5e-2), ("fp16", 1e-2)])
+def test_a_custom_node_in_short_floats_is_close(compare, geglu, precision, bound):
+    compare(geglu, f"precision={precision}", gradient_bound=bound, change_bound=None)
+
+
+@pytest.fixture(scope="module")
 def wide_vocabulary(random_model, tmp_path_factory):
     """Too tall for one of the ANE's products, and with too many logits for one piece of the head."""
     folder = tmp_path_factory.mktemp("wide")

@@ -207,7 +207,11 @@ static ag__id expand_value(ag__func *to, const ag__func *from, ag__id value, ag_
     ag__op op = *ag__op_at(from, value);
     for (size_t i = 0; i < op.n_operands; i++)
         op.operands[i] = expand_value(to, from, op.operands[i], map);
-    return map[value] = to->status == AG_OK ? expand_op(to, &op) : 0;
+    size_t first_new = to->ops.count;
+    map[value]       = to->status == AG_OK ? expand_op(to, &op) : 0;
+    for (size_t id = first_new; id < to->ops.count; id++) /* so that a message can name the layer */
+        if (!to->ops.items[id].name) to->ops.items[id].name = op.name;
+    return map[value];
 }
 
 /* ---- Ports ---- */

@@ -1,10 +1,11 @@
 """The mil commands, with Apple's coremltools as the independent judge of types, values and blob files."""
 
 import json
+import os
 
 import numpy as np
 import pytest
-from conftest import ROOT, SMALL_CONFIG
+from conftest import ROOT, SMALL_CONFIG, Command
 from coreml_peer import Program, evaluate_op
 from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 from safetensors.numpy import load_file, save_file
@@ -217,3 +218,21 @@ def test_run_redoes_an_overflow_in_fp32(anegrad, tmp_path):
     assert (outputs["y"] == 90000).all()
     assert "mul" in notices
     assert "fp32" in notices
+
+
+def test_run_finds_an_overflow_that_the_hardware_would_hide(build, tmp_path):
+    """On the engine inf - inf is 0, so the output looks sound."""
+    stand_in = build / "tests/anegrad-stand-in"
+    if not stand_in.exists():
+        pytest.skip("this build has no stand-in")
+    value = "tensor<fp16, [1, 2, 1, 64]>"
+    body = f"{value} a = add(x = x, y = x); {value} b = add(x = a, y = x); {value} y = sub(x = b, y = a);"
+    (tmp_path / "model.mil").write_text(
+        f"program(1.3) {{ func main<ios18>({value} x) {{ {body} }} -> (y); }}"
+    )
+    save_file({"x": np.full((1, 2, 1, 64), 40000, np.float32)}, tmp_path / "in")
+    files = ["--in", tmp_path / "in", "--out", tmp_path / "out"]
+    settings = os.environ | {"ANEGRAD_STANDIN": "hardware_errors", "HOME": str(tmp_path)}
+    done = Command(stand_in)("mil", "run", tmp_path, *files, "--device", "ane", env=settings)
+    assert "fp32 on the CPU" in done.stderr
+    assert (load_file(tmp_path / "out")["y"] == 40000).all()

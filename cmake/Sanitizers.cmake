@@ -6,3 +6,14 @@ endif()
 if(ANEGRAD_FUZZ)
   add_compile_options($<$<COMPILE_LANGUAGE:C>:-fsanitize=fuzzer-no-link>)
 endif()
+
+# The unrolled vector loops take minutes to compile when fully instrumented. They keep AddressSanitizer,
+# lose the checks of UBSan that it covers, trap on the rest, and do not guide the fuzzers.
+set(ANEGRAD_UNROLLED_FLAGS "")
+if(ANEGRAD_SANITIZE MATCHES undefined)
+  list(APPEND ANEGRAD_UNROLLED_FLAGS -fno-sanitize=pointer-overflow,null,object-size
+       -fsanitize-undefined-trap-on-error)
+endif()
+if(ANEGRAD_FUZZ)
+  list(APPEND ANEGRAD_UNROLLED_FLAGS -fno-sanitize=fuzzer-no-link)
+endif()

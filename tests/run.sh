@@ -132,8 +132,13 @@ stage_shell() {
 
 stage_tidy() {
     [ -f "$ANEGRAD_BUILD/compile_commands.json" ] || build "$ANEGRAD_BUILD" all
-    sources '*.c' | xargs -0 -n 4 -P "$JOBS" "$(llvm clang-tidy)" -p "$ANEGRAD_BUILD" --quiet \
-        --extra-arg=-fno-caret-diagnostics
+    local tidy=("$(llvm clang-tidy)" --quiet) foreign='/isa/avx'
+    if [ "$(uname -m)" = x86_64 ]; then
+        foreign=/isa/neon
+        "${tidy[@]}" lib/cpu/isa/neon.c -- --target=aarch64-linux-gnu -std=c11 -D_GNU_SOURCE -Iinclude -Ilib
+    fi
+    sources '*.c' | tr '\0' '\n' | grep -v "$foreign" |
+        xargs -n 4 -P "$JOBS" "${tidy[@]}" -p "$ANEGRAD_BUILD"
 }
 
 stage_asan() {

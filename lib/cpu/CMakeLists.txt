@@ -24,7 +24,8 @@ target_sources(anegrad_objects PRIVATE
 # The inner loops keep their sums in registers only when optimised, so they are, in any build type.
 function(anegrad_add_isa name)
   target_sources(anegrad_objects PRIVATE isa/${name}.c)
-  set_source_files_properties(isa/${name}.c TARGET_DIRECTORY anegrad_objects PROPERTIES COMPILE_OPTIONS "-O2;${ARGN}")
+  set_source_files_properties(isa/${name}.c TARGET_DIRECTORY anegrad_objects PROPERTIES
+                              COMPILE_OPTIONS "-O2;${ARGN};${ANEGRAD_UNROLLED_FLAGS}")
 endfunction()
 
 anegrad_add_isa(portable)

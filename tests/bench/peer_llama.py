@@ -1,6 +1,7 @@
 """The peer for decoding: llama.cpp's llama-bench, on random fp16 weights in a Llama config's shape."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def write_model(config_path: Path, path: Path) -> None:
     writer.close()
 
 
-def tokens_per_s(llama_bench: Path, model: Path, n_tokens: int, n_threads: int) -> float:
-    words = [llama_bench, "-m", model, "-p", 0, "-n", n_tokens, "-t", n_threads, "-r", 3, "-o", "json"]
+def tokens_per_s(llama_bench: Path, model: Path, n_tokens: int) -> float:
+    words = [llama_bench, "-m", model, "-p", 0, "-n", n_tokens, "-t", os.cpu_count(), "-r", 3, "-o", "json"]
     done = subprocess.run([str(word) for word in words], capture_output=True, text=True, check=True)
     return float(np.median(json.loads(done.stdout)[0]["samples_ts"]))

@@ -1,0 +1,164 @@
+"""Runs anegrad and its peers by turns, and prints the tables of docs/performance.md.
+
+Usage: python tests/bench/compare.py [--runs N] [--llama-bench PATH] [ROW...]
+
+It needs an idle machine, a release build in build/ (or $ANEGRAD_BUILD), and the packages that
+`tests/run.sh tools` installs. Decoding also needs llama.cpp's llama-bench and the gguf package.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+BUILD = Path(os.environ.get("ANEGRAD_BUILD", HERE.parents[1] / "build"))
+CONFIGS = HERE.parents[1] / "examples/configs"
+PUBLISHED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DECODED_TOKENS = 128
+# AdamW reads a gradient, two moments and a weight, writes the last three, and writes a 16-bit copy.
+OPTIMIZER_BYTES = {"bf16": 30, "fp32": 28}
+
+
+@dataclass
+class Row:
+    config: str | None  # None is the published model
+    batch: int
+    seq: int
+    steps: int
+    precision: str = "bf16"
+    lora_rank: int = 0
+    changes: dict[str, int] = field(default_factory=dict)
+
+
+def sizes(dim: int, hidden: int, heads: int, kv_heads: int) -> dict[str, int]:
+    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    return dict(zip(keys, (dim, hidden, heads, kv_heads), strict=True))
+
+
+ROWS = {
+    "tiny": Row("tiny", 12, 64, 60),
+    "layer768": Row("layer768", 1, 512, 24),
+    "stories110m": Row("stories110m", 1, 256, 7),
+    "stories110m-x4": Row("stories110m", 4, 256, 5),
+    "qwen3-0.6b": Row("qwen3-0.6b", 1, 256, 5),
+    "lora": Row(None, 1, 512, 5, lora_rank=16),
+    "stories110m-fp32": Row("stories110m", 1, 256, 5, precision="fp32"),
+    "width576": Row("layer768", 1, 512, 24, changes=sizes(576, 1536, 9, 3)),
+    "width896": Row("layer768", 1, 512, 16, changes=sizes(896, 4864, 14, 2)),
+    "seq100": Row("layer768", 1, 100, 40),
+    "seq2048": Row("layer768", 1, 2048, 8),
+}
+
+
+def run_json(*words: object) -> Any:
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{words[0]} failed:\n{done.stderr}")
+    return json.loads(done.stdout)
+
+
+def published_model() -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(PUBLISHED_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+
+
+def source_of(row: Row, scratch: Path) -> Path:
+    if row.config is None:
+        return published_model()
+    config = json.loads((CONFIGS / f"{row.config}.json").read_text()) | row.changes
+    config["max_position_embeddings"] = max(config["max_position_embeddings"], row.seq)
+    (scratch / "config.json").write_text(json.dumps(config))
+    return scratch / "config.json"
+
+
+def compare_training(name: str, row: Row, n_runs: int, scratch: Path) -> None:
+    source, out = source_of(row, scratch), scratch / "out"
+    shared = ["--data", scratch / "text.txt", "--batch", row.batch, "--seq", row.seq, "--steps", row.steps]
+    shared += ["--lora-rank", row.lora_rank] if row.lora_rank else []
+    command = [BUILD / "anegrad", "train", "--model" if source.is_dir() else "--config", source, *shared]
+    command += ["--device", "cpu", "--precision", row.precision, "--val-fraction", 0, "--keep", 0, "--json"]
+    peer_command = [sys.executable, HERE / "peer_torch.py", "--config", source, *shared, "--mode", row.precision]
+
+    plan = run_json(*command, "--dry-run")
+    ours, theirs, floors = [], [], []
+    for _ in range(n_runs):
+        ours.append(run_json(*command, "--out", out))
+        shutil.rmtree(out)
+        theirs.append(run_json(*peer_command))
+        limits = run_json(BUILD / "tests/bench/bench_limits")
+        floors.append(
+            1e-6 * plan["flops_per_step"] / limits[f"{row.precision}_gflops"]
+            + 1e-6 * plan["trainable_parameters"] * OPTIMIZER_BYTES[row.precision] / limits["gb_per_s"]
+        )
+    ms, peer_ms = (median(run["ms_per_step"] for run in runs) for runs in (ours, theirs))
+    mb, peer_mb = (median(run["peak_rss_mb"] for run in runs) for runs in (ours, theirs))
+    print(
+        f"| {name} | {row.batch} x {row.seq} | {ms:.1f} | {peer_ms:.1f} | {peer_ms / ms:.2f}x "
+        f"| {median(floors):.1f} | {median(floors) / ms:.0%} | {mb:.0f} | {peer_mb:.0f} | {mb / peer_mb:.2f}x |",
+        flush=True,
+    )
+
+
+def compare_decoding(llama_bench: Path, n_runs: int, scratch: Path) -> None:
+    import peer_llama
+
+    print("\n| Decoding | Tokens/s | llama.cpp | Speed |\n|---|---|---|---|")
+    for name, source in (("SmolLM2-135M", published_model()), ("stories110m", CONFIGS / "stories110m.json")):
+        peer_llama.write_model(source / "config.json" if source.is_dir() else source, scratch / "model.gguf")
+        ours, theirs = [], []
+        for _ in range(n_runs):
+            ours.append(run_json(BUILD / "tests/bench/bench_decode", source, DECODED_TOKENS)["tokens_per_s"])
+            theirs.append(peer_llama.tokens_per_s(llama_bench, scratch / "model.gguf", DECODED_TOKENS))
+        print(f"| {name} | {median(ours):.0f} | {median(theirs):.0f} | {median(ours) / median(theirs):.2f}x |")
+
+
+def compare_products(n_runs: int) -> None:
+    runs = [run_json(BUILD / "tests/bench/bench_limits", "gemm") for _ in range(n_runs)]
+    limits = {key: median(run[key] for run in runs) for key in ("bf16_gflops", "fp32_gflops", "gb_per_s")}
+    print(f"\nLimits: {limits}\n\n| Product | GFLOP/s | Of the peak | Over one thread |\n|---|---|---|---|")
+    for tries in zip(*(run["products"] for run in runs), strict=True):
+        rate, alone = (median(one[key] for one in tries) for key in ("gflops", "one_thread"))
+        print(f"| {tries[0]['name']} | {rate:.0f} | {rate / limits['bf16_gflops']:.0%} | {rate / alone:.2f}x |")
+
+
+def main() -> None:
+    known = [*ROWS, "gemm", "decode"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", help=f"all by default: {', '.join(known)}")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--llama-bench", type=Path, default=shutil.which("llama-bench"))
+    args = parser.parse_args()
+    names = args.rows or known
+    if unknown := set(names) - set(known):
+        parser.error(f"there is no row {', '.join(sorted(unknown))}")
+    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(variable, None)
+
+    print("| Work | Tokens | ms | PyTorch | Speed | Floor | Of the limit | MB | PyTorch | Memory |")
+    print("|---" * 10 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        (scratch / "text.txt").write_text("".join(random.Random(1).choices("etaoin shrdlu\n", k=200_000)))
+        for name in names:
+            if name in ROWS:
+                compare_training(name, ROWS[name], args.runs, scratch)
+        if "gemm" in names:
+            compare_products(args.runs)
+        if "decode" in names and args.llama_bench:
+            compare_decoding(args.llama_bench, args.runs, scratch)
+        elif "decode" in names:
+            print("\nDecoding was skipped: there is no llama-bench.")
+
+
+if __name__ == "__main__":
+    main()

@@ -197,6 +197,7 @@ def test_the_dry_run_foresees_memory_and_disk(job, root, flags):
     plan = job.run(dry_run=True)
     assert plan["fits"] and not job.out.exists()
     assert plan["peak_rss_mb"] == pytest.approx(job.run()["peak_rss_mb"], rel=0.15)
+    assert plan["peak_rss_mb"] == pytest.approx(job.run(resume=True, steps=3)["peak_rss_mb"], rel=0.15)
     assert plan["checkpoint_mb"] == pytest.approx(job.checkpoint(2).stat().st_size / 2**20, rel=0.02)
 
 

@@ -112,6 +112,15 @@ def test_a_run_or_a_model_is_never_overwritten(job):
     assert job.outcome() == before
 
 
+def test_metrics_that_were_edited_or_torn_lose_no_step(job):
+    job.run(save_every=20)
+    job.rewind(20)
+    metrics = job.out / "metrics.jsonl"
+    metrics.write_bytes(metrics.read_bytes().replace(b"\n", b"\r\n").split(b'"step": 21')[0])
+    job.run(resume=True)
+    assert job.outcome() == job.unbroken()
+
+
 def test_a_second_process_is_locked_out(job):
     with job.start(steps=10**8) as process:
         try:

@@ -91,7 +91,8 @@ static int begin(train_run *run) {
     TRY(train_make_folder(run));
     TRY(check_trace_path(run->options.trace));
     if (run->options.resume) TRY(train_resume(run));
-    TRY(train_metrics_open(&run->metrics, train_file(run, "metrics.jsonl").text, run->state.metrics_bytes));
+    TRY(train_metrics_open(&run->metrics, train_file(run, "metrics.jsonl").text, run->state.step,
+                           run->state.metrics_bytes));
     train_hold_off_sleep(true);
     train_defer_signals();
     train_open_view(run);

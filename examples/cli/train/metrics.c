@@ -107,26 +107,38 @@ static void keep_line(train_metrics *metrics, const cJSON *line) {
     }
 }
 
-/* Returns the size of the whole lines within `limit_bytes`. */
-static size_t read_lines(train_metrics *metrics, size_t limit_bytes) {
-    char   *text     = NULL;
-    size_t  capacity = 0, size_bytes = 0;
-    ssize_t length;
+/* The step decides, so an edited file loses nothing. Only for what follows that step's own line, such as a
+ * validation, does it take the size to tell whether it came before the save or after. */
+static bool is_after_save(const cJSON *line, size_t end_bytes, size_t saved_step, size_t saved_bytes) {
+    double step = number(line, "step");
+    return step > (double)saved_step ||
+           (step == (double)saved_step && !member(line, "loss") && end_bytes > saved_bytes);
+}
+
+/* Returns the size of the whole lines from before the save. */
+static size_t read_lines(train_metrics *metrics, size_t saved_step, size_t saved_bytes) {
+    char  *text     = NULL;
+    size_t capacity = 0, size_bytes = 0;
     rewind(metrics->file);
-    while ((length = getline(&text, &capacity, metrics->file)) > 0) {
-        if (text[length - 1] != '\n' || (size_t)length > limit_bytes - size_bytes) break;
-        size_bytes += (size_t)length;
+    for (bool is_kept = true; is_kept;) {
+        ssize_t length = getline(&text, &capacity, metrics->file);
+        if (length <= 0 || text[length - 1] != '\n') break;
         cJSON *line = cJSON_Parse(text);
-        keep_line(metrics, line);
+        is_kept     = !is_after_save(line, size_bytes + (size_t)length, saved_step, saved_bytes);
+        if (is_kept) {
+            keep_line(metrics, line);
+            size_bytes += (size_t)length;
+        }
         cJSON_Delete(line);
     }
     free(text);
     return size_bytes;
 }
 
-int train_metrics_open(train_metrics *metrics, const char *path, size_t kept_bytes) {
+int train_metrics_open(train_metrics *metrics, const char *path, size_t saved_step, size_t saved_bytes) {
     metrics->file = fopen(path, "a+e");
-    if (metrics->file && ftruncate(fileno(metrics->file), (off_t)read_lines(metrics, kept_bytes)) == 0 &&
+    if (metrics->file &&
+        ftruncate(fileno(metrics->file), (off_t)read_lines(metrics, saved_step, saved_bytes)) == 0 &&
         fseeko(metrics->file, 0, SEEK_END) == 0)
         return CLI_DONE;
     return cli_fail("%s: cannot write: %s", path, strerror(errno));

@@ -41,9 +41,9 @@ typedef struct train_metrics {
     size_t            n_timings;
 } train_metrics;
 
-/* Reads the file's first `kept_bytes` back into the summary, and cuts off the rest: the lines of steps
- * that were lost and will be taken again. */
-int  train_metrics_open(train_metrics *metrics, const char *path, size_t kept_bytes);
+/* Reads the file back into the summary as far as a save, at which it had `saved_bytes`, and cuts off the
+ * rest: the lines of steps that were lost and will be taken again. */
+int  train_metrics_open(train_metrics *metrics, const char *path, size_t saved_step, size_t saved_bytes);
 void train_metrics_close(train_metrics *metrics);
 /* Puts the lines on the disk and returns their size. */
 size_t train_metrics_sync(train_metrics *metrics);

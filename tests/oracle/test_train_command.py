@@ -148,7 +148,7 @@ def test_the_best_model_outlives_overfitting(job):
 
 
 def test_a_time_budget_covers_all_of_a_runs_processes(job):
-    job.flags |= {"steps": None, "time": "2s"}
+    job.flags |= {"steps": None, "time": "2s", "val_fraction": 0}
     with job.start() as process:
         wait_until(lambda: any(line["seconds"] > 0.7 for line in job.metrics()[-1:]), process)
         process.terminate()

@@ -32,7 +32,7 @@ def test_a_resumed_run_equals_an_unbroken_one(job, flags):
 
 
 def test_fifty_kills_change_nothing(job):
-    job.flags |= {"steps": 400, "save_every": 1, "resume": True}
+    job.flags |= {"steps": 1500, "save_every": 1, "resume": True}
     moments, n_torn = random.Random(0), 0
     for kill in range(50):
         target = max(job.saved_steps(), default=0) + moments.randint(1, 7)
@@ -58,15 +58,18 @@ def test_fifty_kills_change_nothing(job):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda n: n.name)
 def test_a_signal_saves_and_prints_a_command_that_continues(job, number):
     job.out = job.folder / "it's out"
-    job.flags |= {"out": job.out, "steps": 1500, "json": True}
+    # All of the schedule is warm-up, so it is the same wherever the run ends.
+    job.flags |= {"out": job.out, "steps": 99999, "warmup": 100000, "lr": 1, "json": True}
     with job.start() as process:
         wait_until(job.metrics, process)
         process.send_signal(number)
         result, messages = process.communicate()
     assert (process.returncode, result) == (130, "")
     assert job.saved_steps() == [len(job.metrics())]
-    job.anegrad(*shlex.split(messages.split("To continue:")[1])[1:])
-    assert job.outcome() == job.unbroken()
+    steps = job.saved_steps()[0] + 23
+    command = shlex.split(messages.split("To continue:")[1].replace("--steps 99999", f"--steps {steps}"))
+    job.anegrad(*command[1:])
+    assert job.outcome() == job.unbroken(steps=steps, json=None)
 
 
 @pytest.mark.parametrize("step", [7, 8], ids=["on an epoch's boundary", "inside the third epoch"])

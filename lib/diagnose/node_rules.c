@@ -22,28 +22,31 @@ static void report_warnings(const ag__node_check *check, const char *kernel, con
     }
 }
 
-static ag_status check_text(const ag__node_check *check, const ag__func *expanded) {
-    ag__mil_bundle   bundle;
-    ag__mil_program *program  = NULL;
-    ag__findings     findings = {0};
+static ag_status check_text(const ag__node_check *check, const ag__func *expanded, ag__mil_bundle *bundle) {
+    ag__mil_program *program;
+    ag__findings     findings;
     AG__TRY(ag__require_safe_slices(expanded, AG__ALL_CHIPS));
-    AG__TRY(ag__mil_emit(&expanded, 1, NULL, &bundle));
-    ag_status status = ag__mil_parse(bundle.text, bundle.length, &program);
-    if (status == AG_OK) status = ag__mil_check(program, &bundle.files, AG__ALL_CHIPS, &findings);
+    AG__TRY(ag__mil_parse(bundle->text, bundle->length, &program));
+    ag_status status = ag__mil_check(program, &bundle->files, AG__ALL_CHIPS, &findings);
     if (status == AG_OK) status = ag__findings_status(&findings);
     if (status == AG_OK) report_warnings(check, expanded->name, &findings);
     ag__findings_free(&findings);
     ag__mil_program_destroy(program);
-    ag__mil_bundle_free(&bundle);
     return status;
 }
 
 static ag_status check_kernel(const ag__node_check *check, const ag__func *func) {
-    ag__func *expanded;
+    ag__func      *expanded;
+    ag__mil_bundle bundle;
     AG__TRY(ag__expand(func, &expanded));
-    ag_status status = check_text(check, expanded);
+    ag_status status = ag__mil_emit((const ag__func *[]){expanded}, 1, NULL, &bundle);
+    if (status == AG_OK) {
+        status = check_text(check, expanded, &bundle);
+        if (status != AG_OK) ag__prefix_error("%s", func->name);
+    }
+    ag__mil_bundle_free(&bundle);
     ag__func_destroy(expanded);
-    return status == AG_OK ? AG_OK : AG__CONTEXT(status, "%s", func->name);
+    return status;
 }
 
 /* A refusal is a finding, and the check goes on. */

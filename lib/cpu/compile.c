@@ -233,14 +233,14 @@ static void analyse(ag__compiler *c) {
 }
 
 /* Element-wise ops wait until something needs them, so that as many as possible share a pass. A gain's
- * gradient waits for the pass that gives its norm's. */
+ * gradient waits for the pass that gives its norm's. A copy does not wait: a later one may add to it. */
 static void lower(ag__compiler *c) {
     const ag__func *func = c->func;
     for (ag__id id = 1; id < func->ops.count; id++) {
         const ag__value *value = &c->values[id];
         ag__opcode       code  = ag__op_at(func, id)->code;
         bool waits = (ag__op_is(code, AG__ELEMENTWISE) && !value->absorbed) || code == AG__OP_RMS_NORM_DGAIN;
-        if (value->n_uses && !value->is_absorbed && !waits) ag__need(c, id);
+        if (value->n_uses && !value->is_absorbed && (!waits || code == AG__OP_COPY)) ag__need(c, id);
     }
     for (size_t i = 0; i < func->outputs.count; i++) {
         ag__id   id   = func->outputs.items[i].value;

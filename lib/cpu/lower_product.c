@@ -33,14 +33,14 @@ typedef struct product {
     size_t              m, n, k;
     bool                a_transposed, b_transposed;
     size_t              rows_per_task, cols_per_task, k_per_piece, n_row_tasks, n_col_tasks;
-    ag__id              b_value;
+    ag__id              b_value; /* twice its id, plus 1 if it is flipped */
 } product;
 
 /* Says which block of B a thread has packed. Projections of one input share it. */
 typedef struct panel_key {
     uint64_t    run;
     const void *source;
-    size_t      value, n, k, transposed;
+    size_t      offset_bytes, value, n, k, transposed;
 } panel_key;
 
 /* A thread's panels. A small block, such as LoRA's, does not push a large one out. */
@@ -80,7 +80,8 @@ static const void *packed_b(const ag__job *job, size_t thread, ag__rows b, size_
     panels        *own      = ag__scratch_part(job->cpu, &job->cpu->panels, thread);
     bool           is_small = ag__gemm_packed_bytes(p->gemm, k, n) <= SMALL_BYTES;
     char          *packed   = is_small ? own->small : own->large;
-    panel_key      key      = {job->cpu->n_runs, b.data, p->b_value, n, k, p->b_transposed};
+    size_t         offset   = (size_t)(b.data - ag__address(job, B));
+    panel_key      key      = {job->cpu->n_runs, b.data, offset, p->b_value, n, k, p->b_transposed};
     if (memcmp(&own->keys[is_small], &key, sizeof key) == 0) return packed;
     ag__prefetch(b, p->b_transposed ? n : k, p->b_transposed ? k : n, false);
     ag__gemm_pack_right(p->gemm, packed, b, p->b_transposed, k, n, n);
@@ -230,7 +231,9 @@ static void need_operands(ag__compiler *c, const ag__op *op, ag__view *views, ag
     views[A] = as_matrices(c, op, a);
     views[B] = as_matrices(c, op, ag__need(c, *b_value));
     if (op->code == AG__OP_LINEAR_DX || op->attrs.transpose_x) views[A] = flipped(views[A]);
-    if (op->code == AG__OP_LINEAR_DW || op->attrs.transpose_y) views[B] = flipped(views[B]);
+    bool flips_b = op->code == AG__OP_LINEAR_DW || op->attrs.transpose_y;
+    if (flips_b) views[B] = flipped(views[B]);
+    *b_value = 2 * *b_value + flips_b;
 }
 
 /* Makes one axis contiguous, with rows that do not overlap, and tells whether that is the first. */

@@ -283,9 +283,10 @@ static void prune(ag__func *to, ag__func *from, ag__id *map) {
 }
 
 ag_status ag__expand(const ag__func *func, ag__func **out) {
+    *out = NULL;
+    AG__TRY(ag__func_status(func));
     ag__func *draft  = NULL;
     ag__id   *map    = calloc(func->ops.count, sizeof *map);
-    *out             = NULL;
     ag_status status = map ? ag__func_create(func->name, &draft) : AG__NO_MEMORY();
     if (status == AG_OK) {
         draft->share_from = 1;

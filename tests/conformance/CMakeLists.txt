@@ -4,3 +4,6 @@ target_link_libraries(anegrad_test_reference PUBLIC anegrad_test_support)
 
 anegrad_add_test(conformance cases.c instance.c test_conformance.c)
 target_link_libraries(test_conformance PRIVATE anegrad_test_reference)
+
+anegrad_add_test(random_kernels random_kernel.c test_random_kernels.c)
+target_link_libraries(test_random_kernels PRIVATE anegrad_test_reference)

@@ -167,6 +167,9 @@ static ag__id cache_for(ag_builder *b, ag_val written) {
 }
 
 ag_val ag_attention(ag_builder *b, ag_val q, ag_val k, ag_val v, size_t n_heads) {
+    if (b->graph && b->node == b->graph->nodes + b->graph->n_nodes - 1)
+        ag__func_fail(b->func, AG_ERR_UNSUPPORTED,
+                      "ag_attention: the head is given tokens, not whole windows");
     ag__op op = {.code = AG__OP_ATTENTION, .n_operands = 3, .operands = {q.id, k.id, v.id}};
     op.attrs  = (ag__attrs){.heads = n_heads, .batch = ag__max(b->batch, 1)};
     if (b->cache_capacity) {

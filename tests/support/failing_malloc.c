@@ -39,6 +39,10 @@ void __wrap_free(void *memory) {
     __real_free(memory);
 }
 
+long count_allocations(void) {
+    return -until_failure;
+}
+
 void fail_each_allocation(ag_status (*attempt)(void *user), void *user) {
     cJSON_InitHooks(&(cJSON_Hooks){__wrap_malloc, __wrap_free});
     assert_ok(attempt(user)); /* whatever is set up only once is not a leak */

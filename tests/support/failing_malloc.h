@@ -9,4 +9,7 @@
  * allocated. It covers our own code and cJSON, on all threads. */
 void fail_each_allocation(ag_status (*attempt)(void *user), void *user);
 
+/* Grows by one with each allocation outside fail_each_allocation. */
+long count_allocations(void);
+
 #endif

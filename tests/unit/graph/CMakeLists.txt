@@ -1,0 +1,1 @@
+anegrad_add_test(plan test_plan.c)

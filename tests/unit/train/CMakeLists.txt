@@ -1,2 +1,5 @@
 anegrad_add_test(checkpoint test_checkpoint.c)
 anegrad_add_test(fp16_underflow test_fp16_underflow.c)
+anegrad_add_test(gradients test_gradients.c)
+anegrad_add_test(inference test_inference.c)
+anegrad_add_test(trainer test_trainer.c)

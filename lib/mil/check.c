@@ -298,7 +298,7 @@ ag_status ag__require_safe_slices(const ag__func *func, unsigned chips) {
     const ag__rule *rule = ag__rule_at(AG__RULE_WIDTH_SLICE_RANGE);
     for (size_t i = 1; (rule->chips & chips) && i < func->ops.count; i++) {
         const ag__op *op = ag__op_at(func, (ag__id)i);
-        if (op->code != AG__OP_SLICE || op->attrs.index[op->shape.rank - 1] == 0) continue;
+        if (!ag__is_width_slice(op)) continue;
         ag__opcode source = ag__op_at(func, op->operands[0])->code;
         if (source != AG__OP_SOFTMAX && source != AG__OP_SIGMOID)
             return AG__FAIL(AG_ERR_UNSUPPORTED, "slice_by_size(%s) starts past 0 on the last axis [%s]. %s",

@@ -69,7 +69,7 @@ class Program:
                     value.astype(ELEMENTS[element]) if variable.element == "fp16" else value
                 )
                 continue
-            arguments = {
+            arguments: dict[str, Any] = {
                 key: [values[name] for name in many.split(", ")] if many else values[one]
                 for key, many, one in re.findall(
                     r"(\w+) = (?:\(([^)]*)\)|(\w+))", rest.partition(")[name")[0]

@@ -232,8 +232,8 @@ static void products_have_the_hardwares_ceiling_and_floor(void **state) {
 
 static void element_wise_ops_reach_65504_and_keep_subnormals(void **state) {
     (void)state;
-    float     result[4];
-    ag__func *f = new_func();
+    float     result[4] = {0};
+    ag__func *f         = new_func();
     ag__id    x = input(f, 1, 1, 1, 4), y = input(f, 1, 1, 1, 4);
     assert_int_equal(run(f, ag__add(f, x, y), AG__EMULATE_RANGES, (float[]){65504, 0x1p-24f, 2048, 2050},
                          (float[]){15, 0x1p-24f, 1, 1}, result),
@@ -244,10 +244,10 @@ static void element_wise_ops_reach_65504_and_keep_subnormals(void **state) {
 static void a_slice_from_an_offset_on_the_last_axis_saturates(void **state) {
     (void)state;
     for (size_t axis = 2; axis <= 3; axis++) {
-        float      result[3];
-        ag__func  *f       = new_func();
-        ag__opcode culprit = run(f, ag__slice(f, input(f, 1, 1, 2, 2), axis, 1, 1), AG__EMULATE_RANGES,
-                                 (float[]){0, 4094, 4094, 5000}, NULL, result);
+        float      result[3] = {0};
+        ag__func  *f         = new_func();
+        ag__opcode culprit   = run(f, ag__slice(f, input(f, 1, 1, 2, 2), axis, 1, 1), AG__EMULATE_RANGES,
+                                   (float[]){0, 4094, 4094, 5000}, NULL, result);
         assert_int_equal(culprit, axis == 3 ? AG__OP_SLICE : AG__N_OPCODES);
         assert_true(result[0] == 4094 && result[1] == (axis == 3 ? INFINITY : 5000));
     }
@@ -265,7 +265,7 @@ static void the_first_overflow_is_named_though_the_result_is_finite(void **state
 
 static void the_hardware_has_no_nan_and_a_coarse_sigmoid(void **state) {
     (void)state;
-    float     x[400], result[400];
+    float     x[400], result[400] = {0};
     ag__func *f = new_func();
     ag__id    a = input(f, 1, 1, 1, 2), b = input(f, 1, 1, 1, 2);
     run(f, ag__sub(f, a, b), AG__EMULATE_HARDWARE, (float[]){INFINITY, NAN}, (float[]){INFINITY, 1}, result);

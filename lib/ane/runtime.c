@@ -129,6 +129,9 @@ ag_status ag__runtime_open(ag__runtime *runtime) {
 #undef AG_MESSAGE
                              }};
     read_machine(&runtime->machine);
+#if defined(__APPLE__) && !defined(__aarch64__)
+    return AG__FAIL(AG_ERR_UNAVAILABLE, "this program is built for Intel processors");
+#endif
     AG__TRY(read_timeout(&runtime->timeout_s));
     reflection objc;
     AG__TRY(find_functions(runtime, &objc));

@@ -3,7 +3,7 @@
 
 #include "base/random.h"
 
-static Counted *dead;
+static void *dead;
 
 @implementation Counted
 + (id)make {
@@ -22,7 +22,7 @@ static Counted *dead;
     if (left > 0) return;
     [self die];
     count_add(COUNT_objects, -1);
-    nextDead = __atomic_exchange_n(&dead, self, __ATOMIC_ACQ_REL);
+    nextDead = __atomic_exchange_n(&dead, (void *)self, __ATOMIC_ACQ_REL);
 }
 - (void)die {
 }

@@ -1,12 +1,16 @@
 /* The device on a stand-in that works, in each of the ways that Macs are reported to differ. */
 #include "fixture.h"
 
+#include "ane/surface.h"
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static fixture f;
@@ -272,9 +276,41 @@ static void bad_settings_are_named(void **state) {
     }
 }
 
+/* The other tests lean on these alarms. */
+static void misuse_aborts_the_stand_in(int which) {
+    ag__runtime runtime;
+    ag__buffer  buffer;
+    if (ag__runtime_open(&runtime) != AG_OK || ag__surface_create(&runtime, 1, &buffer) != AG_OK) return;
+    ag__object wrapper = ((ag__surface *)buffer.handle)->wrapper;
+    if (which == 0) ag__ns_string(&runtime, "no pool");
+    if (which == 1 && ag__surface_lock(&runtime, &buffer, true) == AG_OK)
+        ag__surface_unlock(&runtime, &buffer, false);
+    ag__surface_destroy(&runtime, &buffer);
+    if (which == 2) ag__release(&runtime, wrapper);
+}
+
+static void the_stand_in_reports_misuse(void **state) {
+    (void)state;
+    standin_configure("");
+    for (int which = 0; which < 4; which++) {
+        int   status;
+        pid_t child = fork();
+        if (child == 0) {
+            signal(SIGABRT, SIG_DFL);
+            setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+            misuse_aborts_the_stand_in(which);
+            _exit(0);
+        }
+        assert_int_equal(waitpid(child, &status, 0), child);
+        assert_int_equal(WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status),
+                         which < 3 ? SIGABRT : 0);
+    }
+}
+
 int main(void) {
     setenv("ANEGRAD_ANE_PROGRAMS", "0", 1); /* the tests share one process */
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_stand_in_reports_misuse), /* first, while there is one thread */
         cmocka_unit_test(runs_on_every_profile_by_both_paths),
         cmocka_unit_test(a_step_only_evaluates),
         cmocka_unit_test(many_layers_share_one_program),

@@ -30,6 +30,7 @@ int  cli_fail(const char *format, ...) CLI_PRINTF(1);                           
 int  cli_usage_error(const cli_call *call, const char *format, ...) CLI_PRINTF(2); /* returns CLI_USAGE */
 int  cli_exit_status(ag_status status);        /* prints ag_last_error() unless it is AG_OK */
 void cli_log(void *user, const char *message); /* an ag_log_fn */
+void cli_divert_messages(ag_log_fn to);        /* errors go there, with a NULL user; NULL prints them again */
 
 /* Finds what a misspelt word was meant to be: set `word`, offer each candidate, then read `best`. */
 typedef struct cli_suggestion {

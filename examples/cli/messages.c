@@ -6,7 +6,19 @@
 
 enum { LONGEST_WORD = 63 };
 
+static ag_log_fn diverted_to;
+
+void cli_divert_messages(ag_log_fn to) {
+    diverted_to = to;
+}
+
 static void print_line(const char *format, va_list arguments) {
+    if (diverted_to) {
+        char message[2048];
+        vsnprintf(message, sizeof message, format, arguments);
+        diverted_to(NULL, message);
+        return;
+    }
     fputs("anegrad: ", stderr);
     vfprintf(stderr, format, arguments);
     fputc('\n', stderr);
@@ -25,7 +37,8 @@ int cli_usage_error(const cli_call *call, const char *format, ...) {
     va_start(arguments, format);
     print_line(format, arguments);
     va_end(arguments);
-    fprintf(stderr, "See \"anegrad %s%s--help\".\n", call ? call->name : "", call ? " " : "");
+    if (!diverted_to)
+        fprintf(stderr, "See \"anegrad %s%s--help\".\n", call ? call->name : "", call ? " " : "");
     return CLI_USAGE;
 }
 

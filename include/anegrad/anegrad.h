@@ -6,6 +6,7 @@
 #include "checkpoint.h"
 #include "device.h"
 #include "diagnose.h"
+#include "exchange.h"
 #include "graph.h"
 #include "model.h"
 #include "text.h"

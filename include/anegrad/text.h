@@ -93,6 +93,8 @@ typedef struct ag_evaluate_options {
     size_t size;
     size_t batch;       /* the most windows to score at once; as many as hold 1,024 tokens */
     size_t max_windows; /* above 0, scores only that many, evenly spread */
+    /* If not NULL, the call is collective, and the ranks share out rank 0's windows: see exchange.h. */
+    const struct ag_exchange *exchange;
 } ag_evaluate_options;
 
 /* The mean loss per target over the held-out windows, in nats. `n_targets` may be NULL. */

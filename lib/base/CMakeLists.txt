@@ -2,6 +2,7 @@ target_sources(anegrad_objects PRIVATE
   dtype.c
   encoding.c
   error.c
+  exchange.c
   file.c
   json.c
   json_parse.c

@@ -120,6 +120,7 @@ static ag_status bind_port(ag__pass *pass, const ag__func *func, size_t index, a
     case AG__AT_GRADIENT:
         base                                          = (char *)graph->params.items[site.index].gradient;
         task->hazards[index]                          = &bound->hazards[n_slots + site.index];
+        task->hazards[index]->last_task               = (size_t)(task - bound->tasks) + 1;
         task->is_gradient[index - func->inputs.count] = true;
         break;
     case AG__AT_PARAM: base = graph->params.items[site.index].data; break;

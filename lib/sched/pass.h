@@ -30,6 +30,7 @@ typedef struct ag__event {
 typedef struct ag__hazard {
     size_t   device_task; /* from 1 */
     uint64_t queue_read, queue_write;
+    size_t   last_task; /* for a gradient: the last in the plan to use it, from 1 */
 } ag__hazard;
 
 typedef struct ag__bound_task {
@@ -67,7 +68,7 @@ typedef struct ag__pass {
     uint64_t   last_ticket;
     ag_status  queue_status; /* of a job that failed, with its message */
     char       queue_message[256];
-    size_t     n_device_submitted, n_device_done; /* as task numbers in the current run */
+    size_t     n_started, n_device_submitted, n_device_done; /* as task numbers in the current run */
 
     AG__LIST(ag__event) events; /* since ag__pass_begin */
 } ag__pass;
@@ -97,6 +98,8 @@ typedef struct ag__run {
 /* On return the feeds hold the results, but weight gradients may still be on the queue. After a failure
  * nothing is. */
 ag_status ag__pass_run(ag__pass *pass, const ag__run *run);
+/* For a progress callback: whether this run has finished with a parameter's gradient, on every lane. */
+bool ag__pass_is_gradient_done(const ag__pass *pass, size_t param);
 /* Waits for the queue. */
 ag_status ag__pass_finish(ag__pass *pass);
 

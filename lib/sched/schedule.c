@@ -118,6 +118,7 @@ ag_status ag__pass_run(ag__pass *pass, const ag__run *run) {
     ag_status status  = AG_OK;
     reset(pass);
     for (size_t task = 0; task < n_tasks && status == AG_OK; task++) {
+        pass->n_started   = task;
         bool is_cancelled = run->progress && run->progress(run->user, (double)task / (double)n_tasks);
         status            = is_cancelled ? AG__FAIL(AG_ERR_CANCELLED, "the step was cancelled")
                                          : start_task(pass, task, run->adds);
@@ -129,6 +130,13 @@ ag_status ag__pass_run(ag__pass *pass, const ag__run *run) {
         pass->queue_status = AG_OK;
     }
     return status;
+}
+
+bool ag__pass_is_gradient_done(const ag__pass *pass, size_t param) {
+    const ag__hazard *hazard = &pass->bound.hazards[pass->bound.plan->slots.count + param];
+    if (hazard->last_task > pass->n_started) return false;
+    if (hazard->device_task > pass->n_device_done && pass->engine->device->ops->wait) return false;
+    return !hazard->queue_write || ag__queue_wait_for(pass->queue, hazard->queue_write, 0);
 }
 
 ag_status ag__pass_finish(ag__pass *pass) {

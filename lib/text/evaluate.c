@@ -1,4 +1,5 @@
 /* The loss over a data set's held-out windows, with every target weighing the same. */
+#include "base/exchange.h"
 #include "base/options.h"
 #include "text/data/dataset.h"
 
@@ -8,6 +9,7 @@ enum { DEFAULT_BATCH_TOKENS = 1024 };
 
 typedef struct evaluation {
     size_t   batch, n_windows;
+    size_t   begin, end;       /* this rank's share of them */
     int32_t *tokens, *targets; /* [batch][seq] */
     float   *losses;
     double   sum;
@@ -16,7 +18,7 @@ typedef struct evaluation {
 
 /* A short last batch is filled with windows that have no target, so that one plan serves all. */
 static ag_status score_batch(ag_model *model, const ag_dataset *dataset, evaluation *e, size_t first) {
-    size_t seq = dataset->seq, count = ag__min(e->batch, e->n_windows - first);
+    size_t seq = dataset->seq, count = ag__min(e->batch, e->end - first);
     double stride = (double)dataset->info.n_val_windows / (double)e->n_windows;
     for (size_t i = 0; i < count; i++) {
         size_t window = (size_t)((double)(first + i) * stride);
@@ -34,27 +36,49 @@ static ag_status score_batch(ag_model *model, const ag_dataset *dataset, evaluat
     return AG_OK;
 }
 
+static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluation *e, size_t batch) {
+    size_t count = e->end - e->begin;
+    if (count == 0) return AG_OK;
+    size_t most      = batch ? batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq);
+    size_t n_batches = ag__ceil_div(count, ag__min(count, most));
+    e->batch         = ag__ceil_div(count, n_batches); /* evened out, to fill the last one least */
+    size_t n_tokens  = ag__max(1, e->batch * dataset->seq);
+    e->tokens        = calloc(n_tokens, sizeof *e->tokens);
+    e->targets       = calloc(n_tokens, sizeof *e->targets);
+    e->losses        = calloc(n_tokens, sizeof *e->losses);
+    ag_status status = e->tokens && e->targets && e->losses ? AG_OK : AG__NO_MEMORY();
+    for (size_t first = e->begin; status == AG_OK && first < e->end; first += e->batch)
+        status = score_batch(model, dataset, e, first);
+    free(e->tokens);
+    free(e->targets);
+    free(e->losses);
+    return status;
+}
+
+static ag_status score_together(ag_model *model, const ag_dataset *dataset, evaluation *e,
+                                const ag_evaluate_options *options) {
+    ag_exchange exchange;
+    AG__TRY(ag__exchange_read(options->exchange, &exchange));
+    AG__TRY(exchange.broadcast(exchange.user, &e->n_windows, sizeof e->n_windows, 0));
+    e->begin = e->n_windows * exchange.rank / exchange.n_ranks;
+    e->end   = e->n_windows * (exchange.rank + 1) / exchange.n_ranks;
+    AG__TRY(ag_exchange_agree(&exchange, score_share(model, dataset, e, options->batch)));
+    double totals[] = {e->sum, (double)e->n_targets};
+    AG__TRY(exchange.combine(exchange.user, totals, AG__COUNT(totals), AG_SUM));
+    e->sum       = totals[0];
+    e->n_targets = (size_t)totals[1];
+    return AG_OK;
+}
+
 ag_status ag_model_evaluate(ag_model *model, const ag_dataset *dataset, const ag_evaluate_options *options,
                             double *loss, size_t *n_targets) {
     ag_evaluate_options read;
     AG__TRY(ag__options_read(options, &read, sizeof read, "ag_evaluate_options"));
-    evaluation e = {.n_windows =
-                        ag__min(dataset->info.n_val_windows, read.max_windows ? read.max_windows : SIZE_MAX)};
-    if (e.n_windows == 0) return AG__FAIL(AG_ERR_INVALID, "none of the data set is held out");
-    size_t most      = read.batch ? read.batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq);
-    size_t n_batches = ag__ceil_div(e.n_windows, ag__min(e.n_windows, most));
-    e.batch          = ag__ceil_div(e.n_windows, n_batches); /* evened out, to fill the last one least */
-    size_t n_tokens  = ag__max(1, e.batch * dataset->seq);
-    e.tokens         = calloc(n_tokens, sizeof *e.tokens);
-    e.targets        = calloc(n_tokens, sizeof *e.targets);
-    e.losses         = calloc(n_tokens, sizeof *e.losses);
-    ag_status status = e.tokens && e.targets && e.losses ? AG_OK : AG__NO_MEMORY();
-    for (size_t first = 0; status == AG_OK && first < e.n_windows; first += e.batch)
-        status = score_batch(model, dataset, &e, first);
-    free(e.tokens);
-    free(e.targets);
-    free(e.losses);
-    AG__TRY(status);
+    size_t n_windows = ag__min(dataset->info.n_val_windows, read.max_windows ? read.max_windows : SIZE_MAX);
+    if (n_windows == 0) return AG__FAIL(AG_ERR_INVALID, "none of the data set is held out");
+    evaluation e = {.n_windows = n_windows, .end = n_windows};
+    AG__TRY(read.exchange ? score_together(model, dataset, &e, &read)
+                          : score_share(model, dataset, &e, read.batch));
     *loss = e.sum / (double)e.n_targets;
     if (n_targets) *n_targets = e.n_targets;
     return AG_OK;

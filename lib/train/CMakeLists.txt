@@ -3,9 +3,11 @@ target_sources(anegrad_objects PRIVATE
   checkpoint_load.c
   checkpoint_save.c
   inference.c
+  join.c
   optimizer.c
   plan_listing.c
   step.c
+  team.c
   timeline.c
   trainer.c
 )

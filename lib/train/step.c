@@ -1,5 +1,6 @@
 /* One update. Gradients are summed over targets, times the loss scale, and divided by both at the end: so
- * every target weighs the same, however the windows are cut into micro-batches. */
+ * every target weighs the same, however the windows are cut into micro-batches or shared out among
+ * ranks. */
 #include "base/clock.h"
 #include "base/options.h"
 #include "train/tokens.h"
@@ -28,14 +29,16 @@ typedef struct step {
     ag__range range;
 } step;
 
-static int report_progress(void *user, double fraction) {
+static int between_tasks(void *user, double fraction) {
     const step               *s       = user;
     const ag_trainer_options *options = &s->trainer->options;
-    return options->progress(options->progress_user, ((double)s->run + fraction) / (double)s->n_runs);
+    if (s->trainer->team && s->run + 1 == s->n_runs) ag__team_start_sums(s->trainer->team, s->trainer->pass);
+    return options->progress &&
+           options->progress(options->progress_user, ((double)s->run + fraction) / (double)s->n_runs);
 }
 
 /* Runs all micro-batches, or stops at the first whose activations overflow. */
-static ag_status attempt(step *s) {
+static ag_status run_windows(step *s) {
     ag__pass *pass  = s->trainer->pass;
     size_t    batch = pass->spec.batch, seq = pass->spec.seq;
     AG__TRY(ag__pass_begin(pass, s->n_runs));
@@ -46,21 +49,50 @@ static ag_status attempt(step *s) {
         size_t first = s->run * batch;
         ag__pass_feed_windows(pass, ag__min(batch, s->n_windows - first), seq, s->tokens + first * seq,
                               s->targets + first * seq);
-        ag__run run = {
-            .adds = s->run > 0, .progress = s->trainer->options.progress ? report_progress : NULL, .user = s};
+        ag__run run = {.adds = s->run > 0, .progress = between_tasks, .user = s};
         AG__TRY(ag__pass_run(pass, &run));
         const float *losses = pass->bound.feeds[AG__LOSSES];
         for (size_t i = 0; i < pass->bound.plan->feed_size[AG__LOSSES]; i++)
             s->loss_sum += losses[i];
         s->range = ag__pass_check_range(pass, &s->gradient_peak);
     }
-    AG__TRY(ag__pass_finish(pass));
+    return ag__pass_finish(pass);
+}
+
+/* Makes one rank's attempt that of all, so that each then takes the same decisions. A rank that has failed
+ * still goes through the sums, which the others have begun. */
+static ag_status share_attempt(step *s, ag_status own) {
+    ag__team          *team     = s->trainer->team;
+    const ag_exchange *exchange = &team->exchange;
+    double             began    = ag__now();
+    AG__TRY(ag__team_finish_sums(team, s->n_windows > 0));
+    AG__TRY(ag_exchange_agree(exchange, own));
+    AG__TRY(exchange->combine(exchange->user, &s->loss_sum, 1, AG_SUM));
+    if (s->trainer->pass->spec.traits.narrow) {
+        double worst[] = {s->range, s->gradient_peak};
+        AG__TRY(exchange->combine(exchange->user, worst, AG__COUNT(worst), AG_MAX));
+        AG__TRY(ag__team_share_shifts(team, s->trainer->pass->range_shifts));
+        if (worst[0] == AG__OUT_OF_RANGE) /* for the message, which says where */
+            ag_exchange_agree(exchange, s->range == AG__OUT_OF_RANGE ? AG_ERR_DIVERGED : AG_OK);
+        s->range         = (ag__range)worst[0];
+        s->gradient_peak = (float)worst[1];
+    }
+    ag__timeline_note(s->trainer->pass, "exchange", began);
+    return AG_OK;
+}
+
+static ag_status attempt(step *s) {
+    ag__pass *pass   = s->trainer->pass;
+    ag__team *team   = s->trainer->team;
+    ag_status status = run_windows(s);
+    AG__TRY(team ? share_attempt(s, status) : status);
 
     double began = ag__now();
     if (s->range != AG__IN_RANGE) s->loss_sum = NAN;
     s->norm = s->range == AG__IN_RANGE ? ag__optimizer_measure(s->trainer->optimizer) : NAN;
     ag__timeline_note(pass, "gradient_norm", began);
-    return AG_OK;
+    /* Processors of different kinds round the norm differently. */
+    return team ? team->exchange.broadcast(team->exchange.user, &s->norm, sizeof s->norm, 0) : AG_OK;
 }
 
 /* The scale that the last attempt's gradients had room for. */
@@ -123,17 +155,29 @@ static ag_status update(const step *s, const ag_step_result *result, double grad
     return AG_OK;
 }
 
+static ag_status count_targets(step *s) {
+    const ag_trainer  *trainer  = s->trainer;
+    const ag_exchange *exchange = trainer->team ? &trainer->team->exchange : NULL;
+    ag_status          status   = s->n_windows && (!s->tokens || !s->targets)
+                                      ? AG__FAIL(AG_ERR_INVALID, "ag_trainer_step: an argument is NULL")
+                                      : ag__check_tokens(trainer->model, s->tokens, s->targets,
+                                                         s->n_windows * trainer->pass->spec.seq, &s->n_targets);
+    AG__TRY(ag_exchange_agree(exchange, status));
+    double n_targets = (double)s->n_targets;
+    if (exchange) AG__TRY(exchange->combine(exchange->user, &n_targets, 1, AG_SUM));
+    s->n_targets = (size_t)n_targets;
+    return s->n_targets ? AG_OK : AG__FAIL(AG_ERR_INVALID, "the step has no target to train on");
+}
+
 ag_status ag_trainer_step(ag_trainer *trainer, size_t n_windows, const int32_t *tokens,
                           const int32_t *targets, ag_step_result *out) {
-    if (!trainer || !tokens || !targets)
-        return AG__FAIL(AG_ERR_INVALID, "ag_trainer_step: an argument is NULL");
+    if (!trainer) return AG__FAIL(AG_ERR_INVALID, "ag_trainer_step: an argument is NULL");
     double    began = ag__now();
     ag__pass *pass  = trainer->pass;
     step      s  = {trainer, n_windows, .n_runs = ag__ceil_div(n_windows, pass->spec.batch), .tokens = tokens,
                     .targets = targets};
     s.loss_scale = pass->spec.traits.narrow ? trainer->progress.loss_scale : 1;
-    AG__TRY(ag__check_tokens(trainer->model, tokens, targets, n_windows * pass->spec.seq, &s.n_targets));
-    if (s.n_targets == 0) return AG__FAIL(AG_ERR_INVALID, "the step has no target to train on");
+    AG__TRY(count_targets(&s));
 
     trainer->gradient_scale = 0;
     memset(pass->range_shifts, 0, trainer->model->graph->n_nodes * sizeof *pass->range_shifts);

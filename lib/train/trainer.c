@@ -72,6 +72,7 @@ ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, 
 
 void ag_trainer_destroy(ag_trainer *trainer) {
     if (!trainer) return;
+    ag__team_destroy(trainer->team);
     ag__pass_destroy(trainer->pass);
     ag__optimizer_destroy(trainer->optimizer);
     trainer->model->has_trainer = false;

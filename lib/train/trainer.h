@@ -6,6 +6,7 @@
 
 #include "model/model.h"
 #include "train/optimizer.h"
+#include "train/team.h"
 #include "train/timeline.h"
 
 typedef struct ag__progress {
@@ -24,6 +25,7 @@ struct ag_trainer {
 
     ag__pass      *pass;
     ag__optimizer *optimizer;
+    ag__team      *team; /* NULL for a trainer that is alone */
     ag__timeline   timeline;
     double gradient_scale; /* turns the last step's sums into the mean loss's gradient; 0 before one */
     bool   has_noted_underflow;

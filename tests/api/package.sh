@@ -13,6 +13,7 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 if have ninja; then export CMAKE_GENERATOR=Ninja; fi
 unset CMAKE_BUILD_TYPE
+if [ -d "$ANEGRAD_BUILD/lib/mpi" ]; then with_mpi=ON; else with_mpi=OFF; fi
 
 fail() { say "$*" && exit 1; }
 
@@ -24,8 +25,9 @@ build_project() {
 
 # consume FOLDER WAY FROM [CMAKE OPTION...]
 consume() {
-    build_project "$api/consumer" "$1" "-DWAY=$2" "-DFROM=$3" "${@:4}"
+    build_project "$api/consumer" "$1" "-DWAY=$2" "-DFROM=$3" "-DWITH_MPI=$with_mpi" "${@:4}"
     "$1/train"
+    [ "$with_mpi" = OFF ] || "$1/ranks"
 }
 
 # Once by find_package and once by pkg-config. PREFIX is not where the package was first installed.
@@ -42,6 +44,10 @@ consume_installed() {
 # symbols NM-OPTION... LIBRARY: the global ones that it defines.
 symbols() {
     nm -gP "$@" | awk '$2 ~ /^[A-TV-Z]$/ { sub(/^_ag/, "ag", $1); print $1 }' | LC_ALL=C sort -u
+}
+
+shared_symbols() {
+    if [ "$(uname)" = Darwin ]; then symbols shared/lib*/"$1.dylib"; else symbols -D shared/lib*/"$1.so"; fi
 }
 
 unpack_archive() {
@@ -106,7 +112,7 @@ copy_sources() {
 
 check_subdirectory() {
     copy_sources vendored
-    consume by-subdirectory subdirectory "$scratch/vendored" -DCMAKE_C_FLAGS=-ffast-math
+    with_mpi=OFF consume by-subdirectory subdirectory "$scratch/vendored" -DCMAKE_C_FLAGS=-ffast-math
     quietly cmake --install by-subdirectory --prefix "$scratch/parent"
     [ ! -e parent ] || fail "Installing the parent installs anegrad too."
     ! symbols by-subdirectory/anegrad/lib/libanegrad.a | grep -v '^ag_' || fail "These names lack ag_."
@@ -120,18 +126,18 @@ check_fetch() {
     quietly "${git[@]}" add .
     quietly "${git[@]}" commit --no-verify -m "The working tree"
     quietly "${git[@]}" branch tested
-    consume by-fetch fetch "file://${scratch// /%20}/remote" -DBUILD_SHARED_LIBS=ON -DANEGRAD_INSTALL=ON
+    consume by-fetch fetch "file://${scratch// /%20}/remote" -DBUILD_SHARED_LIBS=ON -DANEGRAD_INSTALL=ON \
+        "-DANEGRAD_MPI=$with_mpi"
     quietly cmake --install by-fetch --prefix "$scratch/first"
     rm -rf by-fetch
     mv first shared
     consume_installed "$scratch/shared"
 
-    if [ "$(uname)" = Darwin ]; then
-        symbols "$(find shared -name libanegrad.dylib)" >exported.txt
-    else
-        symbols -D "$(find shared -name libanegrad.so)" >exported.txt
-    fi
-    grep -ohE '^AG_API[^(]*' shared/include/anegrad/*.h | grep -oE 'ag_[a-z0-9_]+$' | LC_ALL=C sort >declared.txt
+    shared_symbols libanegrad >exported.txt
+    [ "$with_mpi" = OFF ] || shared_symbols libanegrad_mpi | diff - <(printf 'ag_mpi_%s\n' create destroy exchange)
+    ! grep -q MPI_ shared/lib*/libanegrad.* || fail "The core library uses MPI."
+    grep -ohE --exclude=mpi.h '^AG_API[^(]*' shared/include/anegrad/*.h | grep -oE 'ag_[a-z0-9_]+$' |
+        LC_ALL=C sort >declared.txt
     diff declared.txt exported.txt || fail "The library's exports (>) are not its headers' functions (<)."
     ! grep -vxFf exported.txt "$api/exports.txt" || fail "These were released, and must stay."
 }

@@ -6,3 +6,19 @@ target_link_libraries(dump_logits PRIVATE anegrad::anegrad)
 add_executable(dump_training dump_training.c "${PROJECT_SOURCE_DIR}/examples/custom_kernel/geglu.c")
 anegrad_target_defaults(dump_training)
 target_link_libraries(dump_training PRIVATE anegrad_test_support)
+
+if(TARGET anegrad::mpi)
+  add_executable(mpi_probe mpi_probe.c)
+  anegrad_target_defaults(mpi_probe)
+  target_link_libraries(mpi_probe PRIVATE anegrad::mpi)
+endif()
+
+# The command as it is built where MPI is absent.
+if(TARGET anegrad::mpi AND TARGET anegrad_cli)
+  get_target_property(cli_libraries anegrad_cli LINK_LIBRARIES)
+  list(REMOVE_ITEM cli_libraries anegrad::mpi)
+  add_executable(anegrad_without_mpi "${PROJECT_SOURCE_DIR}/examples/cli/train/ranks_absent.c"
+                 "$<FILTER:$<TARGET_OBJECTS:anegrad_cli>,EXCLUDE,train/ranks_mpi>")
+  anegrad_target_defaults(anegrad_without_mpi)
+  target_link_libraries(anegrad_without_mpi PRIVATE ${cli_libraries})
+endif()

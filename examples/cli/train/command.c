@@ -50,7 +50,7 @@ static int open_inputs(train_run *run) {
     train_options *options   = &run->options;
     options->device.log      = train_log;
     options->device.log_user = run;
-    TRY(train_find_folder(run));
+    if (!run->rank) TRY(train_find_folder(run));
     TRY(cli_open_device(run->call, &options->device, &run->device));
     TRY(cli_open_model(run->call, run->device, &options->source, &options->model, &run->model));
     TRY(open_tokenizer(run));
@@ -84,15 +84,21 @@ static int check_trace_path(const char *path) {
     return CLI_DONE;
 }
 
-static int begin(train_run *run) {
+static int prepare(train_run *run) {
     TRY(train_check_memory(run));
+    if (run->rank) return open_trainer(run);
     TRY(train_check_disk(run));
     TRY(open_trainer(run));
     TRY(train_make_folder(run));
     TRY(check_trace_path(run->options.trace));
     if (run->options.resume) TRY(train_resume(run));
-    TRY(train_metrics_open(&run->metrics, train_file(run, "metrics.jsonl").text, run->state.step,
-                           run->state.metrics_bytes));
+    return train_metrics_open(&run->metrics, train_file(run, "metrics.jsonl").text, run->state.step,
+                              run->state.metrics_bytes);
+}
+
+static int begin(train_run *run) {
+    TRY(train_start_together(run, prepare(run)));
+    TRY(train_join_ranks(run));
     train_hold_off_sleep(true);
     train_defer_signals();
     train_open_view(run);
@@ -177,7 +183,7 @@ static int end_early(train_run *run, ag_status reason) {
     ag_status saving   = can_save ? train_save_checkpoint(run) : AG_OK;
     if (saving == AG_ERR_DIVERGED) return end_diverged(run);
 
-    if (reason == AG_ERR_RESTART && run->has_advanced && !run->has_unsaved_work) {
+    if (reason == AG_ERR_RESTART && run->has_advanced && !run->has_unsaved_work && !run->exchange) {
         train_say(run, "restarting at step %zu", run->state.step);
         return RESTART;
     }
@@ -218,7 +224,7 @@ static bool ends_ruined(const train_run *run) {
 }
 
 static int finish(train_run *run) {
-    ag_status status = close_trainer(run);
+    ag_status status = ag_exchange_agree(run->exchange, close_trainer(run));
     if (status != AG_OK) return end_early(run, status);
 
     ag_status validation = train_validate_finally(run);
@@ -242,9 +248,11 @@ static int finish(train_run *run) {
 }
 
 static int train(train_run *run) {
-    TRY(open_inputs(run));
+    TRY(train_open_ranks(run));
+    TRY(train_start_together(run, open_inputs(run)));
+    TRY(train_compare_ranks(run));
     if (run->options.dry_run) {
-        train_print_plan(run);
+        if (!run->rank) train_print_plan(run);
         return CLI_DONE;
     }
     TRY(begin(run));
@@ -287,7 +295,7 @@ int cli_train(const cli_call *call) {
         train_catch_signals();
         status = train(run);
         close_run(run);
-        if (status == RESTART) status = train_restart(run);
+        status = status == RESTART ? train_restart(run) : train_disconnect(run, status);
     }
     free(run);
     return status;

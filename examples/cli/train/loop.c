@@ -11,12 +11,6 @@ enum {
 
 #define SLOW_DISK_BYTES_PER_S 300e6
 
-/* What depends on a clock or a signal, and so has to be agreed where there are several ranks. */
-typedef struct decision {
-    size_t steps;
-    bool   stop, save;
-} decision;
-
 double train_elapsed(const train_run *run) {
     return run->earlier_seconds + train_now() - run->started_at;
 }
@@ -71,8 +65,9 @@ static bool is_save_due(const train_run *run) {
                  : train_now() - run->saved_at >= SAVE_SECONDS;
 }
 
-static decision decide(const train_run *run) {
-    return (decision){planned_steps(run), train_is_interrupted(), is_save_due(run)};
+static ag_status decide(const train_run *run, train_decision *next) {
+    *next = (train_decision){planned_steps(run), train_is_interrupted(), is_save_due(run)};
+    return train_decide_together(run, next);
 }
 
 /* ---- Steps. ---- */
@@ -119,16 +114,19 @@ ag_status train_loop(train_run *run) {
     train_state *state = &run->state;
     run->saved_at      = train_now();
     for (;;) {
-        decision next = decide(run);
-        state->steps  = next.steps;
+        train_decision next;
+        ag_status      status = decide(run, &next);
+        if (status != AG_OK) return status;
+        state->steps = next.steps;
         train_show_progress(run);
         if (state->trouble >= TROUBLE_LIMIT) return AG_ERR_DIVERGED;
         if (next.stop) return AG_ERR_CANCELLED;
 
-        ag_status status = is_validation_due(state) ? train_validate(run) : AG_OK;
+        if (is_validation_due(state)) status = ag_exchange_agree(run->exchange, train_validate(run));
         if (status != AG_OK || state->step >= state->steps) return status;
         if (next.save) {
-            if ((status = train_save_checkpoint(run)) != AG_OK) return status;
+            status = ag_exchange_agree(run->exchange, train_save_checkpoint(run));
+            if (status != AG_OK) return status;
             train_write_report(run, "running");
         }
         ag_trainer_set_steps(run->trainer, state->steps);

@@ -178,3 +178,14 @@ int train_compare_note(const train_run *run, const char *note) {
     cJSON_Delete(json);
     return status;
 }
+
+int train_compare_ranks(const train_run *run) {
+    settings  current = current_settings(run);
+    ag_status status  = AG_OK;
+    for (size_t i = 0; i < N_SETTINGS && status == AG_OK; i++)
+        status = ag_exchange_compare(run->exchange, current.items[i].flag, current.items[i].value);
+    char data[128];
+    snprintf(data, sizeof data, "%s tokens with the hash %s", train_count((double)run->data.n_tokens).text,
+             fingerprint(run).text);
+    return cli_exit_status(status == AG_OK ? ag_exchange_compare(run->exchange, "the data", data) : status);
+}

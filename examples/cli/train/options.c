@@ -100,8 +100,9 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
     if (!cli_parse(call, flags, CLI_COUNT(flags), exit_status)) return false;
 
     finish_recipe(trainer);
-    trainer->warmup    = warmup ? (int64_t)warmup : AG_ZERO;
-    trainer->recompute = recompute;
+    options->step_windows = trainer->batch * options->accum;
+    trainer->warmup       = warmup ? (int64_t)warmup : AG_ZERO;
+    trainer->recompute    = recompute;
     if (budget && !has_steps) trainer->steps = TRAIN_MAX_STEPS;
     if (has_val_windows && !options->val_windows) options->val_windows = SIZE_MAX;
     if (budget && !train_parse_duration(budget, &options->budget_seconds))

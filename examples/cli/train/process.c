@@ -124,7 +124,7 @@ static void print_shell_word(const char *word) {
 void train_print_resume_command(const train_run *run) {
     char **arguments = run->rank ? NULL : resume_arguments(run);
     if (!arguments) return;
-    fputs("To continue:\n ", stderr);
+    fputs(run->exchange ? "To continue, with any number of ranks:\n " : "To continue:\n ", stderr);
     for (char **word = arguments; *word; word++)
         print_shell_word(*word);
     fputc('\n', stderr);

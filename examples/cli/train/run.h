@@ -18,6 +18,7 @@ typedef struct train_options {
     ag_trainer_options trainer; /* its `steps` may be a real 0; with --time it is an upper limit */
     cli_list           data;
     const char        *tokenizer, *out, *trace, *sample_prompt;
+    size_t             step_windows; /* --batch x --accum; the trainer's batch is one rank's share */
     size_t             accum, save_every, keep, val_windows, sample_tokens;
     double             val_fraction;
     double             budget_seconds; /* 0 without --time */
@@ -55,9 +56,10 @@ typedef struct train_view {
 } train_view;
 
 typedef struct train_run {
-    const cli_call *call;
-    train_options   options;
-    size_t          rank, n_ranks; /* each rank takes a share of a step's windows; rank 0 logs and saves */
+    const cli_call    *call;
+    train_options      options;
+    size_t             rank, n_ranks; /* each rank takes a share of a step's windows; rank 0 logs and saves */
+    const ag_exchange *exchange;      /* NULL for one rank */
 
     ag_device      *device;
     ag_tokenizer   *tokenizer;
@@ -91,7 +93,7 @@ typedef struct train_run {
 } train_run;
 
 static inline size_t train_step_windows(const train_run *run) {
-    return run->options.trainer.batch * run->options.accum;
+    return run->options.step_windows;
 }
 
 static inline size_t train_step_tokens(const train_run *run) {
@@ -136,6 +138,8 @@ char *train_write_note(const train_run *run); /* freed with free(); NULL when me
 bool  train_read_note(const char *note, train_state *state);
 /* Refuses a change that would alter the order of the data, and tells of one to the recipe. */
 int train_compare_note(const train_run *run, const char *note);
+/* Refuses ranks whose data or settings are not rank 0's. */
+int train_compare_ranks(const train_run *run);
 
 /* ---- saves.c: checkpoints and models. ---- */
 
@@ -146,6 +150,26 @@ ag_status train_save_model(train_run *run, const char *folder);
 void train_thin_out(const train_run *run);
 /* Deletes the checkpoints that were written after the last calm step. */
 void train_roll_back(train_run *run);
+
+/* ---- ranks.c: a run under mpirun. Every rank makes these calls; for one alone they do nothing. ---- */
+
+/* What depends on a clock or a signal, and so has to be agreed. */
+typedef struct train_decision {
+    size_t steps;
+    bool   stop, save;
+} train_decision;
+
+int train_open_ranks(train_run *run);
+/* Takes this rank's outcome of a part of the set-up, and fails if any rank's did. */
+int train_start_together(const train_run *run, int exit_status);
+/* Gives every rank the state of rank 0. */
+int train_join_ranks(train_run *run);
+/* Any rank may stop the run. The rest is rank 0's to say. */
+ag_status train_decide_together(const train_run *run, train_decision *decision);
+
+/* These two are in ranks_mpi.c or ranks_absent.c. The first sets run->exchange. */
+int train_connect(train_run *run, size_t n_launched);
+int train_disconnect(train_run *run, int exit_status);
 
 /* ---- loop.c ---- */
 

@@ -39,6 +39,7 @@ static ag_status score(train_run *run, size_t n_windows, double *loss, size_t *n
     ag_evaluate_options options = AG_INIT(ag_evaluate_options);
     options.batch               = train_val_batch(run);
     options.max_windows         = n_windows;
+    options.exchange            = run->exchange;
     train_show_activity(run, "validating");
     ag_status status = ag_model_evaluate(run->model, run->dataset, &options, loss, n_tokens);
     train_show_activity(run, NULL);
@@ -137,7 +138,7 @@ static ag_status sample(train_run *run) {
 /* A sample is a nicety: if it fails, the run goes on without. */
 void train_sample(train_run *run) {
     bool is_wanted = run->options.sample_prompt || run->state.step >= TRAIN_FIRST_VALIDATION;
-    if (!is_wanted || !run->options.sample_tokens || !isfinite(run->state.loss)) return;
+    if (!is_wanted || run->rank || !run->options.sample_tokens || !isfinite(run->state.loss)) return;
     train_show_activity(run, "sampling");
     if (sample(run) != AG_OK) {
         train_say(run, "no samples will be taken: %s", ag_last_error());

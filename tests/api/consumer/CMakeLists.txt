@@ -58,3 +58,12 @@ endforeach()
 
 add_executable(train train.cpp)
 target_link_libraries(train PRIVATE anegrad::anegrad)
+
+if(WAY STREQUAL "find" AND WITH_MPI)
+  find_package(anegrad REQUIRED COMPONENTS mpi)
+endif()
+if(WITH_MPI)
+  add_executable(ranks ranks.cpp)
+  target_link_libraries(ranks PRIVATE anegrad::mpi)
+  target_compile_options(ranks PRIVATE -Wno-old-style-cast) # in MPI's own macros
+endif()

@@ -1,0 +1,39 @@
+/* A trainer's side of data-parallel training: its gradients, cut into buckets that are summed over the
+ * ranks as the backward pass finishes them. */
+#ifndef AG_TRAIN_TEAM_H
+#define AG_TRAIN_TEAM_H
+
+#include <anegrad/exchange.h>
+
+#include "sched/pass.h"
+
+/* One sum: a piece of a large gradient where it lies, or small gradients copied end to end. */
+typedef struct ag__bucket {
+    size_t first_param, end_param;
+    float *values;
+    size_t n_values;
+    bool   is_copy;
+} ag__bucket;
+
+typedef struct ag__team {
+    ag_exchange      exchange;
+    const ag__graph *graph;
+    AG__LIST(ag__bucket) buckets;
+    size_t  n_started; /* buckets, in this attempt at a step */
+    float  *copies;
+    double *shifts; /* room for each node's range shift */
+} ag__team;
+
+/* The graph's trained parameters must have their gradients. */
+ag_status ag__team_create(const ag__graph *graph, const ag_exchange *exchange, ag__team **out);
+void      ag__team_destroy(ag__team *team);
+
+/* Starts the sums that are ready. To be called between the tasks of a step's last micro-batch. */
+void ag__team_start_sums(ag__team *team, const ag__pass *pass);
+/* Starts the others and waits for all. A rank without gradients of its own adds zeros. */
+ag_status ag__team_finish_sums(ag__team *team, bool has_gradients);
+
+/* Collective. Each node takes the largest of the ranks' shifts. */
+ag_status ag__team_share_shifts(ag__team *team, int *range_shifts);
+
+#endif

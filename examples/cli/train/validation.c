@@ -9,8 +9,8 @@
 
 enum { VALIDATIONS_IN_A_RUN = 50, VALIDATION_TOKENS = 256 };
 
-/* A final validation may always cost this much: about half a minute on two cores. */
-#define AFFORDABLE_FLOPS 1e13
+/* A final validation may always cost this much: about five minutes on two cores. */
+#define AFFORDABLE_FLOPS 2e14
 
 static size_t at_most_all(const train_run *run, double n_windows) {
     return n_windows < (double)run->data.n_val_windows ? (size_t)n_windows : run->data.n_val_windows;

@@ -208,7 +208,7 @@ static ag_status run(ag__ane *ane, const probe *which, double *error) {
 void ag__ane_probe(ag_device *device, ag__report report) {
     ag__ane *ane = ag__ane_of(device);
     for (size_t i = 0; ane && !ane->worker.hung && i < AG__COUNT(probes); i++) {
-        double error;
+        double error = 0;
         if (run(ane, &probes[i], &error) == AG_OK)
             ag__report_number(&report, probes[i].name, 100 * error, "% error", NULL);
         else

@@ -35,7 +35,8 @@ static cJSON *object_of(const char *members) {
 static ag_status read_json(cJSON *source, bool is_handwritten, ag__config *config) {
     notices[0] = '\0';
     return ag__config_read(
-        source, &(ag__config_reading){"c.json", &(ag__log){keep_notice, NULL}, is_handwritten, false},
+        source,
+        &(ag__config_reading){"c.json", &(ag__log){keep_notice, NULL}, .is_handwritten = is_handwritten},
         config);
 }
 

@@ -186,6 +186,23 @@ static void a_custom_node_gets_fused_kernels_and_dw_on_the_host(void **state) {
     close_rig(&self);
 }
 
+static void count_ports(void *user, const ag_task *task) {
+    if (strcmp(task->lane, "device") == 0) *(size_t *)user += task->n_inputs + task->n_outputs;
+}
+
+static void primitive_ops_cost_no_more_taps_than_the_built_in_node_has(void **state) {
+    (void)state;
+    rig    ffn      = open_rig(CONFIG_WITH("\"layers\": [\"ffn\"]"), (setting){.device.precision = "fp16"});
+    rig    geglu    = open_rig(CONFIG_WITH("\"layers\": [\"geglu\"]"), (setting){.device.precision = "fp16"});
+    size_t expected = 0, actual = 0;
+    assert_ok(ag_trainer_plan(ffn.model, NULL, count_ports, &expected));
+    assert_ok(ag_trainer_plan(geglu.model, NULL, count_ports, &actual));
+    assert_true(expected > 0);
+    assert_int_equal(actual, expected);
+    close_rig(&ffn);
+    close_rig(&geglu);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_layers_number_overrides_the_common_list),
@@ -198,6 +215,7 @@ int main(void) {
         cmocka_unit_test(a_graph_has_no_gaps_and_one_of_each_end),
         cmocka_unit_test(registries_are_separate_and_refuse_bad_types),
         cmocka_unit_test(a_custom_node_gets_fused_kernels_and_dw_on_the_host),
+        cmocka_unit_test(primitive_ops_cost_no_more_taps_than_the_built_in_node_has),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

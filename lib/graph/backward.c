@@ -64,7 +64,9 @@ static bool classify(const sweep *s, bool wants_dx) {
 
 static bool is_projection(const ag__func *func, ag__id value) {
     const ag__op *op = ag__op_at(func, value);
-    return op->code == AG__OP_LINEAR || (op->code == AG__OP_ADD && is_projection(func, op->operands[0]));
+    if (op->code != AG__OP_ADD) return op->code == AG__OP_LINEAR;
+    ag__opcode added = ag__op_at(func, op->operands[1])->code;
+    return (added == AG__OP_INPUT || added == AG__OP_LINEAR) && is_projection(func, op->operands[0]);
 }
 
 /* Element-wise values and views are made again in the backward kernel, which is cheaper than a tap. A

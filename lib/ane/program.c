@@ -95,7 +95,7 @@ static ag_status print(ag__ane_program *program) {
                                     .file_per_tensor =
                                         joined && (machine->macos_major < 27 || program->is_probe),
                                     .join_outputs = joined};
-    const ag__func     **funcs   = calloc(program->n_procedures, sizeof(const ag__func *));
+    const ag__func     **funcs   = calloc(program->n_procedures + 1, sizeof(const ag__func *));
     if (!funcs) return AG__NO_MEMORY();
     for (size_t i = 0; i < program->n_procedures; i++)
         funcs[i] = program->procedures[i].expanded;

@@ -68,7 +68,9 @@ def tracks_fp32(anegrad, training, tmp_path_factory):
             np.linalg.norm(values - expected[name]) / np.linalg.norm(expected[name] - initial[name])
             for name, values in weights(folder).items()
         ]
-        print(f"val_loss {result['val_loss']}, fp32 {after['val_loss']}; change in weights off by {max(errors)}")
+        print(
+            f"val_loss {result['val_loss']}, fp32 {after['val_loss']}; change in weights off by {max(errors)}"
+        )
         assert result["steps"] == STEPS
         assert result["val_loss"] == pytest.approx(after["val_loss"], abs=0.01)
         assert max(errors) < 0.05
@@ -106,7 +108,11 @@ def test_a_baked_run_restarts_and_ends_as_an_unlimited_one(standin, training, tr
         arguments = [*training(tmp_path / path), "--weights", "baked"]
         done, counts = train_by(path, standin, arguments, tmp_path, settings)
         tracks_fp32(done, tmp_path / path)
-        return "restarting at step" in done.stderr, counts, (tmp_path / path / "model.safetensors").read_bytes()
+        return (
+            "restarting at step" in done.stderr,
+            counts,
+            (tmp_path / path / "model.safetensors").read_bytes(),
+        )
 
     restarted, _, limited = baked("client", "macos=15,compile_limit=119,shuffle")
     assert restarted
@@ -131,7 +137,9 @@ def counted(standin, folder, *arguments):
         ("corrupt_kernel=3", "self-check", "ane+cpu (stand-in)"),
     ],
 )
-def test_a_mac_that_cannot_run_every_kernel(standin, training, tracks_fp32, tmp_path, settings, cause, device):
+def test_a_mac_that_cannot_run_every_kernel(
+    standin, training, tracks_fp32, tmp_path, settings, cause, device
+):
     done = standin(*training(tmp_path / "auto"), **machine(settings))
     assert cause in done.stderr
     if device == "cpu":  # at the CPU's own precision

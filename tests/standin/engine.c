@@ -168,8 +168,12 @@ static unsigned char *row_at(const tensor *port, const surface *memory, size_t r
 }
 
 static bool inference_error(failure *why, const char *status) {
-    return fail(why, 8, "ANEProgramProcessRequestDirect() Failed with status=%s : Program Inference error",
-                status);
+    if (settings.macos >= 27 && strcmp(status, "0x1d") == 0)
+        fail(why, 8, "IOSurface smaller than the model expects");
+    else
+        fail(why, 8, "ANEProgramProcessRequestDirect() Failed with status=%s : Program Inference error",
+             status);
+    return false;
 }
 
 /* Pairs each tensor of one direction with the surface that has its symbol. Nothing else is checked
@@ -186,8 +190,7 @@ static bool match(const request *work, int direction, const tensor *ports, size_
         if (size_bytes <
                 ag__max(ports[i].batches * ports[i].batch_stride, (size_t)settings.smallest_surface) ||
             (settings.equal_surfaces && size_bytes != found[0]->size_bytes))
-            return settings.macos >= 27 ? fail(why, 8, "IOSurface smaller than the model expects")
-                                        : inference_error(why, "0x1d");
+            return inference_error(why, "0x1d");
     }
     return true;
 }

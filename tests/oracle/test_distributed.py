@@ -182,6 +182,26 @@ def test_a_rank_that_falls_silent_is_named(cluster, lost):
         assert cluster.saved_steps() == [len(cluster.metrics())]
 
 
+def test_a_device_that_fails_on_one_rank_is_named_and_rank_0_saves(cluster, build):
+    stand_in = build / "tests/anegrad-stand-in"
+    if not stand_in.exists():
+        pytest.skip("built without the stand-in")
+    failing = cluster.folder / "failing"
+    failing.write_text(f'#!/bin/sh\nANEGRAD_STANDIN=fail_from=200 exec "{stand_in}" "$@"\n')
+    failing.chmod(0o755)
+    process = cluster.launch(2, precision="fp16", program=failing, last={"device": "ane"})
+    assert any("rank 1: " in line and "stand-in" in line for line in failure(process, 1))
+    assert 0 < cluster.saved_steps()[-1] == len(cluster.metrics()) < 40
+
+
+def test_a_save_that_fails_ends_every_rank(cluster):
+    (cluster.out / "checkpoints" / (cluster.checkpoint(10).name + ".partial") / "in the way").mkdir(
+        parents=True
+    )
+    assert any("step-000000010" in line for line in failure(cluster.launch(2, save_every=5), 1))
+    assert cluster.saved_steps() == [5]
+
+
 def test_the_clock_of_rank_0_ends_a_timed_run(cluster):
     assert cluster.together(2, steps=None, time="1s", sample_tokens=0)["steps"] == len(cluster.metrics())
 

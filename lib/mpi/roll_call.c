@@ -17,7 +17,6 @@ bool ag__roll_call_check(ag__roll_call *roll, int result) {
     return !*roll->failure;
 }
 
-/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not know MPI_Request_free */
 static void tell_all(ag__roll_call *roll, const uint64_t *message) {
     for (int rank = 0; rank < roll->n_ranks && !*roll->failure; rank++) {
         MPI_Request request;
@@ -26,7 +25,6 @@ static void tell_all(ag__roll_call *roll, const uint64_t *message) {
             MPI_Request_free(&request);
     }
 }
-/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static void note_leaving(ag__roll_call *roll, int rank, uint64_t n_operations) {
     roll->peers[rank] = (ag__peer){.has_left = true, .n_operations = n_operations};

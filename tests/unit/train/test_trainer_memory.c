@@ -39,6 +39,34 @@ static ag_status train(small_model *m) {
     return ag_trainer_step(m->trainer, 1, small_tokens(), small_tokens() + 1, NULL);
 }
 
+/* The exchange of a rank that is the only one. */
+static void start_sum(void *user, float *values, size_t n_values) {
+    (void)user, (void)values, (void)n_values;
+}
+
+static ag_status finish_sums(void *user) {
+    (void)user;
+    return AG_OK;
+}
+
+static ag_status combine(void *user, double *values, size_t n_values, ag_combination how) {
+    (void)user, (void)values, (void)n_values, (void)how;
+    return AG_OK;
+}
+
+static ag_status broadcast(void *user, void *bytes, size_t size_bytes, size_t from_rank) {
+    (void)user, (void)bytes, (void)size_bytes, (void)from_rank;
+    return AG_OK;
+}
+
+static ag_status join_and_train(small_model *m) {
+    ag_exchange exchange = {sizeof exchange, 0, 1, NULL, start_sum, finish_sums, combine, broadcast};
+    AG__TRY(ag_trainer_create(m->model, &(ag_trainer_options){sizeof(ag_trainer_options), .seq = 2},
+                              &m->trainer));
+    AG__TRY(ag_trainer_join(m->trainer, &exchange));
+    return ag_trainer_step(m->trainer, 1, small_tokens(), small_tokens() + 1, NULL);
+}
+
 static ag_status decode(small_model *m) {
     ag_decoder *decoder;
     AG__TRY(ag_decoder_create(m->model, 4, &decoder));
@@ -71,6 +99,7 @@ static void any_allocation_may_fail(void **state) {
     (void)state;
     use uses[] = {
         {{.n_layers = 1}, train, false},
+        {{.n_layers = 1}, join_and_train, false},
         {{.n_layers = 1}, score, false},
         {{.n_layers = 1}, decode, false},
         {{.n_layers = 1, .lora_rank = 2}, train, true},

@@ -4,102 +4,42 @@
 
 #include <stdlib.h>
 
-enum { BLOCK = 512, TASK_ELEMENTS = 16384, MAX_REGISTERS = 96, MAX_VIEWS = 2 * MAX_REGISTERS };
-
-/* Instruction i leaves its result in register i. An INPUT loads view x. */
-typedef struct instruction {
-    ag__opcode code;
-    float      number;
-    uint8_t    x, y;
-    int16_t    stored_in; /* a view, or -1 */
-} instruction;
+enum { SHORT_ROW = 512, TASK_ELEMENTS = 16384, MAX_REGISTERS = 96, MAX_VIEWS = 2 * MAX_REGISTERS };
 
 typedef struct program {
-    size_t      n_rows, n_cols, rows_per_task, cols_per_task, n_row_tasks;
-    size_t      length, n_views, first_stored; /* views are loaded, then stored */
-    size_t      lead_view;                     /* in a follower, the product's result */
-    instruction code[MAX_REGISTERS];
+    size_t          n_rows, n_cols, rows_per_task, cols_per_task, n_row_tasks;
+    size_t          length, n_views, first_stored; /* views are loaded, then stored */
+    size_t          lead_view;                     /* in a follower, the product's result */
+    ag__instruction code[MAX_REGISTERS];
 } program;
 
 /* ---- Running ---- */
 
-static char *element_at(const ag__job *job, size_t view_index, const size_t *index) {
-    const ag__view *view   = &job->views[view_index];
-    size_t          offset = 0;
-    for (size_t axis = 0; axis < view->shape.rank; axis++)
-        offset += index[axis] * view->stride[axis];
-    return ag__address(job, view_index) + offset * ag__dtype_bytes(view->dtype);
-}
-
-static size_t last_stride(const ag__view *view) {
-    return view->stride[view->shape.rank - 1];
-}
-
-/* Returns `block`, or the elements where they lie. */
-static const float *load(const ag__job *job, size_t view_index, const size_t *index, float *block,
-                         size_t count) {
+/* The matrix that a view's last two axes make, from the given row of all its rows on. */
+static ag__strided operand_at(const ag__job *job, size_t view_index, size_t row, size_t col) {
     const ag__view *view = &job->views[view_index];
-    const char     *from = element_at(job, view_index, index);
-    if (last_stride(view) == 1 && view->dtype == AG__F32) return (const float *)(const void *)from;
-    if (last_stride(view) == 1)
-        job->isa->convert(block, AG__F32, from, view->dtype, count);
-    else if (last_stride(view) == 0)
-        job->isa->map(AG__OP_CONST, ag__dtype_get(from, view->dtype, 0), block, NULL, NULL, count);
-    else
-        for (size_t i = 0; i < count; i++)
-            block[i] = ag__dtype_get(from, view->dtype, i * last_stride(view));
-    return block;
+    size_t          last = view->shape.rank - 1, bytes = ag__dtype_bytes(view->dtype),
+           offset = col * view->stride[last];
+    for (size_t axis = last; axis-- > 1; row /= view->shape.dim[axis])
+        offset += row % view->shape.dim[axis] * view->stride[axis];
+    offset += row * view->stride[0];
+    return (ag__strided){{ag__address(job, view_index) + offset * bytes,
+                          last ? view->stride[last - 1] * bytes : 0, view->dtype},
+                         view->stride[last] * bytes,
+                         view_index >= ((const program *)job->params)->first_stored &&
+                             ag__accumulates(job, view_index)};
 }
 
-static void store(const ag__job *job, size_t view_index, const size_t *index, const float *values,
-                  float *spare, size_t count) {
-    const ag__view *view = &job->views[view_index];
-    char           *to   = element_at(job, view_index, index);
-    if (ag__accumulates(job, view_index)) {
-        job->isa->map(AG__OP_ADD, 0, spare, load(job, view_index, index, spare, count), values, count);
-        values = spare;
-    }
-    if (last_stride(view) != 1)
-        for (size_t i = 0; i < count; i++)
-            ag__dtype_set(to, view->dtype, i * last_stride(view), values[i]);
-    else if (to != (const char *)values)
-        job->isa->convert(to, view->dtype, values, AG__F32, count);
-}
-
-static void run_block(const ag__job *job, const size_t *index, size_t count, float *blocks) {
-    const program *p = job->params;
-    const float   *registers[MAX_REGISTERS];
-    for (size_t i = 0; i < p->length; i++) {
-        const instruction *op    = &p->code[i];
-        float             *block = blocks + i * BLOCK;
-        if (op->code == AG__OP_INPUT) {
-            registers[i] = load(job, op->x, index, block, count);
-        } else {
-            const ag__view *target = op->stored_in < 0 ? NULL : &job->views[op->stored_in];
-            if (target && target->dtype == AG__F32 && last_stride(target) == 1 &&
-                !ag__accumulates(job, op->stored_in))
-                block = (float *)(void *)element_at(job, op->stored_in, index);
-            /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): operands are earlier registers */
-            job->isa->map(op->code, op->number, block, registers[op->x], registers[op->y], count);
-            registers[i] = block;
-        }
-        if (op->stored_in >= 0)
-            store(job, op->stored_in, index, registers[i], blocks + p->length * BLOCK, count);
-    }
-}
-
-void ag__map_strip(const ag__job *job, size_t first_row, size_t n_rows, size_t first_col, size_t n_cols,
-                   size_t thread) {
-    const ag__shape *shape = &job->views[0].shape;
-    for (size_t row = first_row; row < first_row + n_rows; row++) {
-        size_t index[AG__MAX_RANK] = {row};
-        for (size_t axis = shape->rank - 1, rest = row; shape->rank > 2 && axis-- > 0;
-             rest /= shape->dim[axis])
-            index[axis] = rest % shape->dim[axis];
-        for (size_t done = 0; done < n_cols; done += BLOCK) {
-            index[shape->rank - 1] = first_col + done;
-            run_block(job, index, ag__min(BLOCK, n_cols - done), ag__workspace(job, thread));
-        }
+void ag__map_strip(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols, size_t thread) {
+    const program   *p      = job->params;
+    const ag__shape *shape  = &job->views[0].shape;
+    size_t           height = shape->rank > 1 ? shape->dim[shape->rank - 2] : 1;
+    ag__strided      operands[MAX_VIEWS];
+    for (size_t end = row + n_rows, count; row < end; row += count) {
+        count = ag__min(end - row, height - row % height);
+        for (size_t i = 0; i < p->n_views; i++)
+            operands[i] = operand_at(job, i, row, col);
+        job->isa->map(p->code, p->length, operands, count, n_cols, ag__workspace(job, thread));
     }
 }
 
@@ -121,7 +61,7 @@ static void run_map(const ag__job *job, size_t task, size_t thread) {
     size_t row = task % p->n_row_tasks * p->rows_per_task, col = task / p->n_row_tasks * p->cols_per_task;
     size_t n_rows = ag__min(p->rows_per_task, p->n_rows - row),
            n_cols = ag__min(p->cols_per_task, p->n_cols - col);
-    if (job->views[0].shape.rank != 2 || p->n_views > AG__MAX_FOLLOWER_VIEWS || n_cols > BLOCK) {
+    if (job->views[0].shape.rank != 2 || p->n_views > AG__MAX_FOLLOWER_VIEWS || n_cols > SHORT_ROW) {
         ag__map_strip(job, row, n_rows, col, n_cols, thread);
         return;
     }
@@ -129,10 +69,11 @@ static void run_map(const ag__job *job, size_t task, size_t thread) {
     enum { AHEAD = 4 };
     ag__region regions[AG__MAX_FOLLOWER_VIEWS];
     size_t     n_regions = ag__map_regions(job, row, n_rows, col, n_cols, regions);
-    for (size_t i = 0; i < n_rows; i++) {
-        for (size_t r = 0; r < n_regions && row + i + AHEAD < p->n_rows; r++)
-            ag__prefetch_row(&regions[r], i + AHEAD);
-        ag__map_strip(job, row + i, 1, col, n_cols, thread);
+    for (size_t done = 0; done < n_rows; done += AHEAD) {
+        for (size_t r = 0; r < n_regions; r++)
+            for (size_t next = done + AHEAD; next < ag__min(done + 2 * AHEAD, p->n_rows - row); next++)
+                ag__prefetch_row(&regions[r], next);
+        ag__map_strip(job, row + done, ag__min(AHEAD, n_rows - done), col, n_cols, thread);
     }
 }
 
@@ -201,7 +142,7 @@ static void add_program(ag__compiler *c, program *p, ag__view *views, size_t n_v
     p->cols_per_task   = ag__min(ag__round_up(ag__ceil_div(p->n_cols, parts), 32), TASK_ELEMENTS);
     p->rows_per_task   = TASK_ELEMENTS / p->cols_per_task;
     p->n_row_tasks     = ag__ceil_div(p->n_rows, p->rows_per_task);
-    c->workspace_bytes = ag__max(c->workspace_bytes, (p->length + 1) * BLOCK * sizeof(float));
+    c->workspace_bytes = ag__max(c->workspace_bytes, p->length * AG__REGISTER_BYTES);
     ag__add_step(c, run_map, p->n_row_tasks * ag__ceil_div(p->n_cols, p->cols_per_task), views, n_views, p,
                  sizeof *p);
 }
@@ -238,7 +179,7 @@ static int register_of(const draft *d, ag__id id) {
     return -1;
 }
 
-static uint8_t append(draft *d, ag__id id, instruction op) {
+static uint8_t append(draft *d, ag__id id, ag__instruction op) {
     op.stored_in                       = -1;
     d->value_of[d->program.length]     = id;
     d->program.code[d->program.length] = op;
@@ -249,7 +190,7 @@ static uint8_t append(draft *d, ag__id id, instruction op) {
 static uint8_t sigmoid_of(draft *d, uint8_t x) {
     for (size_t i = 0; i < d->program.length; i++)
         if (d->program.code[i].code == AG__OP_SIGMOID && d->program.code[i].x == x) return (uint8_t)i;
-    return append(d, 0, (instruction){.code = AG__OP_SIGMOID, .x = x, .y = x});
+    return append(d, 0, (ag__instruction){.code = AG__OP_SIGMOID, .x = x, .y = x});
 }
 
 static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
@@ -259,7 +200,7 @@ static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
     uint8_t operands[2] = {0};
     for (size_t i = 0; i < op->n_operands; i++) {
         if (register_of(d, op->operands[i]) < 0) {
-            append(d, op->operands[i], (instruction){.code = AG__OP_INPUT, .x = (uint8_t)d->n_views});
+            append(d, op->operands[i], (ag__instruction){.code = AG__OP_INPUT, .x = (uint8_t)d->n_views});
             d->views[d->n_views++] = ag__view_broadcast(c->values[op->operands[i]].view, &op->shape);
         }
         operands[i] = (uint8_t)register_of(d, op->operands[i]);
@@ -267,7 +208,7 @@ static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
     if (op->n_operands == 1)
         operands[1] = op->code == AG__OP_SILU || op->code == AG__OP_SILU_SLOPE ? sigmoid_of(d, operands[0])
                                                                                : operands[0];
-    append(d, id, (instruction){op->code, (float)op->attrs.number, operands[0], operands[1], 0});
+    append(d, id, (ag__instruction){op->code, (float)op->attrs.number, operands[0], operands[1], 0});
 }
 
 /* Stores the results that are used outside the program. The others are finished with. */
@@ -275,8 +216,8 @@ static void add_stores(ag__compiler *c, draft *d) {
     size_t n_inner_uses[MAX_REGISTERS] = {0};
     d->program.first_stored            = d->n_views;
     for (size_t i = d->program.length; i-- > 0;) {
-        instruction *op = &d->program.code[i];
-        ag__id       id = d->value_of[i];
+        ag__instruction *op = &d->program.code[i];
+        ag__id           id = d->value_of[i];
         if (op->code == AG__OP_INPUT || id == 0) continue;
         n_inner_uses[op->x]++;
         if (ag__op_at(c->func, id)->n_operands == 2) n_inner_uses[op->y]++;

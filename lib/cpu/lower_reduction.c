@@ -21,7 +21,7 @@ static void sum_lines(const ag__job *job, const lines *l, float *to, const float
     }
     if (!adds) memcpy(to, from, width * sizeof *to);
     for (size_t i = !adds; i < l->count; i++)
-        job->isa->map(AG__OP_ADD, 0, to, to, from + i * l->inner, width);
+        job->isa->add(to, from + i * l->inner, width);
 }
 
 static void softmax_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
@@ -32,7 +32,8 @@ static void softmax_lines(const ag__job *job, const lines *l, float *to, const f
     float    shift[STRIP], ones[STRIP];
     ag__rows x = {(char *)from, l->inner * sizeof *from, AG__F32};
     job->isa->log_sum_exp(shift, x, l->count, width);
-    job->isa->map(AG__OP_CONST, 1, ones, NULL, NULL, width);
+    for (size_t i = 0; i < width; i++)
+        ones[i] = 1;
     job->isa->scaled_exp((ag__rows){(char *)to, x.pitch_bytes, AG__F32}, x, shift, ones, l->count, width);
 }
 

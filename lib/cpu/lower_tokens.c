@@ -52,7 +52,7 @@ static void run_scatter(const ag__job *job, size_t task, size_t thread) {
         for (size_t i = 0; i < count; i++) {
             float *sum =
                 (float *)(void *)ag__element(ag__rows_of(job, 2), (size_t)ids_of(job, 1)[first + i], channel);
-            job->isa->map(AG__OP_ADD, 0, sum, sum, block[i], width);
+            job->isa->add(sum, block[i], width);
         }
     }
 }

@@ -17,7 +17,7 @@ static void stream_chunk(const void *context, size_t task, size_t thread) {
     size_t        count = CHUNK_BYTES / sizeof(float), third = STREAM_BYTES / 3 / sizeof(float);
     for (size_t at = task * count; at < (task + 1) * count; at += 256)
         for (float *x = s->data + at; x < s->data + 3 * third; x += third)
-            s->isa->map(AG__OP_ADD, 0, x, x, x, 256);
+            s->isa->add(x, x, 256);
 }
 
 /* Bytes read and written each second. */

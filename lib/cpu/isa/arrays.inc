@@ -1,4 +1,4 @@
-/* Conversion, element-wise ops, reductions and the optimizer. */
+/* Conversion, reductions and the optimizer. */
 
 INLINE void convert_as(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count) {
     ag__rows target = {to, 0, to_dtype}, source = {(char *)from, 0, from_dtype};
@@ -52,42 +52,11 @@ static void transpose(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols) 
 }
 
 #define X vec_get(x + at, n)
-#define Y vec_get(y + at, n)
+
 #define GIVE(value) EACH_VECTOR(count, vec_put(out + at, n, (value)))
 
-static void power(float exponent, float *out, const float *x, size_t count) {
-    if (exponent == 1)
-        GIVE(X);
-    else if (exponent == 2)
-        GIVE(X * X);
-    else if (exponent == 3)
-        GIVE(X * X * X);
-    else if (exponent == -1)
-        GIVE(1.0f / X);
-    else if (exponent == 0.5f)
-        GIVE(vec_sqrt(X));
-    else if (exponent == -0.5f)
-        GIVE(1.0f / vec_sqrt(X));
-    else
-        for (size_t i = 0; i < count; i++)
-            out[i] = powf(x[i], exponent);
-}
-
-static void map(ag__opcode code, float number, float *out, const float *x, const float *y, size_t count) {
-    switch (code) {
-    case AG__OP_CONST: GIVE(vec_set(number)); break;
-    case AG__OP_ADD: GIVE(X + Y); break;
-    case AG__OP_SUB: GIVE(X - Y); break;
-    case AG__OP_MUL: GIVE(X * Y); break;
-    case AG__OP_DIV: GIVE(X / Y); break;
-    case AG__OP_POW: power(number, out, x, count); break;
-    case AG__OP_EXP: GIVE(vec_exp(X)); break;
-    case AG__OP_SIGMOID: GIVE(vec_sigmoid(X)); break;
-    case AG__OP_TANH: GIVE(vec_tanh(X)); break;
-    case AG__OP_SILU: GIVE(X * Y); break;
-    case AG__OP_SILU_SLOPE: GIVE(vec_fma(X * Y, 1.0f - Y, Y)); break;
-    default: GIVE(X); break;
-    }
+static void add(float *out, const float *x, size_t count) {
+    GIVE(vec_get(out + at, n) + X);
 }
 
 static float sum(const float *x, size_t count) {
@@ -141,7 +110,7 @@ static void softmax(float *out, size_t count) {
 }
 
 #undef X
-#undef Y
+
 #undef GIVE
 
 static void log_sum_exp(float *out, ag__rows x, size_t n_rows, size_t n_cols) {

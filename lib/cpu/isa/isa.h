@@ -47,6 +47,25 @@ typedef struct ag__gemm_isa {
     double (*spin)(size_t n_rounds); /* multiplies in registers, and returns the FLOPs done */
 } ag__gemm_isa;
 
+/* ---- Element-wise programs ---- */
+
+enum { AG__REGISTER_BYTES = 512 };
+
+/* Instruction i leaves its result in register i. An INPUT loads operand x. SiLU and its slope take
+ * y = sigmoid(x). */
+typedef struct ag__instruction {
+    ag__opcode code;
+    float      number;
+    uint8_t    x, y;
+    int16_t    stored_in; /* an operand, or -1 */
+} ag__instruction;
+
+typedef struct ag__strided {
+    ag__rows rows;
+    size_t   step_bytes; /* from column to column; it and the pitch may be 0 */
+    bool     adds;       /* in place of storing */
+} ag__strided;
+
 /* ---- The rest ---- */
 
 enum { AG__NORM_COLS = 128, AG__QUERY_BLOCK = 32 };
@@ -77,9 +96,11 @@ typedef struct ag__isa {
 
     void (*convert)(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count);
     void (*transpose)(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols); /* of `from` */
-    /* An element-wise op. A CONST fills with `number`; SiLU and its slope take y = sigmoid(x). */
-    void (*map)(ag__opcode code, float number, float *out, const float *x, const float *y, size_t count);
+    /* The workspace has AG__REGISTER_BYTES for each instruction. */
+    void (*map)(const ag__instruction *code, size_t length, const ag__strided *operands, size_t n_rows,
+                size_t n_cols, void *workspace);
 
+    void (*add)(float *sums, const float *x, size_t count);
     float (*sum)(const float *x, size_t count);
     double (*sum_squares)(const float *x, size_t count);
     float (*peak)(const float *x, size_t count); /* the largest magnitude; NaN counts as infinity */

@@ -5,6 +5,7 @@
 #include "cpu/isa/arrays.inc"
 #include "cpu/isa/gemm.inc"
 #include "cpu/isa/layers.inc"
+#include "cpu/isa/map.inc"
 
 const ag__isa ISA_TABLE = {
     .name     = ISA_NAME,
@@ -17,6 +18,7 @@ const ag__isa ISA_TABLE = {
     .convert          = convert,
     .transpose        = transpose,
     .map              = map,
+    .add              = add,
     .sum              = sum,
     .sum_squares      = sum_squares,
     .peak             = peak,

@@ -1,0 +1,137 @@
+/* The interpreter of element-wise programs. An instruction works on a few vectors, so that the processor
+ * overlaps one's loads with another's arithmetic. Lanes past the end are computed, and never stored. */
+
+enum { MAP_VECTORS = 8, MAP_ELEMENTS = MAP_VECTORS * LANES };
+
+#define EACH_OF_BLOCK \
+    UNROLL            \
+    for (size_t v = 0; v < MAP_VECTORS; v++)
+
+static void load_any(vec *to, const ag__strided *from, const char *first, size_t count) {
+    size_t bytes = ag__dtype_bytes(from->rows.dtype);
+    float *lanes = (float *)to;
+    if (from->step_bytes == 0) {
+        float         number = from->rows.dtype == AG__I32 ? ag__dtype_get(first, AG__I32, 0)
+                                                           : vec_load(first, from->rows.dtype, 1)[0];
+        EACH_OF_BLOCK to[v]  = vec_set(number);
+        return;
+    }
+    EACH_OF_BLOCK to[v] = vec_set(1); /* no op is slow on it */
+    if (from->step_bytes == bytes)
+        convert(lanes, AG__F32, first, from->rows.dtype, count);
+    else
+        for (size_t i = 0; i < count; i++)
+            lanes[i] = ag__dtype_get(first + i * from->step_bytes, from->rows.dtype, 0);
+}
+
+static void store_any(const ag__strided *to, char *first, const vec *from, size_t count) {
+    vec sums[MAP_VECTORS];
+    if (to->adds) {
+        load_any(sums, to, first, count);
+        EACH_OF_BLOCK sums[v] += from[v];
+        from = sums;
+    }
+    if (to->step_bytes == ag__dtype_bytes(to->rows.dtype))
+        convert(first, to->rows.dtype, from, AG__F32, count);
+    else
+        for (size_t i = 0; i < count; i++)
+            ag__dtype_set(first + i * to->step_bytes, to->rows.dtype, 0, from[i / LANES][i % LANES]);
+}
+
+INLINE bool is_whole_block(const ag__strided *operand, ag__dtype dtype, size_t count) {
+    return count == MAP_ELEMENTS && operand->rows.dtype == dtype &&
+           operand->step_bytes == ag__dtype_bytes(dtype) && !operand->adds;
+}
+
+INLINE char *block_at(const ag__strided *operand, size_t row, size_t col) {
+    return operand->rows.data + row * operand->rows.pitch_bytes + col * operand->step_bytes;
+}
+
+/* Into the first cache. */
+INLINE void ask_for_next_row(const ag__strided *operand, const char *first, size_t element_bytes) {
+    UNROLL
+    for (size_t line = 0; line < MAP_ELEMENTS * element_bytes; line += AG__LINE_BYTES)
+        __builtin_prefetch(first + operand->rows.pitch_bytes + line);
+}
+
+INLINE void load_block(vec *to, const ag__strided *from, size_t row, size_t col, size_t count) {
+    const char *first = block_at(from, row, col);
+    if (is_whole_block(from, AG__BF16, count)) {
+        ask_for_next_row(from, first, 2);
+        EACH_OF_BLOCK to[v] = vec_load(first + v * LANES * 2, AG__BF16, LANES);
+    } else if (is_whole_block(from, AG__F32, count)) {
+        ask_for_next_row(from, first, 4);
+        EACH_OF_BLOCK to[v] = vec_load(first + v * LANES * 4, AG__F32, LANES);
+    } else {
+        load_any(to, from, first, count);
+    }
+}
+
+INLINE void store_block(const ag__strided *to, size_t row, size_t col, const vec *from, size_t count) {
+    char *first = block_at(to, row, col);
+    if (is_whole_block(to, AG__BF16, count)) {
+        EACH_OF_BLOCK vec_store(first + v * LANES * 2, AG__BF16, LANES, from[v]);
+    } else if (is_whole_block(to, AG__F32, count)) {
+        EACH_OF_BLOCK vec_store(first + v * LANES * 4, AG__F32, LANES, from[v]);
+    } else {
+        store_any(to, first, from, count);
+    }
+}
+
+#define GIVE(value)                     \
+    do {                                \
+        EACH_OF_BLOCK out[v] = (value); \
+    } while (0)
+
+static void power(vec *restrict out, const vec *x, float exponent) {
+    if (exponent == 1)
+        GIVE(x[v]);
+    else if (exponent == 2)
+        GIVE(x[v] * x[v]);
+    else if (exponent == 3)
+        GIVE(x[v] * x[v] * x[v]);
+    else if (exponent == -1)
+        GIVE(1.0f / x[v]);
+    else if (exponent == 0.5f)
+        GIVE(vec_sqrt(x[v]));
+    else if (exponent == -0.5f)
+        GIVE(1.0f / vec_sqrt(x[v]));
+    else
+        for (size_t i = 0; i < MAP_ELEMENTS; i++)
+            out[i / LANES][i % LANES] = powf(x[i / LANES][i % LANES], exponent);
+}
+
+INLINE void compute_block(const ag__instruction *op, vec *restrict out, const vec *x, const vec *y) {
+    switch (op->code) {
+    case AG__OP_ADD: GIVE(x[v] + y[v]); break;
+    case AG__OP_SUB: GIVE(x[v] - y[v]); break;
+    case AG__OP_MUL:
+    case AG__OP_SILU: GIVE(x[v] * y[v]); break;
+    case AG__OP_DIV: GIVE(x[v] / y[v]); break;
+    case AG__OP_POW: power(out, x, op->number); break;
+    case AG__OP_EXP: GIVE(vec_exp(x[v])); break;
+    case AG__OP_SIGMOID: GIVE(vec_sigmoid(x[v])); break;
+    case AG__OP_TANH: GIVE(vec_tanh(x[v])); break;
+    case AG__OP_SILU_SLOPE: GIVE(vec_fma(x[v] * y[v], 1.0f - y[v], y[v])); break;
+    default: GIVE(x[v]); break;
+    }
+}
+
+static void map(const ag__instruction *code, size_t length, const ag__strided *operands, size_t n_rows,
+                size_t n_cols, void *workspace) {
+    vec(*registers)[MAP_VECTORS] = workspace;
+    for (size_t row = 0; row < n_rows; row++)
+        for (size_t col = 0; col < n_cols; col += MAP_ELEMENTS) {
+            size_t count = ag__min(MAP_ELEMENTS, n_cols - col);
+            for (size_t i = 0; i < length; i++) {
+                const ag__instruction *op = &code[i];
+                if (op->code == AG__OP_INPUT)
+                    load_block(registers[i], &operands[op->x], row, col, count);
+                else
+                    compute_block(op, registers[i], registers[op->x], registers[op->y]);
+                if (op->stored_in >= 0) store_block(&operands[op->stored_in], row, col, registers[i], count);
+            }
+        }
+}
+
+#undef GIVE

@@ -5,6 +5,8 @@
 #include "support/failing_malloc.h"
 #include "support/small_model.h"
 
+#include <anegrad/exchange.h>
+
 static ag_status score(small_model *m) {
     float losses[SMALL_SEQ];
     return ag_model_score(m->model, 1, SMALL_SEQ, small_tokens(), small_tokens() + 1, losses);

@@ -9,3 +9,10 @@ const char *__lsan_default_suppressions(void) {
 const char *__lsan_default_options(void) {
     return "print_suppressions=0";
 }
+
+/* GNUstep and GNU's runtime take their own locks in either order while classes initialise. */
+const char *__tsan_default_suppressions(void);
+
+const char *__tsan_default_suppressions(void) {
+    return "deadlock:libobjc.so\ndeadlock:libgnustep-base.so\n";
+}

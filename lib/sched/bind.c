@@ -30,6 +30,7 @@ static void drop_device_kernels(ag__pass *pass) {
 
 static void unbind(ag__pass *pass) {
     ag__binding *bound = &pass->bound;
+    if (!bound->plan) return;
     drop_device_kernels(pass);
     for (size_t i = 0; bound->host_kernels && i < bound->plan->kernels.count; i++)
         ag__cpu_kernel_destroy(bound->host_kernels[i]);
@@ -198,8 +199,9 @@ static ag_status compile_on_device(ag__pass *pass) {
 static ag_status bind_plan(ag__pass *pass) {
     ag__engine  *engine = pass->engine;
     ag__binding *bound  = &pass->bound;
-    AG__TRY(ag__plan_create(engine->graph, &pass->spec, &bound->plan));
-    const ag__plan *plan  = bound->plan;
+    ag__plan    *plan;
+    AG__TRY(ag__plan_create(engine->graph, &pass->spec, &plan));
+    bound->plan           = plan;
     bound->layout_version = engine->layout_version;
     bound->device_kernels = take(bound, plan->kernels.count, sizeof(void *));
     bound->host_kernels   = take(bound, plan->kernels.count, sizeof(void *));

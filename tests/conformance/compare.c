@@ -72,7 +72,7 @@ static void check_output(const char *what, const reference *r, const cpu_trial *
     char                     place[512];
     snprintf(place, sizeof place, "%s, %s in %s, output %s", what, ag__cpu_isa_name(trial->cpu),
              MODES[trial->mode], m->port->name);
-    size_t  count  = m->rows * m->width;
+    size_t  count  = reference_size(r, m->port->value);
     double *actual = take_output(place, m), *expected = calloc(count, sizeof *expected);
     REQUIRE(expected);
     for (size_t i = 0; i < count; i++)

@@ -94,7 +94,8 @@ static double input_element(model *m, size_t index, const char *name, size_t i) 
     if (strcmp(name, "cos") == 0) return cosf((float)(i % SEQ) * FREQUENCIES[i / N_TOKENS]);
     if (strcmp(name, "sin") == 0) return sinf((float)(i % SEQ) * FREQUENCIES[i / N_TOKENS]);
     if (strcmp(name, "tokens") == 0) return TOKENS[i];
-    return strcmp(name, "targets") == 0 ? TARGETS[i] : (float)ag__random_normal(&m->seed);
+    if (strcmp(name, "targets") == 0) return TARGETS[i];
+    return (float)ag__random_normal(&m->seed);
 }
 
 static reference evaluate(model *m, const ag__func *func) {

@@ -16,8 +16,8 @@ static const ag__func *func_of(const ag__plan *plan, const ag__task *task) {
     return plan->kernels.items[task->kernel].func;
 }
 
-#define EACH_TASK(task, plan)                                                                            \
-    for (const ag__task *task = (plan)->tasks.items; (task) < (plan)->tasks.items + (plan)->tasks.count; \
+#define EACH_TASK(task, plan)                                                                              \
+    for (const ag__task *(task) = (plan)->tasks.items; (task) < (plan)->tasks.items + (plan)->tasks.count; \
          (task)++)
 
 /* How often the kernel is called, always on the device and always as the same function. */

@@ -174,6 +174,21 @@ static void a_vocabulary_beyond_the_anes_extents_trains(void **state) {
     assert_true(fabs(losses[1] - losses[0]) < 2e-3 * losses[0]);
 }
 
+/* 2610 tokens have more logits than the head takes at once, and 270 have not. */
+static void a_head_that_runs_in_pieces_gives_the_same_gradients(void **state) {
+    (void)state;
+    small_setup setup   = {.n_layers = 1, .vocab_size = 16411};
+    small_model pieces  = stepped(&setup, (ag_trainer_options){.batch = 290}, 290);
+    small_model whole   = stepped(&setup, (ag_trainer_options){.batch = 30}, 290);
+    size_t      n_heads = 0;
+    for (size_t i = 0; i < pieces.trainer->pass->bound.plan->tasks.count; i++)
+        n_heads += strcmp(pieces.trainer->pass->bound.plan->tasks.items[i].name, "kHead") == 0;
+    assert_true(n_heads > 1);
+    expect_same_gradients(&pieces, &whole, 1e-5);
+    small_model_close(&pieces);
+    small_model_close(&whole);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_gradient_is_right_on_every_back_end),
@@ -181,6 +196,7 @@ int main(void) {
         cmocka_unit_test(every_target_weighs_the_same),
         cmocka_unit_test(windows_of_one_token_train),
         cmocka_unit_test(a_vocabulary_beyond_the_anes_extents_trains),
+        cmocka_unit_test(a_head_that_runs_in_pieces_gives_the_same_gradients),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,8 +6,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#define EACH_SETUP(setup) \
-    for (const small_setup *setup = SMALL_SETUPS; (setup) < SMALL_SETUPS + AG__COUNT(SMALL_SETUPS); (setup)++)
+#define EACH_SETUP(setup)                                                                             \
+    for (const small_setup *(setup) = SMALL_SETUPS; (setup) < SMALL_SETUPS + AG__COUNT(SMALL_SETUPS); \
+         (setup)++)
 
 static const char MATRIX[] = "model.layers.1.mlp.up_proj.weight", GAIN[] = "model.norm.weight";
 

@@ -154,7 +154,7 @@ stage_fuzz() {
 
 stage_tsan() {
     build_sanitized "$ANEGRAD_BUILD-tsan" -DANEGRAD_SANITIZE=thread
-    run_ctest "$ANEGRAD_BUILD-tsan" --label-exclude fuzz
+    run_ctest "$ANEGRAD_BUILD-tsan" --label-exclude 'fuzz|no_tsan'
 }
 
 stage_package() {

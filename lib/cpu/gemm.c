@@ -78,7 +78,7 @@ void ag__gemm_pack_right(const ag__gemm_isa *gemm, void *to, ag__rows from, bool
 
 /* Packs the next left operand's rows from *n_packed up to `end`. */
 static void pack_ahead(const ag__gemm_isa *gemm, const ag__block *block, size_t *n_packed, size_t end) {
-    const ag__region *next = &block->ahead[0];
+    const ag__region *next = block->ahead;
     if (!block->pack_next_into || end <= *n_packed) return;
     size_t  m = next->row_bytes / ag__dtype_bytes(block->next_dtype);
     packing p = {block->pack_next_into,

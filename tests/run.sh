@@ -34,7 +34,7 @@ export ANEGRAD_TOOLS=${ANEGRAD_TOOLS:-$ANEGRAD_WORK/conda}
 TEST_PACKAGES=(libcmocka-dev:cmocka gobjc: libgnustep-base-dev: locales:)
 
 packages_for() {
-    case $1 in tidy | package | oracle) echo libopenmpi-dev:open-mpi:mpicc openmpi-bin::mpirun ;; esac
+    case $1 in tidy | package | oracle) echo libopenmpi-dev:open-mpi openmpi-bin: ;; esac
     case $1 in
     format) echo clang-format:clang-format:clang-format ;;
     shell) echo shellcheck:shellcheck:shellcheck ;;

@@ -1,7 +1,7 @@
 /* Wrong bindings give wrong numbers and no error, so nothing is trusted until it agrees with the CPU.
  *
  * The inputs must suit the function: ones that overflow, or that saturate a softmax, would fail a
- * good engine. So when the engine is off, the emulator gets the same inputs. If fp16 arithmetic
+ * good engine. So when the engine is off, the emulator gets the same inputs. If its known arithmetic
  * itself is off there, the trial proves nothing and the next recipe is tried. */
 #include "ane/ane.h"
 
@@ -96,7 +96,7 @@ static double compare(const trial *self, void *const *actual, void *const *expec
     return largest;
 }
 
-static ag_status emulate(trial *self, bool *overflowed) {
+static ag_status emulate(trial *self, ag__emulator_mode mode, bool *overflowed) {
     for (size_t i = 0; i < self->n_ports; i++) {
         if (self->emulated[i]) continue;
         self->emulated[i] = i < self->n_inputs
@@ -106,7 +106,7 @@ static ag_status emulate(trial *self, bool *overflowed) {
     }
     ag__emulator        *emulator;
     ag__emulator_kernel *kernel;
-    AG__TRY(ag__emulator_create(self->ane->device->host, AG__EMULATE_RANGES, &emulator));
+    AG__TRY(ag__emulator_create(self->ane->device->host, mode, &emulator));
     ag_status status = ag__emulator_compile(emulator, self->procedure->expanded, &kernel);
     if (status == AG_OK) {
         *overflowed = ag__emulator_run(kernel, self->emulated) != NULL;
@@ -116,14 +116,15 @@ static ag_status emulate(trial *self, bool *overflowed) {
     return status;
 }
 
-/* Sets *settled unless the inputs are to blame. Past the last recipe, the emulator is the reference. */
+/* Sets *settled unless the inputs are to blame. Past the last recipe, only what any fp16 device
+ * would lose is excused, and not the hardware's own errors. */
 static ag_status judge(trial *self, bool is_last, bool *settled) {
     size_t worst = 0;
     ag__cpu_run(self->reference, self->cpu, NULL);
     double error = compare(self, self->engine, self->cpu, &worst);
     if (error > TOLERANCE && !self->binding->program->is_probe) {
         bool overflowed = false;
-        AG__TRY(emulate(self, &overflowed));
+        AG__TRY(emulate(self, is_last ? AG__EMULATE_RANGES : AG__EMULATE_HARDWARE, &overflowed));
         bool suits = !overflowed && compare(self, self->emulated, self->cpu, NULL) <= TOLERANCE / 5;
         if (!suits && !is_last) return AG_OK;
         if (!suits) error = compare(self, self->engine, self->emulated, &worst);

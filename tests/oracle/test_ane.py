@@ -183,6 +183,14 @@ def test_generation_gives_the_tokens_of_fp16_on_the_cpu(anegrad, standin, random
     assert standin.json(*prompt, "--device", "ane", **machine("shuffle"))["ids"] == expected
 
 
+def test_a_pretrained_model_passes_the_self_check_and_generates(anegrad, standin, smollm2):
+    prompt = ["generate", "--model", smollm2, "--prompt", "The capital of France is"]
+    prompt += ["--max-tokens", 6, "--temperature", 0, "--threads", 1]
+    expected = anegrad.json(*prompt, "--device", "cpu", "--precision", "fp16")
+    assert "Paris" in expected["text"]
+    assert standin.json(*prompt, "--device", "ane", "--weights", "baked")["ids"] == expected["ids"]
+
+
 @pytest.mark.usefixtures("standin")
 def test_the_cost_of_a_step(build, root):
     count_step = Command(build / "tests" / "standin" / "count_step")

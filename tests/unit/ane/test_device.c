@@ -5,6 +5,7 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <math.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -221,6 +222,19 @@ static void the_self_check_finds_inputs_that_suit(void **state) {
     fixture_close(&f, 0);
 }
 
+static void a_kernel_that_the_sigmoid_table_spoils_moves_to_the_cpu(void **state) {
+    (void)state;
+    ag__func *func;
+    assert_ok(fixture_open(&f, "hardware_errors", true));
+    ag__id x = start_alone(&func);
+    x        = ag__scale(func, x, 0.01);
+    x        = ag__unary(func, AG__OP_SIGMOID, ag__add(func, x, ag__scalar(func, -11)));
+    ag__output(func, "y", ag__scale(func, x, 1000), AG__F16);
+    assert_float_equal(run_alone(func, 0), (1000 / (1 + exp(11))), 1e-4);
+    assert_noticed(&f, "away from the CPU's");
+    fixture_close(&f, 0);
+}
+
 static void an_offset_slice_keeps_a_value_of_5000(void **state) {
     (void)state;
     ag__func *func;
@@ -321,6 +335,7 @@ int main(void) {
         cmocka_unit_test(optional_methods_may_be_missing),
         cmocka_unit_test(a_refused_form_gives_way_to_the_next),
         cmocka_unit_test(the_self_check_finds_inputs_that_suit),
+        cmocka_unit_test(a_kernel_that_the_sigmoid_table_spoils_moves_to_the_cpu),
         cmocka_unit_test(an_offset_slice_keeps_a_value_of_5000),
         cmocka_unit_test(the_lock_is_shared_within_a_process_and_waited_for),
         cmocka_unit_test(what_a_killed_process_left_is_removed),

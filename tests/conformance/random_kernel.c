@@ -132,7 +132,8 @@ static ag_val reduction(draft *d, ag_val x) {
 static ag_val cut_or_join(draft *d, ag_val x) {
     if (channels(d, x) == 1) return linear(d, x);
     if (channels(d, x) == NARROW) return counted(d, 1, ag_concat(d->b, x, partner(d, x, false), 1));
-    return counted(d, 1, ag_slice(d->b, x, 1, pick(d, WIDE - NARROW + 1), pick(d, 4) ? NARROW : 1));
+    size_t begin = pick(d, WIDE - NARROW + 1);
+    return counted(d, 1, ag_slice(d->b, x, 1, begin, pick(d, 4) ? NARROW : 1));
 }
 
 /* Each token as a matrix of two rows, on which an op runs with the axes in another order. */

@@ -33,6 +33,7 @@ function(anegrad_add_allocation_test name)
   endif()
   anegrad_add_test(${name} ${ARGN} "${PROJECT_SOURCE_DIR}/tests/support/failing_malloc.c")
   target_link_options(test_${name} PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free)
+  set_tests_properties(${name} PROPERTIES LABELS no_tsan) # thousands of runs, of paths that other tests take
 endfunction()
 
 add_subdirectory(standin)

@@ -24,7 +24,9 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 cd "$ANEGRAD_ROOT"
 
-ALL_STAGES=(unit format shell tidy asan fuzz tsan package cross python oracle)
+C_STAGES=(format shell tidy asan fuzz tsan package cross)
+PYTHON_STAGES=(python oracle)
+ALL_STAGES=(unit "${C_STAGES[@]}" "${PYTHON_STAGES[@]}")
 SKIPPED=77
 PYTHON=${ANEGRAD_PYTHON:-$ANEGRAD_WORK/python/bin/python}
 export ANEGRAD_TOOLS=${ANEGRAD_TOOLS:-$ANEGRAD_WORK/conda}
@@ -102,6 +104,13 @@ run_ctest() {
     ctest --test-dir "$folder" --parallel "$JOBS" --output-on-failure --no-tests=error "$@"
 }
 
+# Once in a run, because stages that go on side by side share this folder.
+build_native() {
+    [ ! -f "$records/built" ] || return 0
+    build "$ANEGRAD_BUILD" all
+    touch "$records/built"
+}
+
 build_sanitized() {
     local folder=$1
     shift
@@ -119,7 +128,7 @@ stage_tools() {
 }
 
 stage_unit() {
-    build "$ANEGRAD_BUILD" all
+    build_native
     run_ctest "$ANEGRAD_BUILD"
 }
 
@@ -132,7 +141,7 @@ stage_shell() {
 }
 
 stage_tidy() {
-    [ -f "$ANEGRAD_BUILD/compile_commands.json" ] || build "$ANEGRAD_BUILD" all
+    build_native
     local tidy=("$(llvm clang-tidy)" --quiet) foreign='/isa/avx'
     if [ "$(uname -m)" = x86_64 ]; then
         foreign=/isa/neon
@@ -158,7 +167,7 @@ stage_tsan() {
 }
 
 stage_package() {
-    build "$ANEGRAD_BUILD" all
+    build_native
     make_comma_locale
     bash tests/api/package.sh
 }
@@ -177,14 +186,11 @@ stage_python() {
 
 stage_oracle() {
     install_python
-    build "$ANEGRAD_BUILD" all
+    build_native
     "$PYTHON" -m pytest tests/oracle -ra --durations=10
 }
 
 # ---- Running them ----
-
-summary=""
-exit_status=0
 
 # timed LABEL COMMAND...: a failure is recorded, and the next stage still runs.
 timed() {
@@ -196,42 +202,53 @@ timed() {
     case $? in
     0) result=passed ;;
     "$SKIPPED") result=skipped ;;
-    *) result=FAILED exit_status=1 ;;
+    *) result=FAILED ;;
     esac
     set -e
-    summary+=$(printf '\n%-28s %-8s %4d s' "$label" "$result" $((SECONDS - began)))
+    printf '%-16s %-8s %4d s\n' "$label" "$result" $((SECONDS - began)) >>"$records/results"
+}
+
+run_stages() {
+    local stage script
+    for stage in "$@"; do
+        if [ "$stage" = cross ]; then
+            for script in tests/cross/*.sh; do timed "cross/$(basename "$script" .sh)" stage_cross "$script"; done
+        else
+            timed "$stage" "stage_$stage"
+        fi
+    done
+}
+
+# The downloads go on behind the first build. The Python stages, which mostly use one core, go on behind
+# the others, and their output follows at the end.
+run_all() {
+    stage_tools &
+    run_stages unit
+    wait
+    OMP_NUM_THREADS=1 run_stages "${PYTHON_STAGES[@]}" >"$records/python" 2>&1 &
+    run_stages "${C_STAGES[@]}"
+    wait $!
+    cat "$records/python"
 }
 
 case ${1:-} in
 -h | --help) sed -n '2,/^$/s/^# \{0,1\}//p' tests/run.sh && exit ;;
-all) export ANEGRAD_WERROR=${ANEGRAD_WERROR:-ON} && set -- "${ALL_STAGES[@]}" ;;
 tools) stage_tools && exit ;;
-"") set -- unit ;;
+all) export ANEGRAD_WERROR=${ANEGRAD_WERROR:-ON} && stages=("${ALL_STAGES[@]}") ;;
+*) stages=("${@:-unit}") ;;
 esac
 
 stage_packages=""
-for stage in "$@"; do
+for stage in "${stages[@]}"; do
     [[ " ${ALL_STAGES[*]} " == *" $stage "* ]] || { say "unknown stage \"$stage\": see tests/run.sh --help" && exit 2; }
     stage_packages+=" $(packages_for "$stage")"
 done
 # shellcheck disable=SC2086 # a list of words
 need_to_build "${TEST_PACKAGES[@]}" $stage_packages
 mkdir -p "$ANEGRAD_WORK"
+records=$(mktemp -d)
+trap 'rm -rf "$records"' EXIT
 
-# With many stages, the downloads go on behind the builds.
-downloads=""
-if [ $# = ${#ALL_STAGES[@]} ]; then
-    stage_tools &
-    downloads=$!
-fi
-
-for stage in "$@"; do
-    case $stage in cross | python | oracle) [ -z "$downloads" ] || wait "$downloads" || true ;; esac
-    if [ "$stage" = cross ]; then
-        for script in tests/cross/*.sh; do timed "cross/$(basename "$script" .sh)" stage_cross "$script"; done
-    else
-        timed "$stage" "stage_$stage"
-    fi
-done
-[ $# = 1 ] && [ "$1" != cross ] || echo "==== Stages$summary"
-exit $exit_status
+if [ "${1:-}" = all ]; then run_all; else run_stages "${stages[@]}"; fi
+[ "${stages[*]}" = unit ] || { echo "==== Stages, in $SECONDS s" && cat "$records/results"; }
+! grep -q FAILED "$records/results"

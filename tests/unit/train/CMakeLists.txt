@@ -1,5 +1,6 @@
 anegrad_add_test(checkpoint test_checkpoint.c)
 anegrad_add_test(fp16_underflow test_fp16_underflow.c)
+set_tests_properties(fp16_underflow PROPERTIES LABELS no_tsan)
 anegrad_add_test(gradients test_gradients.c)
 anegrad_add_test(inference test_inference.c)
 anegrad_add_test(trainer test_trainer.c)

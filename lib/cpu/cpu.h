@@ -25,7 +25,7 @@ struct ag__cpu {
 bool ag__scratch_reserve(ag__scratch *scratch, size_t size_bytes);
 
 static inline void *ag__scratch_part(const ag__cpu *cpu, const ag__scratch *scratch, size_t thread) {
-    return scratch->data + scratch->size_bytes / cpu->n_threads * thread;
+    return scratch->data ? scratch->data + scratch->size_bytes / cpu->n_threads * thread : NULL;
 }
 
 /* The best rate of multiply-adds in registers, on all threads, in FLOP/s. */

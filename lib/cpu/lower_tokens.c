@@ -27,7 +27,7 @@ static void run_gather(const ag__job *job, size_t task, size_t thread) {
 }
 
 static size_t rows_per_task(size_t width) {
-    return ag__ceil_div(TASK_ELEMENTS, width);
+    return ag__ceil_div(TASK_ELEMENTS, ag__max(width, 1));
 }
 
 static void run_clear(const ag__job *job, size_t task, size_t thread) {

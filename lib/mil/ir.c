@@ -59,7 +59,7 @@ ag__shape_string ag__shape_text(const ag__shape *shape) {
 
 ag_status ag__func_create(const char *name, ag__func **out) {
     ag__func *func = *out = calloc(1, sizeof *func);
-    ag__op *null = func ? AG__PUSH(&func->ops) : NULL;
+    ag__op   *null        = func ? AG__PUSH(&func->ops) : NULL;
     if (!null) {
         free(func);
         *out = NULL;

@@ -23,7 +23,7 @@ typedef struct conversation {
 
 static ag__value message_list(ag__jinja *jinja, const conversation *c) {
     ag__value list = ag__value_collect(jinja, AG__VALUE_LIST, NULL, c->n_messages);
-    for (size_t i = 0; i < list.count; i++) {
+    for (size_t i = 0; list.count && i < c->n_messages; i++) {
         const ag__message *message  = &c->messages[i];
         ag__value          fields[] = {
                      ag__value_named("role", ag__value_string(message->role)),

@@ -6,14 +6,13 @@
 
 #include <stdlib.h>
 
-static const char text[] = PROGRAM(HALF(2, 3) " x",
-                                   HALF(2, 3) " a = mul(x = x, y = " HALF(3)
-                                       BLOB("w.bin", 64) ");" HALF(2, 6) " b = concat(values = (a, " HALF(
-                                           2,
-                                           3) "([[1, 2, 3], [4, 5, 6]])), axis = int32(1), interleave = "
-                                              "bool(false));" HALF(2,
-                                                                   6) " y = softmax(x = b, axis = int32(1));",
-                                   "y");
+static const char text[] =
+    PROGRAM(HALF(2, 3) " x",
+            HALF(2, 3) " a = mul(x = x, y = " HALF(3)
+                BLOB("w.bin", 64) ");" HALF(2, 6) " b = concat(values = (a, " HALF(
+                    2, 3) "([[1, 2, 3], [4, 5, 6]])), axis = int32(1), interleave = "
+                          "bool(false));" HALF(2, 6) " y = softmax(x = b, axis = int32(1));",
+            "y");
 
 static ag_status load_check_and_run(void *path) {
     ag_device_options options = {sizeof options, "cpu", "fp16", .threads = 1};

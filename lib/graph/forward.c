@@ -22,7 +22,9 @@ static ag__id inline_scaled(ag__lowering *l, ag__trace *trace, ag__id value, ag_
     ag__op op = *ag__op_at(trace->builder.func, value);
     if (op.code == AG__OP_ADD && !past_linear) {
         op.operands[0] = inline_scaled(l, trace, op.operands[0], factor, false);
-        op.operands[1] = inline_scaled(l, trace, op.operands[1], factor, false);
+        bool is_linear = ag__op_at(trace->builder.func, op.operands[1])->code == AG__OP_LINEAR;
+        op.operands[1] =
+            inline_scaled(l, trace, op.operands[1], factor, !is_linear); /* so the walk stays a chain */
     } else if (op.code == AG__OP_LINEAR && !past_linear) {
         op.operands[0] = ag__trace_inline(l, trace, op.operands[0]);
         op.operands[1] = inline_scaled(l, trace, op.operands[1], factor, true);

@@ -54,6 +54,9 @@ static double measure_product(ag__cpu *cpu, ag__opcode code, size_t out, size_t 
 
     size_t count   = ag__max(out, in) * ag__max(ag__min(out, in), n_tokens);
     void  *ports[] = {random_bf16(count), random_bf16(count + 1), random_bf16(count)};
+    /* A thread that has slept may take some milliseconds to get a core of its own. */
+    for (double until = ag__now() + 0.1; ag__now() < until;)
+        ag__cpu_run(kernel, ports, NULL);
     double rates[N_TRIES];
     for (size_t i = 0; i < N_TRIES; i++) {
         double began = ag__now();

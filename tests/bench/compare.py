@@ -87,7 +87,15 @@ def compare_training(name: str, row: Row, n_runs: int, scratch: Path) -> None:
     shared += ["--lora-rank", row.lora_rank] if row.lora_rank else []
     command = [BUILD / "anegrad", "train", "--model" if source.is_dir() else "--config", source, *shared]
     command += ["--device", "cpu", "--precision", row.precision, "--val-fraction", 0, "--keep", 0, "--json"]
-    peer_command = [sys.executable, HERE / "peer_torch.py", "--config", source, *shared, "--mode", row.precision]
+    peer_command = [
+        sys.executable,
+        HERE / "peer_torch.py",
+        "--config",
+        source,
+        *shared,
+        "--mode",
+        row.precision,
+    ]
 
     plan = run_json(*command, "--dry-run")
     ours, theirs, floors = [], [], []
@@ -102,11 +110,10 @@ def compare_training(name: str, row: Row, n_runs: int, scratch: Path) -> None:
         )
     ms, peer_ms = (median(run["ms_per_step"] for run in runs) for runs in (ours, theirs))
     mb, peer_mb = (median(run["peak_rss_mb"] for run in runs) for runs in (ours, theirs))
-    print(
-        f"| {name} | {row.batch} x {row.seq} | {ms:.1f} | {peer_ms:.1f} | {peer_ms / ms:.2f}x "
-        f"| {median(floors):.1f} | {median(floors) / ms:.0%} | {mb:.0f} | {peer_mb:.0f} | {mb / peer_mb:.2f}x |",
-        flush=True,
-    )
+    floor = median(floors)
+    speed = f"{ms:.1f} | {peer_ms:.1f} | {peer_ms / ms:.2f}x | {floor:.1f} | {floor / ms:.0%}"
+    memory = f"{mb:.0f} | {peer_mb:.0f} | {mb / peer_mb:.2f}x"
+    print(f"| {name} | {row.batch} x {row.seq} | {speed} | {memory} |", flush=True)
 
 
 def compare_decoding(llama_bench: Path, n_runs: int, scratch: Path) -> None:
@@ -119,7 +126,8 @@ def compare_decoding(llama_bench: Path, n_runs: int, scratch: Path) -> None:
         for _ in range(n_runs):
             ours.append(run_json(BUILD / "tests/bench/bench_decode", source, DECODED_TOKENS)["tokens_per_s"])
             theirs.append(peer_llama.tokens_per_s(llama_bench, scratch / "model.gguf", DECODED_TOKENS))
-        print(f"| {name} | {median(ours):.0f} | {median(theirs):.0f} | {median(ours) / median(theirs):.2f}x |")
+        rate, peer_rate = median(ours), median(theirs)
+        print(f"| {name} | {rate:.0f} | {peer_rate:.0f} | {rate / peer_rate:.2f}x |")
 
 
 def compare_products(n_runs: int) -> None:
@@ -128,7 +136,8 @@ def compare_products(n_runs: int) -> None:
     print(f"\nLimits: {limits}\n\n| Product | GFLOP/s | Of the peak | Over one thread |\n|---|---|---|---|")
     for tries in zip(*(run["products"] for run in runs), strict=True):
         rate, alone = (median(one[key] for one in tries) for key in ("gflops", "one_thread"))
-        print(f"| {tries[0]['name']} | {rate:.0f} | {rate / limits['bf16_gflops']:.0%} | {rate / alone:.2f}x |")
+        share = rate / limits["bf16_gflops"]
+        print(f"| {tries[0]['name']} | {rate:.0f} | {share:.0%} | {rate / alone:.2f}x |")
 
 
 def main() -> None:

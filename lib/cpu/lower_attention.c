@@ -159,6 +159,13 @@ static void run_forward(const ag__job *job, size_t task, size_t thread) {
     }
 }
 
+static ag__rows zeroed_sums(const head *h, size_t offset) {
+    float *sums = floats_at(h, offset);
+    for (size_t i = 0; i < h->a->seq * h->a->head_dim; i++)
+        sums[i] = 0;
+    return by_key(h, offset, h->a->head_dim, AG__F32);
+}
+
 /* DK and DV have a head for each query head, in the order [member of the group][key head]. */
 static void run_backward(const ag__job *job, size_t task, size_t thread) {
     head             h = head_of(job, task, thread);
@@ -168,10 +175,8 @@ static void run_backward(const ag__job *job, size_t task, size_t thread) {
     ag__left keys   = pack_keys(&h, a->at.k_packed, k);
     ag__left values = pack_keys(&h, a->at.v_packed, rows_at(&h, V, h.kv_row, 0));
     ag__rows ds     = by_key(&h, a->at.ds, BLOCK, a->gemm->dtype);
-    ag__rows dk = by_key(&h, a->at.dk, a->head_dim, AG__F32), dv = by_key(&h, a->at.dv, a->head_dim, AG__F32);
+    ag__rows dk = zeroed_sums(&h, a->at.dk), dv = zeroed_sums(&h, a->at.dv);
     size_t   row = task % a->n_heads % a->group * (a->n_heads / a->group) * a->head_dim + h.kv_row;
-    memset(dk.data, 0, a->seq * dk.pitch_bytes);
-    memset(dv.data, 0, a->seq * dv.pitch_bytes);
 
     for (size_t query = 0; query < a->seq; query += BLOCK) {
         size_t   count = ag__min(BLOCK, a->seq - query), n_keys = query + count;

@@ -137,8 +137,9 @@ def test_a_learnt_tokenizer_travels_with_the_model(job):
 
 
 def test_the_best_model_outlives_overfitting(job):
-    job.data.write_text(prose(12))
-    result = job.run(steps=600, lr=0.01, val_fraction=0.4, batch=4)
+    # The held-out part is in capitals, which the model grows ever surer that it will not see.
+    job.data.write_text(prose(12) + prose(8).upper())
+    result = job.run(steps=600, lr=0.001, val_fraction=0.4, batch=4)
     best = min(
         (line for line in job.metrics("val_loss") if "final" not in line), key=lambda line: line["val_loss"]
     )

@@ -1,9 +1,10 @@
-/* GNUstep keeps memory to the end. The stand-in counts its own objects, which this would hide. */
+/* GNUstep keeps memory to the end. The stand-in counts its own objects, which this would hide.
+ * argz_add_sep is glibc's copy of LOCPATH, which it loses when GNUstep makes a locale. */
 const char *__lsan_default_suppressions(void);
 const char *__lsan_default_options(void);
 
 const char *__lsan_default_suppressions(void) {
-    return "leak:libobjc.so\nleak:libgnustep-base.so\n";
+    return "leak:libobjc.so\nleak:libgnustep-base.so\nleak:argz_add_sep\n";
 }
 
 const char *__lsan_default_options(void) {

@@ -36,6 +36,8 @@ static void declare(ag_builder *b, const char *name, const char *suffix, ag__par
     param.name      = ag__arena_string(&b->graph->arena, whole, length);
     param.node      = (size_t)(b->node - b->graph->nodes);
     param.trainable = param.is_adapter || b->graph->lora.rank == 0;
+    /* Unless a file says otherwise. Matrices are drawn in bf16, so a frozen one can stay in it. */
+    param.dtype     = param.is_matrix && !param.trainable ? AG__BF16 : AG__F32;
     ag__param *slot = param.name ? AG__PUSH(&b->graph->params) : NULL;
     if (slot)
         *slot = param;

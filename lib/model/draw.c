@@ -1,5 +1,6 @@
 /* Initial weights. Normal values come from the ziggurat method (Marsaglia and Tsang, 2000), which
- * needs one random word and one multiplication for 97% of them. */
+ * needs one random word and one multiplication for 97% of them. They are rounded to bf16, so that a
+ * frozen matrix holds the same values in half the memory. */
 #include "model/weights.h"
 
 #include "base/random.h"
@@ -49,7 +50,7 @@ void ag__param_draw(const ag__param *param, uint64_t seed, float *values) {
     case AG__INIT_NORMAL:
         find_edges(edges);
         for (size_t i = 0; i < count; i++)
-            values[i] = (float)(scale * draw_normal(edges, &state));
+            values[i] = ag__bf16_to_float(ag__float_to_bf16((float)(scale * draw_normal(edges, &state))));
         break;
     case AG__INIT_UNIFORM:
         for (size_t i = 0; i < count; i++)

@@ -30,9 +30,17 @@ static ag_status allocate(const ag__param *param, ag__dtype dtype, void **memory
 
 ag_status ag__param_realize(ag__param *param, uint64_t seed) {
     if (param->data) return AG_OK;
-    AG__TRY(allocate(param, AG__F32, &param->data));
-    ag__param_draw(param, seed, param->data);
-    return AG_OK;
+    void *drawn;
+    AG__TRY(allocate(param, AG__F32, &drawn));
+    ag__param_draw(param, seed, drawn);
+    if (param->dtype == AG__F32) {
+        param->data = drawn;
+        return AG_OK;
+    }
+    ag_status status = allocate(param, param->dtype, &param->data);
+    if (status == AG_OK) ag__dtype_convert(param->data, param->dtype, drawn, AG__F32, ag__param_size(param));
+    ag__pages_free(drawn);
+    return status;
 }
 
 /* Piece by piece, so that no tensor is in memory twice. */

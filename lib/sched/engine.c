@@ -1,5 +1,6 @@
 #include "sched/engine.h"
 
+#include "base/file.h"
 #include "cpu/cpu.h"
 #include "sched/pass.h"
 
@@ -111,6 +112,7 @@ static ag_status refresh(ag_device *device, const ag__param *param, ag__weight *
     AG__TRY(ag__buffer_lock(device, &weight->buffer, true));
     ag__pool_run(device->host->pool, ag__ceil_div(c.n_rows, c.rows_per_task), convert_rows, &c);
     ag__buffer_unlock(device, &weight->buffer, true);
+    if (param->is_mapped) ag__mapped_pages_release(c.from.data, c.n_rows * c.from.pitch_bytes);
     weight->is_stale = false;
     return AG_OK;
 }

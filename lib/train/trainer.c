@@ -114,6 +114,10 @@ static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *pla
             if (site.kind != AG__AT_WEIGHT || site.offset < counted_end[site.index]) continue;
             counted_end[site.index] = site.offset + 1;
             *total_bytes += ag__port_bytes(func, &func->inputs.items[i]);
+            /* A file's pages leave memory once they are copied. */
+            const ag__param *param = &graph->params.items[site.index];
+            if (param->is_mapped && !param->trainable && site.offset == 0)
+                *total_bytes -= ag__param_size(param) * ag__dtype_bytes(param->dtype);
         }
     }
     free(counted_end);

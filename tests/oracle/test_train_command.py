@@ -202,6 +202,13 @@ def test_the_dry_run_foresees_memory_and_disk(job, root, flags):
     assert plan["checkpoint_mb"] == pytest.approx(job.checkpoint(2).stat().st_size / 2**20, rel=0.02)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("flags", "limit_mb"), [({}, 12_000), ({"lora_rank": 16}, 3_000)])
+def test_qwen3_fits_a_laptop(job, root, precision, flags, limit_mb):
+    job.flags |= {"config": root / "examples/configs/qwen3-0.6b.json", "seq": 256, "batch": 1} | flags
+    assert job.run(dry_run=True, precision=precision)["peak_rss_mb"] < limit_mb
+
+
 def test_the_dry_run_counts_validation_between_steps(job):
     job.write_config(num_hidden_layers=1)
     job.data.write_text(prose(4000))

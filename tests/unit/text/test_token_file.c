@@ -90,7 +90,7 @@ static void windows_run_across_the_shards_of_a_folder(void **state) {
 }
 
 /* These rows, saved as bytes, are the fixture. */
-#define VERSION_1 TEST_SOURCE_DIR "/tests/fuzz/seeds/token_file/version1.tokens"
+#define VERSION_1 TEST_SOURCE_DIR "/tests/fixtures/tokens-v1.tokens"
 #define VERSION_1_ROWS "{'text': 'abc'}\n{'prompt': 'pq', 'completion': 'r'}\n"
 
 static void a_file_of_version_1_loads(void **state) {

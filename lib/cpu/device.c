@@ -2,13 +2,7 @@
 #include "sched/device.h"
 #include "base/clock.h"
 #include "cpu/cpu.h"
-
-#include <stdlib.h>
-
-typedef struct cpu_call {
-    const ag__cpu_kernel *kernel;
-    void                 *ports[];
-} cpu_call;
+#include "cpu/plain_call.h"
 
 static ag__cpu_mode mode_of(const ag_device *device) {
     return device->traits.precision == AG__BF16 ? AG__CPU_BF16 : AG__CPU_EXACT;
@@ -42,26 +36,13 @@ static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t
 static ag_status call_create(ag_device *device, ag__kernel *kernel, const ag__buffer *buffers,
                              ag__call **out) {
     (void)device;
-    size_t    n_ports = ag__cpu_kernel_ports((ag__cpu_kernel *)kernel);
-    cpu_call *call    = malloc(sizeof *call + n_ports * sizeof call->ports[0]);
-    *out              = (ag__call *)call;
-    if (!call) return AG__NO_MEMORY();
-    call->kernel = (ag__cpu_kernel *)kernel;
-    for (size_t i = 0; i < n_ports; i++)
-        call->ports[i] = buffers[i].data;
-    return AG_OK;
-}
-
-static void call_destroy(ag_device *device, ag__call *call) {
-    (void)device;
-    free(call);
+    return ag__plain_call_create(kernel, buffers, ag__cpu_kernel_ports((ag__cpu_kernel *)kernel), out);
 }
 
 static ag_status submit(ag_device *device, ag__call *call, double *span) {
     (void)device;
-    const cpu_call *own = (cpu_call *)call;
-    span[0]             = ag__now();
-    ag__cpu_run(own->kernel, own->ports, NULL);
+    span[0] = ag__now();
+    ag__cpu_run((const ag__cpu_kernel *)call->kernel, call->ports, NULL);
     span[1] = ag__now();
     return AG_OK;
 }
@@ -77,7 +58,7 @@ ag_status ag__cpu_device_open(ag_device *device) {
         .compile        = compile,
         .kernel_destroy = kernel_destroy,
         .call_create    = call_create,
-        .call_destroy   = call_destroy,
+        .call_destroy   = ag__plain_call_destroy,
         .submit         = submit,
         .measure_peak   = measure_peak,
     };

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "cpu/emulator.h"
+#include "cpu/plain_call.h"
 #include "mil/check.h"
 #include "mil/emit.h"
 #include "mil/expand.h"
@@ -17,11 +18,6 @@ struct ag__kernel {
     const ag__func      *source;
     ag__func            *reread;
     ag__emulator_kernel *compiled;
-};
-
-struct ag__call {
-    const ag__kernel *kernel;
-    void             *ports[];
 };
 
 static void destroy(ag_device *device) {
@@ -81,18 +77,8 @@ static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t
 static ag_status call_create(ag_device *device, ag__kernel *kernel, const ag__buffer *buffers,
                              ag__call **out) {
     (void)device;
-    size_t    n_ports = kernel->source->inputs.count + kernel->source->outputs.count;
-    ag__call *call = *out = malloc(sizeof *call + n_ports * sizeof *call->ports);
-    if (!call) return AG__NO_MEMORY();
-    call->kernel = kernel;
-    for (size_t i = 0; i < n_ports; i++)
-        call->ports[i] = buffers[i].data;
-    return AG_OK;
-}
-
-static void call_destroy(ag_device *device, ag__call *call) {
-    (void)device;
-    free(call);
+    size_t n_ports = kernel->source->inputs.count + kernel->source->outputs.count;
+    return ag__plain_call_create(kernel, buffers, n_ports, out);
 }
 
 static ag_status submit(ag_device *device, ag__call *call, double *span) {
@@ -111,7 +97,7 @@ ag_status ag__emulator_device_open(ag_device *device) {
         .compile        = compile,
         .kernel_destroy = kernel_destroy,
         .call_create    = call_create,
-        .call_destroy   = call_destroy,
+        .call_destroy   = ag__plain_call_destroy,
         .submit         = submit,
         .measure_peak   = ag__measure_peak_chain,
     };

@@ -30,8 +30,6 @@ struct ag_builder {
 
 /* The port of that name, or NULL. */
 const ag__port *ag__find_port(const ag__ports *ports, const char *name);
-/* The parameter "<the node's prefix><name><suffix>", or NULL. */
-ag__param *ag__builder_find_param(const ag_builder *b, const char *name, const char *suffix);
 /* False, with an error recorded, unless a name was given. */
 bool ag__builder_has_name(ag_builder *b, const char *function, const char *name);
 

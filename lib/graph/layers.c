@@ -29,7 +29,8 @@ static ag__id param_rows(ag_builder *b, const ag__param *param, size_t first, si
     return leaf(b, site, ag__shape4(1, count, 1, param->cols));
 }
 
-ag__param *ag__builder_find_param(const ag_builder *b, const char *name, const char *suffix) {
+/* The parameter "<the node's prefix><name><suffix>", or NULL. */
+static ag__param *find_param(const ag_builder *b, const char *name, const char *suffix) {
     char whole[NAME_BYTES];
     if (!b->graph) return NULL;
     snprintf(whole, sizeof whole, "%s%s%s", b->node->prefix, name, suffix);
@@ -38,7 +39,7 @@ ag__param *ag__builder_find_param(const ag_builder *b, const char *name, const c
 
 /* 0, with no error, if there is none. */
 static ag__id optional_param(ag_builder *b, const char *name, const char *suffix) {
-    const ag__param *param = ag__builder_find_param(b, name, suffix);
+    const ag__param *param = find_param(b, name, suffix);
     if (param) return param_rows(b, param, 0, param->rows);
     char whole[NAME_BYTES];
     snprintf(whole, sizeof whole, "%s%s", name, suffix);
@@ -102,7 +103,7 @@ static ag__id product_in_pieces(ag_builder *b, const char *name, const ag__param
 }
 
 static ag__id weight_product(ag_builder *b, const char *name, ag__id x) {
-    const ag__param *weight = b->max_extent ? ag__builder_find_param(b, name, ".weight") : NULL;
+    const ag__param *weight = b->max_extent ? find_param(b, name, ".weight") : NULL;
     if (weight && (weight->cols > b->max_extent || weight->rows > MAX_PIECES * b->max_extent))
         return ag__func_fail(
             b->func, AG_ERR_UNSUPPORTED,

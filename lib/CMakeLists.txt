@@ -7,15 +7,23 @@ target_include_directories(anegrad_objects SYSTEM PUBLIC ${ANEGRAD_DEPENDENCY_IN
 target_compile_definitions(anegrad_objects PRIVATE AG__VERSION="${PROJECT_VERSION}")
 target_link_libraries(anegrad_objects PUBLIC ${ANEGRAD_DEPENDENCY_LIBRARIES})
 
+# From the bottom up. A folder includes only from those listed before it, and tests/layers.sh checks that.
 add_subdirectory(base)
+add_subdirectory(ir)
 add_subdirectory(mil)
+add_subdirectory(device)
 add_subdirectory(cpu)
 add_subdirectory(ane)
+add_subdirectory(factory)
 add_subdirectory(graph)
+add_subdirectory(lower)
 add_subdirectory(sched)
+add_subdirectory(raw)
 add_subdirectory(model)
+add_subdirectory(inference)
 add_subdirectory(train)
 add_subdirectory(text)
+add_subdirectory(run)
 add_subdirectory(diagnose)
 
 add_library(anegrad $<TARGET_OBJECTS:anegrad_objects>)

@@ -5,7 +5,7 @@ if(NOT ANEGRAD_CMOCKA_INCLUDE_DIR OR NOT ANEGRAD_CMOCKA_LIBRARY)
   return()
 endif()
 
-add_library(anegrad_test_support STATIC support/small_model.c support/support.c $<TARGET_OBJECTS:anegrad_objects>)
+add_library(anegrad_test_support STATIC support/small_model.c support/support.c support/text_fixtures.c $<TARGET_OBJECTS:anegrad_objects>)
 anegrad_target_defaults(anegrad_test_support)
 target_include_directories(anegrad_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}"
                            "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/lib")

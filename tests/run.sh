@@ -6,6 +6,7 @@
 #   unit     the C tests, through CTest; needs no Python. This is the default.
 #   format   clang-format
 #   shell    shellcheck
+#   layers   includes point one way between the folders of lib/
 #   tidy     clang-tidy
 #   asan     the C tests under AddressSanitizer and UBSan, built by clang
 #   fuzz     a short seeded run of each fuzzer, in the same build
@@ -24,7 +25,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 cd "$ANEGRAD_ROOT"
 
-C_STAGES=(format shell tidy asan fuzz tsan package cross)
+C_STAGES=(format shell layers tidy asan fuzz tsan package cross)
 PYTHON_STAGES=(python oracle)
 ALL_STAGES=(unit "${C_STAGES[@]}" "${PYTHON_STAGES[@]}")
 SKIPPED=77
@@ -138,6 +139,10 @@ stage_format() {
 
 stage_shell() {
     sources '*.sh' | xargs -0 shellcheck --external-sources .ci/run
+}
+
+stage_layers() {
+    bash tests/layers.sh
 }
 
 stage_tidy() {

@@ -8,11 +8,13 @@
 #ifndef AG_ANE_ANE_H
 #define AG_ANE_ANE_H
 
+#include "ane/device.h"
 #include "ane/layout.h"
 #include "ane/model.h"
 #include "ane/surface.h"
 #include "ane/worker.h"
 #include "base/report.h"
+#include "cpu/kernel.h"
 
 /* A test build marks the device's name, so that its output cannot pass for a Mac's. */
 #ifndef AG__ANE_LABEL
@@ -35,13 +37,13 @@ typedef struct ag__ane_lesson {
 } ag__ane_lesson;
 
 typedef struct ag__ane {
-    ag_device     *device;
-    ag__runtime    runtime;
-    ag__ane_worker worker;
-    bool           may_fall_back, holds_lock;
-    ag__ane_path   path; /* the one to try first */
-    bool           has_other_path;
-    size_t         program_budget, n_live_programs;
+    ag_device      *device;
+    ag__ane_runtime runtime;
+    ag__ane_worker  worker;
+    bool            may_fall_back, holds_lock;
+    ag__ane_path    path; /* the one to try first */
+    bool            has_other_path;
+    size_t          program_budget, n_live_programs;
     AG__LIST(ag__ane_lesson) lessons;
     const ag__report *watcher;                 /* hears how each kernel fared; may be NULL */
     char              loss[AG__MESSAGE_BYTES]; /* why the engine was given up; empty while it works */

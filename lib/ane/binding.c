@@ -68,7 +68,7 @@ static size_t staging_bytes(const ag__ane_binding *binding, size_t port) {
 
 /* lists[0] gets the surfaces of ports [first, end), and lists[1] their symbols. */
 static void list_ports(const ag__ane_binding *binding, size_t first, size_t end, ag__object lists[2]) {
-    const ag__runtime       *runtime                     = &binding->ane->runtime;
+    const ag__ane_runtime   *runtime                     = &binding->ane->runtime;
     const ag__ane_procedure *procedure                   = binding->procedure;
     ag__object               wrappers[AG__ANE_MAX_PORTS] = {0}, symbols[AG__ANE_MAX_PORTS] = {0};
     size_t                   count = 0;
@@ -84,7 +84,7 @@ static void list_ports(const ag__ane_binding *binding, size_t first, size_t end,
 
 ag_status ag__ane_binding_prepare(ag__ane_binding *binding) {
     if (binding->generation == binding->program->generation) return AG_OK;
-    const ag__runtime       *runtime   = &binding->ane->runtime;
+    const ag__ane_runtime   *runtime   = &binding->ane->runtime;
     const ag__ane_signature *signature = &binding->procedure->signature;
     size_t                   n_ports   = signature->n_inputs + signature->n_outputs;
     for (size_t i = 0; i < n_ports; i++) {
@@ -112,7 +112,7 @@ ag_status ag__ane_binding_prepare(ag__ane_binding *binding) {
 
 /* Copies between one of the call's buffers and a port's staging surface, from its element `first` on. */
 static ag_status stage(const ag__ane_binding *binding, size_t index, size_t port, size_t first) {
-    const ag__runtime       *runtime   = &binding->ane->runtime;
+    const ag__ane_runtime   *runtime   = &binding->ane->runtime;
     const ag__ane_procedure *procedure = binding->procedure;
     const ag__buffer        *own = &binding->buffers[index], *staging = &procedure->staging[port];
     bool                     is_input = index < procedure->signature.n_inputs;

@@ -3,7 +3,7 @@
 #include "ane/ane.h"
 
 #include "base/clock.h"
-#include "sched/rig.h"
+#include "device/microbenchmark.h"
 
 #include <stdlib.h>
 
@@ -162,7 +162,7 @@ static void kernel_destroy(ag_device *device, ag__kernel *kernel) {
     ag__ane_kernel_destroy(kernel);
 }
 
-static const ag__runtime *runtime_of(const ag_device *device) {
+static const ag__ane_runtime *runtime_of(const ag_device *device) {
     return &((const ag__ane *)device->state)->runtime;
 }
 

@@ -7,7 +7,7 @@
 
 typedef uint32_t (*gives_unsigned)(ag__object, void *);
 
-static void describe_engine(const ag__runtime *runtime, const ag__report *report) {
+static void describe_engine(const ag__ane_runtime *runtime, const ag__report *report) {
     void *pool = runtime->pool_push();
     if (ag__can_send(runtime, AG__MSG_ARCHITECTURE))
         ag__report_text(report, "engine",
@@ -19,7 +19,7 @@ static void describe_engine(const ag__runtime *runtime, const ag__report *report
     runtime->pool_pop(pool);
 }
 
-static void describe_methods(const ag__runtime *runtime, const ag__report *report) {
+static void describe_methods(const ag__ane_runtime *runtime, const ag__report *report) {
     for (size_t i = 0; i < AG__N_MESSAGES; i++) {
         const ag__method *method = &runtime->methods[i];
         if (!method->encoding && !method->problem[0]) continue;
@@ -31,8 +31,8 @@ static void describe_methods(const ag__runtime *runtime, const ag__report *repor
 }
 
 void ag__ane_describe(ag__report report) {
-    ag__runtime runtime;
-    ag_status   status = ag__runtime_open(&runtime);
+    ag__ane_runtime runtime;
+    ag_status       status = ag__ane_runtime_open(&runtime);
     ag__report_text(&report, "chip", runtime.machine.chip, false);
     ag__report_text(&report, "macOS", runtime.machine.macos, false);
     if (status != AG_OK) return;
@@ -50,7 +50,7 @@ void ag__ane_try_paths(ag_device *device, ag__report report) {
     for (ane->path = 0; ane->path < AG__N_PATHS; ane->path++) {
         double    error;
         bool      is_assumed;
-        ag_status status = ag__runtime_require(&ane->runtime, ane->path);
+        ag_status status = ag__ane_runtime_require(&ane->runtime, ane->path);
         if (status == AG_OK) status = ag__ane_greet(ane, &error, &is_assumed);
         if (status == AG_OK)
             ag__report_number(&report, ag__ane_path_name(ane->path), 100 * error, "% error",

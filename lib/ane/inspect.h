@@ -3,7 +3,7 @@
 #define AG_ANE_INSPECT_H
 
 #include "base/report.h"
-#include "sched/device.h"
+#include "device/device.h"
 
 /* The machine and the framework's methods. Takes no lock, and runs nothing. */
 void ag__ane_describe(ag__report report);

@@ -16,8 +16,8 @@ static const direction outputs = {"kANEFModelOutputSymbolsArrayKey", "ANEFModelO
 
 /* The parts of modelAttributes that concern one function. */
 typedef struct report {
-    const ag__runtime *runtime;
-    ag__object         description, procedure, status;
+    const ag__ane_runtime *runtime;
+    ag__object             description, procedure, status;
 } report;
 
 ag__ane_layout ag__ane_layout_assume(const char *name, size_t symbol, ag__shape shape) {
@@ -62,7 +62,7 @@ static ag_status unreadable(const char *what) {
     return AG__FAIL(AG_ERR_DEVICE, "modelAttributes has no usable %s", what);
 }
 
-static ag__object entry_with_text(const ag__runtime *runtime, ag__object list, const char *key,
+static ag__object entry_with_text(const ag__ane_runtime *runtime, ag__object list, const char *key,
                                   const char *text) {
     for (size_t i = 0; i < ag__ns_count(runtime, list); i++) {
         ag__object  entry = ag__ns_at(runtime, list, i);
@@ -72,7 +72,7 @@ static ag__object entry_with_text(const ag__runtime *runtime, ag__object list, c
     return NULL;
 }
 
-static ag__object procedure_numbered(const ag__runtime *runtime, ag__object list, size_t wanted) {
+static ag__object procedure_numbered(const ag__ane_runtime *runtime, ag__object list, size_t wanted) {
     for (size_t i = 0, number; i < ag__ns_count(runtime, list); i++) {
         ag__object entry = ag__ns_at(runtime, list, i);
         if (ag__ns_size(runtime, ag__ns_get(runtime, entry, "ANEFModelProcedureID"), &number) &&
@@ -82,7 +82,7 @@ static ag__object procedure_numbered(const ag__runtime *runtime, ag__object list
     return NULL;
 }
 
-static ag_status read_layout(const ag__runtime *runtime, ag__object entry, ag__ane_layout *layout) {
+static ag_status read_layout(const ag__ane_runtime *runtime, ag__object entry, ag__ane_layout *layout) {
     size_t n_elements = layout->channels * layout->width, depth = 1, interleave = 1;
     const struct {
         const char *key;
@@ -125,10 +125,10 @@ static ag__ane_layout *port_named(ag__ane_layout *ports, size_t n_ports, const c
 /* Names repeat between functions, so the way in is the procedure's own list of indices. */
 static ag_status read_ports(const report *from, const direction *keys, ag__ane_layout *ports,
                             size_t n_ports) {
-    const ag__runtime *runtime = from->runtime;
-    ag__object         symbols = ag__ns_get(runtime, from->description, keys->symbols);
-    ag__object         indices = ag__ns_get(runtime, from->procedure, keys->indices);
-    ag__object         live    = ag__ns_get(runtime, from->status, keys->live);
+    const ag__ane_runtime *runtime = from->runtime;
+    ag__object             symbols = ag__ns_get(runtime, from->description, keys->symbols);
+    ag__object             indices = ag__ns_get(runtime, from->procedure, keys->indices);
+    ag__object             live    = ag__ns_get(runtime, from->status, keys->live);
     if (ag__ns_count(runtime, indices) == 0) return unreadable(keys->indices);
     for (size_t i = 0; i < n_ports; i++)
         ports[i].used = false;
@@ -145,7 +145,7 @@ static ag_status read_ports(const report *from, const direction *keys, ag__ane_l
     return AG_OK;
 }
 
-ag_status ag__ane_signature_read(const ag__runtime *runtime, ag__object attributes, const char *function,
+ag_status ag__ane_signature_read(const ag__ane_runtime *runtime, ag__object attributes, const char *function,
                                  ag__ane_signature *signature) {
     ag__ane_signature read = *signature;
     report            from = {runtime, ag__ns_get(runtime, attributes, "ANEFModelDescription"), NULL, NULL};

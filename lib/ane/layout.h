@@ -3,7 +3,7 @@
 #define AG_ANE_LAYOUT_H
 
 #include "ane/runtime.h"
-#include "mil/ir.h"
+#include "ir/ir.h"
 
 enum { AG__ANE_MAX_PORTS = 63 }; /* surfaces in one request */
 
@@ -27,7 +27,7 @@ ag__ane_layout ag__ane_layout_assume(const char *name, size_t symbol, ag__shape 
 
 /* Replaces an assumed signature with what modelAttributes reports for the function, matching ports
  * by name. After a failure the signature is as it was. */
-ag_status ag__ane_signature_read(const ag__runtime *runtime, ag__object attributes, const char *function,
+ag_status ag__ane_signature_read(const ag__ane_runtime *runtime, ag__object attributes, const char *function,
                                  ag__ane_signature *signature);
 
 size_t ag__ane_layout_bytes(const ag__ane_layout *layout);

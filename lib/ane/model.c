@@ -36,7 +36,7 @@ static uint64_t hash_bundle(uint64_t hash, const ag__mil_bundle *bundle) {
     return hash;
 }
 
-static ag_status make_client_model(const ag__runtime *runtime, const ag__mil_bundle *bundle,
+static ag_status make_client_model(const ag__ane_runtime *runtime, const ag__mil_bundle *bundle,
                                    ag__ane_model *model) {
     char key[33], name[sizeof AG__ANE_PROGRAMS_FOLDER + sizeof key];
     snprintf(key, sizeof key, "%016" PRIx64 "%016" PRIx64, hash_bundle(1, bundle), hash_bundle(2, bundle));
@@ -53,7 +53,7 @@ static ag_status make_client_model(const ag__runtime *runtime, const ag__mil_bun
 }
 
 /* {"@model_path/<file>": {"offset": 0, "data": <the whole file>}}, and empty rather than nil. */
-static ag__object weights_dictionary(const ag__runtime *runtime, const ag__mil_bundle *bundle) {
+static ag__object weights_dictionary(const ag__ane_runtime *runtime, const ag__mil_bundle *bundle) {
     ag__object weights = ag__ns_dictionary(runtime);
     for (size_t i = 0; i < bundle->files.list.count; i++) {
         const ag__mil_file *file  = &bundle->files.list.items[i];
@@ -70,7 +70,7 @@ static ag__object weights_dictionary(const ag__runtime *runtime, const ag__mil_b
 }
 
 /* Despite its name, this class compiles from files, in a folder named by its identifier. */
-static ag_status make_memory_model(const ag__runtime *runtime, const ag__mil_bundle *bundle,
+static ag_status make_memory_model(const ag__ane_runtime *runtime, const ag__mil_bundle *bundle,
                                    ag__ane_model *model) {
     ag__object text    = ag__ns_data(runtime, bundle->text, bundle->length);
     ag__object weights = weights_dictionary(runtime, bundle);
@@ -92,7 +92,7 @@ static ag_status make_memory_model(const ag__runtime *runtime, const ag__mil_bun
 
 /* ---- Compiling and loading ---- */
 
-static bool is_cached(const ag__runtime *runtime, const ag__ane_model *model) {
+static bool is_cached(const ag__ane_runtime *runtime, const ag__ane_model *model) {
     if (model->path == AG__MEMORY_PATH)
         return ag__can_send(runtime, AG__MSG_MEMORY_IS_CACHED) &&
                AG__SEND(runtime, ag__gives_flag, model->object, AG__MSG_MEMORY_IS_CACHED);
@@ -100,7 +100,7 @@ static bool is_cached(const ag__runtime *runtime, const ag__ane_model *model) {
            AG__SEND(runtime, ag__tests_object, model->client, AG__MSG_CLIENT_IS_CACHED, model->object);
 }
 
-static bool send_compile(const ag__runtime *runtime, const ag__ane_model *model, ag__object *error) {
+static bool send_compile(const ag__ane_runtime *runtime, const ag__ane_model *model, ag__object *error) {
     ag__object options = ag__ns_dictionary(runtime);
     if (model->path == AG__MEMORY_PATH)
         return AG__SEND(runtime, memory_step, model->object, AG__MSG_MEMORY_COMPILE, QOS_DEFAULT, options,
@@ -111,7 +111,7 @@ static bool send_compile(const ag__runtime *runtime, const ag__ane_model *model,
                     QOS_DEFAULT, error);
 }
 
-static bool send_load(const ag__runtime *runtime, const ag__ane_model *model, ag__object *error) {
+static bool send_load(const ag__ane_runtime *runtime, const ag__ane_model *model, ag__object *error) {
     ag__object options = ag__ns_dictionary(runtime);
     if (model->path == AG__MEMORY_PATH)
         return AG__SEND(runtime, memory_step, model->object, AG__MSG_MEMORY_LOAD, QOS_DEFAULT, options,
@@ -121,18 +121,18 @@ static bool send_load(const ag__runtime *runtime, const ag__ane_model *model, ag
 }
 
 /* A failed compile can take the compiler's service down, which then needs about 15 s. */
-static ag_status compile(const ag__runtime *runtime, const ag__ane_model *model) {
+static ag_status compile(const ag__ane_runtime *runtime, const ag__ane_model *model) {
     for (int try = 1;; try++) {
         ag__object error = NULL;
         if (send_compile(runtime, model, &error)) return AG_OK;
         if (ag__ns_error(runtime, error, "compiling") != CODE_SERVICE_DIED || try == COMPILE_TRIES)
             return AG_ERR_UNSUPPORTED;
-        ag__runtime_pause(runtime, 15);
+        ag__ane_runtime_pause(runtime, 15);
     }
 }
 
 /* The pool is the whole machine's, and a process that has ended keeps its places for up to 7 s. */
-static ag_status load(const ag__runtime *runtime, ag__ane_model *model) {
+static ag_status load(const ag__ane_runtime *runtime, ag__ane_model *model) {
     for (int try = 1;; try++) {
         ag__object error = NULL;
         model->loaded    = send_load(runtime, model, &error);
@@ -142,11 +142,11 @@ static ag_status load(const ag__runtime *runtime, ag__ane_model *model) {
         if (!is_full) return AG_ERR_DEVICE;
         if (try == LOAD_TRIES)
             return AG__CONTEXT(AG_ERR_UNAVAILABLE, "the machine's pool of programs is full");
-        ag__runtime_pause(runtime, 0.05 * (1 << try));
+        ag__ane_runtime_pause(runtime, 0.05 * (1 << try));
     }
 }
 
-static ag_status compile_and_load(const ag__runtime *runtime, ag__ane_model *model) {
+static ag_status compile_and_load(const ag__ane_runtime *runtime, ag__ane_model *model) {
     if (is_cached(runtime, model)) {
         ag_status status = load(runtime, model);
         if (status != AG_ERR_DEVICE) return status;
@@ -157,7 +157,7 @@ static ag_status compile_and_load(const ag__runtime *runtime, ag__ane_model *mod
     return load(runtime, model);
 }
 
-ag_status ag__ane_model_load(const ag__runtime *runtime, ag__ane_path path, const ag__mil_bundle *bundle,
+ag_status ag__ane_model_load(const ag__ane_runtime *runtime, ag__ane_path path, const ag__mil_bundle *bundle,
                              ag__ane_model *model) {
     *model           = (ag__ane_model){.path = path};
     void     *pool   = runtime->pool_push();
@@ -169,7 +169,7 @@ ag_status ag__ane_model_load(const ag__runtime *runtime, ag__ane_path path, cons
     return status;
 }
 
-void ag__ane_model_unload(const ag__runtime *runtime, ag__ane_model *model) {
+void ag__ane_model_unload(const ag__ane_runtime *runtime, ag__ane_model *model) {
     void      *pool  = runtime->pool_push();
     ag__object error = NULL;
     if (model->loaded && model->path == AG__MEMORY_PATH)
@@ -187,7 +187,7 @@ void ag__ane_model_unload(const ag__runtime *runtime, ag__ane_model *model) {
 
 /* ---- Running ---- */
 
-static bool send_evaluate(const ag__runtime *runtime, const ag__ane_model *model, ag__object request,
+static bool send_evaluate(const ag__ane_runtime *runtime, const ag__ane_model *model, ag__object request,
                           ag__object *error) {
     ag__object options = ag__ns_dictionary(runtime);
     if (model->path == AG__MEMORY_PATH)
@@ -198,7 +198,8 @@ static bool send_evaluate(const ag__runtime *runtime, const ag__ane_model *model
 }
 
 /* A request that arrives while the engine powers up or down is cancelled without having run. */
-ag_status ag__ane_model_evaluate(const ag__runtime *runtime, const ag__ane_model *model, ag__object request) {
+ag_status ag__ane_model_evaluate(const ag__ane_runtime *runtime, const ag__ane_model *model,
+                                 ag__object request) {
     for (int try = 1;; try++) {
         void      *pool      = runtime->pool_push();
         ag__object error     = NULL;
@@ -208,11 +209,11 @@ ag_status ag__ane_model_evaluate(const ag__runtime *runtime, const ag__ane_model
         runtime->pool_pop(pool);
         if (done) return AG_OK;
         if (!cancelled || try == EVALUATE_TRIES) return AG_ERR_DEVICE;
-        ag__runtime_pause(runtime, 0.003 * try);
+        ag__ane_runtime_pause(runtime, 0.003 * try);
     }
 }
 
-ag__object ag__ane_model_attributes(const ag__runtime *runtime, const ag__ane_model *model) {
+ag__object ag__ane_model_attributes(const ag__ane_runtime *runtime, const ag__ane_model *model) {
     ag__message getter =
         model->path == AG__MEMORY_PATH ? AG__MSG_MEMORY_ATTRIBUTES : AG__MSG_CLIENT_ATTRIBUTES;
     return AG__SEND(runtime, ag__gives_object, model->object, getter);

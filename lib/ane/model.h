@@ -17,12 +17,14 @@ typedef struct ag__ane_model {
 /* Compiles, unless the system's cache has these very bytes, and loads. AG_ERR_UNSUPPORTED is a
  * program that the compiler refused, and AG_ERR_UNAVAILABLE a full pool of programs. After a failure
  * the model is empty. */
-ag_status ag__ane_model_load(const ag__runtime *runtime, ag__ane_path path, const ag__mil_bundle *bundle,
+ag_status ag__ane_model_load(const ag__ane_runtime *runtime, ag__ane_path path, const ag__mil_bundle *bundle,
                              ag__ane_model *model);
 /* Unloads, releases and removes the files, since a place in the pool needs the first two. */
-void ag__ane_model_unload(const ag__runtime *runtime, ag__ane_model *model);
+void ag__ane_model_unload(const ag__ane_runtime *runtime, ag__ane_model *model);
 
-ag_status  ag__ane_model_evaluate(const ag__runtime *runtime, const ag__ane_model *model, ag__object request);
-ag__object ag__ane_model_attributes(const ag__runtime *runtime, const ag__ane_model *model); /* in a pool */
+ag_status  ag__ane_model_evaluate(const ag__ane_runtime *runtime, const ag__ane_model *model,
+                                  ag__object request);
+ag__object ag__ane_model_attributes(const ag__ane_runtime *runtime,
+                                    const ag__ane_model   *model); /* in a pool */
 
 #endif

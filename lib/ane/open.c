@@ -44,7 +44,7 @@ static ag_status read_budget(ag__ane *ane) {
 }
 
 static ag_status try_path(ag__ane *ane, ag__ane_path path) {
-    AG__TRY(ag__runtime_require(&ane->runtime, path));
+    AG__TRY(ag__ane_runtime_require(&ane->runtime, path));
     if (!ane->holds_lock) AG__TRY(ag__ane_lock(&ane->runtime, &ane->device->log));
     ane->holds_lock = true;
     ane->path       = path;
@@ -58,9 +58,10 @@ static ag_status choose_path(ag__ane *ane) {
     AG__TRY(ag__options_choice("ANEGRAD_ANE_PATH", getenv("ANEGRAD_ANE_PATH"),
                                (const char *const[]){"client", "memory", NULL}, &only));
     if (only >= 0) return try_path(ane, (ag__ane_path)only);
-    bool      has_client = ag__runtime_require(&ane->runtime, AG__CLIENT_PATH) == AG_OK;
+    bool      has_client = ag__ane_runtime_require(&ane->runtime, AG__CLIENT_PATH) == AG_OK;
     ag_status status     = try_path(ane, AG__CLIENT_PATH);
-    if (status == AG_OK) ane->has_other_path = ag__runtime_require(&ane->runtime, AG__MEMORY_PATH) == AG_OK;
+    if (status == AG_OK)
+        ane->has_other_path = ag__ane_runtime_require(&ane->runtime, AG__MEMORY_PATH) == AG_OK;
     /* The lock and the pool are the same for both paths. */
     bool is_busy = has_client && status == AG_ERR_UNAVAILABLE;
     if (status == AG_OK || status == AG_ERR_MEMORY || is_busy || ane->worker.hung) return status;
@@ -75,7 +76,7 @@ static ag_status choose_path(ag__ane *ane) {
 }
 
 static ag_status start(ag__ane *ane) {
-    AG__TRY(ag__runtime_open(&ane->runtime));
+    AG__TRY(ag__ane_runtime_open(&ane->runtime));
     AG__TRY(read_budget(ane));
     AG__TRY(ag__queue_create("anegrad.ane", &ane->worker.queue));
     return choose_path(ane);

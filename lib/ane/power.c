@@ -22,14 +22,14 @@ static ag_status no_counter(void) {
     return AG__FAIL(AG_ERR_UNAVAILABLE, "IOReport has no energy counter for the Neural Engine");
 }
 
-static ag_status start(const ag__runtime *runtime, meter *self) {
-    AG__TRY(ag__runtime_find(IO_REPORT, "IOReportCopyChannelsInGroup", &self->copy_channels));
-    AG__TRY(ag__runtime_find(IO_REPORT, "IOReportCreateSubscription", &self->subscribe));
-    AG__TRY(ag__runtime_find(IO_REPORT, "IOReportCreateSamples", &self->sample));
-    AG__TRY(ag__runtime_find(IO_REPORT, "IOReportCreateSamplesDelta", &self->subtract));
-    AG__TRY(ag__runtime_find(IO_REPORT, "IOReportChannelGetChannelName", &self->channel_name));
-    AG__TRY(ag__runtime_find(IO_REPORT, "IOReportChannelGetUnitLabel", &self->channel_unit));
-    AG__TRY(ag__runtime_find(IO_REPORT, "IOReportSimpleGetIntegerValue", &self->channel_value));
+static ag_status start(const ag__ane_runtime *runtime, meter *self) {
+    AG__TRY(ag__ane_runtime_find(IO_REPORT, "IOReportCopyChannelsInGroup", &self->copy_channels));
+    AG__TRY(ag__ane_runtime_find(IO_REPORT, "IOReportCreateSubscription", &self->subscribe));
+    AG__TRY(ag__ane_runtime_find(IO_REPORT, "IOReportCreateSamples", &self->sample));
+    AG__TRY(ag__ane_runtime_find(IO_REPORT, "IOReportCreateSamplesDelta", &self->subtract));
+    AG__TRY(ag__ane_runtime_find(IO_REPORT, "IOReportChannelGetChannelName", &self->channel_name));
+    AG__TRY(ag__ane_runtime_find(IO_REPORT, "IOReportChannelGetUnitLabel", &self->channel_unit));
+    AG__TRY(ag__ane_runtime_find(IO_REPORT, "IOReportSimpleGetIntegerValue", &self->channel_value));
     self->channels = self->copy_channels(ag__ns_string(runtime, "Energy Model"), NULL, 0, 0, 0);
     if (self->channels)
         self->subscription = self->subscribe(NULL, self->channels, &self->subscribed, 0, NULL);
@@ -49,7 +49,7 @@ static double joules_per(const char *unit) {
     return 1e-3;
 }
 
-static ag_status finish(const ag__runtime *runtime, meter *self, double *joules) {
+static ag_status finish(const ag__ane_runtime *runtime, meter *self, double *joules) {
     self->after = self->sample(self->subscription, self->subscribed, NULL);
     if (self->after) self->change = self->subtract(self->before, self->after, NULL);
     ag__object channels = ag__ns_get(runtime, self->change, "IOReportChannels");
@@ -63,7 +63,7 @@ static ag_status finish(const ag__runtime *runtime, meter *self, double *joules)
     return *joules > 0 ? AG_OK : no_counter();
 }
 
-ag_status ag__ane_energy(const ag__runtime *runtime, ag_status (*work)(void *user), void *user,
+ag_status ag__ane_energy(const ag__ane_runtime *runtime, ag_status (*work)(void *user), void *user,
                          double *joules) {
     meter     self   = {0};
     void     *pool   = runtime->pool_push();

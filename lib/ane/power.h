@@ -6,7 +6,7 @@
 
 /* Runs work(user), and gives the joules that the engine took meanwhile. Where there is no counter,
  * the status is AG_ERR_UNAVAILABLE. */
-ag_status ag__ane_energy(const ag__runtime *runtime, ag_status (*work)(void *user), void *user,
+ag_status ag__ane_energy(const ag__ane_runtime *runtime, ag_status (*work)(void *user), void *user,
                          double *joules);
 
 #endif

@@ -32,7 +32,7 @@ void ag__ane_remove_folder(const char *path) {
 
 /* Two processes on the engine at once have frozen a Mac. The lock goes with the descriptor, so a
  * crash or an exec() frees it. */
-static ag_status take_file(const ag__runtime *runtime, const char *path, const ag__log *log) {
+static ag_status take_file(const ag__ane_runtime *runtime, const char *path, const ag__log *log) {
     int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if (file < 0) return AG__FAIL(AG_ERR_UNAVAILABLE, "cannot open %s: %s", path, strerror(errno));
     for (int i = 0; i < LOCK_TRIES; i++) {
@@ -41,13 +41,13 @@ static ag_status take_file(const ag__runtime *runtime, const char *path, const a
             return AG_OK;
         }
         if (i == 0) ag__notice(log, "waiting for another process to finish with the Neural Engine");
-        ag__runtime_pause(runtime, (double)LOCK_WAIT_S / LOCK_TRIES);
+        ag__ane_runtime_pause(runtime, (double)LOCK_WAIT_S / LOCK_TRIES);
     }
     close(file);
     return AG__FAIL(AG_ERR_UNAVAILABLE, "another process is using the Neural Engine: it holds %s", path);
 }
 
-static ag_status take_lock(const ag__runtime *runtime, const ag__log *log) {
+static ag_status take_lock(const ag__ane_runtime *runtime, const ag__log *log) {
     char     *path = NULL, *programs = NULL;
     ag_status status = ag__temporary_path(runtime, "anegrad-ane.lock", &path);
     if (status == AG_OK) status = ag__temporary_path(runtime, AG__ANE_PROGRAMS_FOLDER, &programs);
@@ -58,7 +58,7 @@ static ag_status take_lock(const ag__runtime *runtime, const ag__log *log) {
     return status;
 }
 
-ag_status ag__ane_lock(const ag__runtime *runtime, const ag__log *log) {
+ag_status ag__ane_lock(const ag__ane_runtime *runtime, const ag__log *log) {
     pthread_mutex_lock(&guard);
     ag_status status = n_holders ? AG_OK : take_lock(runtime, log);
     if (status == AG_OK) n_holders++;

@@ -9,7 +9,7 @@
 #define AG__ANE_PROGRAMS_FOLDER "anegrad/programs"
 
 /* Waits a while for another process to let go. Each success is paired with one ag__ane_unlock. */
-ag_status ag__ane_lock(const ag__runtime *runtime, const ag__log *log);
+ag_status ag__ane_lock(const ag__ane_runtime *runtime, const ag__log *log);
 void      ag__ane_unlock(void);
 
 typedef struct ag__ane_tally {

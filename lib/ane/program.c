@@ -2,8 +2,8 @@
 #include "ane/ane.h"
 
 #include "ane/process.h"
+#include "ir/expand.h"
 #include "mil/check.h"
-#include "mil/expand.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -131,10 +131,10 @@ static ag_status assume_signature(ag__ane_procedure *procedure, ag__ane_form for
 /* Most public projects never read the attributes, so a lone function may do without: the self-check
  * judges the assumption. The order of several functions cannot be guessed. */
 static ag_status read_signatures(ag__ane_program *program) {
-    const ag__runtime *runtime    = &program->ane->runtime;
-    void              *pool       = runtime->pool_push();
-    ag__object         attributes = ag__ane_model_attributes(runtime, &program->model);
-    ag_status          status     = AG_OK;
+    const ag__ane_runtime *runtime    = &program->ane->runtime;
+    void                  *pool       = runtime->pool_push();
+    ag__object             attributes = ag__ane_model_attributes(runtime, &program->model);
+    ag_status              status     = AG_OK;
     for (size_t i = 0; status == AG_OK && i < program->n_procedures; i++)
         status =
             ag__ane_signature_read(runtime, attributes, ag__mil_function_name(i, program->n_procedures).text,

@@ -35,7 +35,7 @@ static ag_status open_library(const char *path, void **library) {
     return AG__FAIL(AG_ERR_UNAVAILABLE, "cannot load %s: %s", path, cause ? cause : "no reason given");
 }
 
-ag_status ag__runtime_find(const char *library, const char *name, void *function) {
+ag_status ag__ane_runtime_find(const char *library, const char *name, void *function) {
     void *handle;
     AG__TRY(open_library(library, &handle));
     void *address = dlsym(handle, name);
@@ -44,7 +44,7 @@ ag_status ag__runtime_find(const char *library, const char *name, void *function
     return AG_OK;
 }
 
-static ag_status find_functions(ag__runtime *runtime, reflection *objc) {
+static ag_status find_functions(ag__ane_runtime *runtime, reflection *objc) {
     const struct {
         const char *library, *name;
         void       *function;
@@ -65,7 +65,7 @@ static ag_status find_functions(ag__runtime *runtime, reflection *objc) {
         {IO_SURFACE, "IOSurfaceGetBaseAddress", &runtime->surface_address},
     };
     for (size_t i = 0; i < AG__COUNT(wanted); i++)
-        AG__TRY(ag__runtime_find(wanted[i].library, wanted[i].name, wanted[i].function));
+        AG__TRY(ag__ane_runtime_find(wanted[i].library, wanted[i].name, wanted[i].function));
     return AG_OK;
 }
 
@@ -73,7 +73,7 @@ static void read_system_text(const char *name, char *text, size_t capacity) {
     int (*sysctl)(const char *, void *, size_t *, void *, size_t);
     size_t length = capacity - 1;
     memset(text, 0, capacity);
-    if (ag__runtime_find(SYSTEM, "sysctlbyname", &sysctl) != AG_OK ||
+    if (ag__ane_runtime_find(SYSTEM, "sysctlbyname", &sysctl) != AG_OK ||
         sysctl(name, text, &length, NULL, 0) != 0)
         snprintf(text, capacity, "unknown");
 }
@@ -121,13 +121,13 @@ static void inspect_method(const reflection *objc, ag__method *method) {
                  method->encoding);
 }
 
-ag_status ag__runtime_open(ag__runtime *runtime) {
-    *runtime = (ag__runtime){.methods = {
+ag_status ag__ane_runtime_open(ag__ane_runtime *runtime) {
+    *runtime = (ag__ane_runtime){.methods = {
 #define AG_MESSAGE(id, needed, owner, selector, type) \
     {.class_name = (owner), .name = (selector), .encoding = (type), .need = (needed)},
 #include "ane/messages.def"
 #undef AG_MESSAGE
-                             }};
+                                 }};
     read_machine(&runtime->machine);
 #if defined(__APPLE__) && !defined(__aarch64__)
     return AG__FAIL(AG_ERR_UNAVAILABLE, "this program is built for Intel processors");
@@ -143,7 +143,7 @@ ag_status ag__runtime_open(ag__runtime *runtime) {
     return status;
 }
 
-static bool ask(const ag__runtime *runtime, ag__message question, bool otherwise) {
+static bool ask(const ag__ane_runtime *runtime, ag__message question, bool otherwise) {
     if (!ag__can_send(runtime, question)) return otherwise;
     void *pool   = runtime->pool_push();
     bool  answer = AG__SEND_CLASS(runtime, ag__gives_flag, question);
@@ -151,7 +151,7 @@ static bool ask(const ag__runtime *runtime, ag__message question, bool otherwise
     return answer;
 }
 
-ag_status ag__runtime_require(const ag__runtime *runtime, ag__ane_path path) {
+ag_status ag__ane_runtime_require(const ag__ane_runtime *runtime, ag__ane_path path) {
     if (!ask(runtime, AG__MSG_HAS_ENGINE, true))
         return AG__FAIL(AG_ERR_UNAVAILABLE, "this %s has no Neural Engine",
                         ask(runtime, AG__MSG_IS_VIRTUAL, false) ? "virtual machine" : "Mac");
@@ -168,7 +168,7 @@ const char *ag__ane_path_name(ag__ane_path path) {
     return path == AG__CLIENT_PATH ? "client" : "memory";
 }
 
-void ag__runtime_pause(const ag__runtime *runtime, double seconds) {
+void ag__ane_runtime_pause(const ag__ane_runtime *runtime, double seconds) {
     seconds *= runtime->timeout_s / DEFAULT_TIMEOUT_S;
     struct timespec left = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
     while (nanosleep(&left, &left) != 0 && errno == EINTR)

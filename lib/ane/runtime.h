@@ -45,7 +45,7 @@ typedef struct ag__ane_machine {
 } ag__ane_machine;
 
 /* Read-only once open, so any thread may use it. */
-typedef struct ag__runtime {
+typedef struct ag__ane_runtime {
     ag__ane_machine machine;
     ag__method      methods[AG__N_MESSAGES];
     double          timeout_s; /* for one evaluation; every other wait is a share or a multiple of it */
@@ -59,26 +59,26 @@ typedef struct ag__runtime {
     int32_t (*surface_lock)(void *surface, uint32_t options, uint32_t *seed);
     int32_t (*surface_unlock)(void *surface, uint32_t options, uint32_t *seed);
     void *(*surface_address)(void *surface);
-} ag__runtime;
+} ag__ane_runtime;
 
 /* Fails only if a library cannot be used at all; `machine` is filled in even then. There is nothing
  * to close, because Objective-C classes cannot be unloaded. */
-ag_status ag__runtime_open(ag__runtime *runtime);
+ag_status ag__ane_runtime_open(ag__ane_runtime *runtime);
 /* Whether this Mac has an engine, and every method that the path needs. */
-ag_status   ag__runtime_require(const ag__runtime *runtime, ag__ane_path path);
+ag_status   ag__ane_runtime_require(const ag__ane_runtime *runtime, ag__ane_path path);
 const char *ag__ane_path_name(ag__ane_path path); /* "client" or "memory" */
 
 /* Stores the address of a system library's function in the pointer that `function` points to. */
-ag_status ag__runtime_find(const char *library, const char *name, void *function);
+ag_status ag__ane_runtime_find(const char *library, const char *name, void *function);
 
 /* Sleeps for what would be `seconds` at the default timeout. */
-void ag__runtime_pause(const ag__runtime *runtime, double seconds);
+void ag__ane_runtime_pause(const ag__ane_runtime *runtime, double seconds);
 
-static inline bool ag__can_send(const ag__runtime *runtime, ag__message message) {
+static inline bool ag__can_send(const ag__ane_runtime *runtime, ag__message message) {
     return runtime->methods[message].problem[0] == '\0';
 }
 
-static inline ag__object ag__class_of(const ag__runtime *runtime, ag__message message) {
+static inline ag__object ag__class_of(const ag__ane_runtime *runtime, ag__message message) {
     return runtime->methods[message].class_object;
 }
 
@@ -95,26 +95,26 @@ typedef bool (*ag__tests_object)(ag__object, void *, ag__object);
 
 /* ---- Foundation. Readers give NULL, 0 or false for nil and for an object of another class. ---- */
 
-ag__object ag__retain(const ag__runtime *runtime, ag__object object);
-void       ag__release(const ag__runtime *runtime, ag__object object);
+ag__object ag__retain(const ag__ane_runtime *runtime, ag__object object);
+void       ag__release(const ag__ane_runtime *runtime, ag__object object);
 
-ag__object ag__ns_string(const ag__runtime *runtime, const char *text); /* nil unless it is UTF-8 */
-ag__object ag__ns_data(const ag__runtime *runtime, const void *bytes, size_t size_bytes);
-ag__object ag__ns_number(const ag__runtime *runtime, size_t value);
-ag__object ag__ns_array(const ag__runtime *runtime, const ag__object *items, size_t count);
-ag__object ag__ns_dictionary(const ag__runtime *runtime);
-void       ag__ns_set(const ag__runtime *runtime, ag__object dictionary, const char *key, ag__object value);
+ag__object ag__ns_string(const ag__ane_runtime *runtime, const char *text); /* nil unless it is UTF-8 */
+ag__object ag__ns_data(const ag__ane_runtime *runtime, const void *bytes, size_t size_bytes);
+ag__object ag__ns_number(const ag__ane_runtime *runtime, size_t value);
+ag__object ag__ns_array(const ag__ane_runtime *runtime, const ag__object *items, size_t count);
+ag__object ag__ns_dictionary(const ag__ane_runtime *runtime);
+void ag__ns_set(const ag__ane_runtime *runtime, ag__object dictionary, const char *key, ag__object value);
 
-const char *ag__ns_text(const ag__runtime *runtime, ag__object string);
-bool        ag__ns_size(const ag__runtime *runtime, ag__object number, size_t *out); /* is not negative */
-size_t      ag__ns_count(const ag__runtime *runtime, ag__object array);
-ag__object  ag__ns_at(const ag__runtime *runtime, ag__object array, size_t index);
-ag__object  ag__ns_get(const ag__runtime *runtime, ag__object dictionary, const char *key);
+const char *ag__ns_text(const ag__ane_runtime *runtime, ag__object string);
+bool        ag__ns_size(const ag__ane_runtime *runtime, ag__object number, size_t *out); /* is not negative */
+size_t      ag__ns_count(const ag__ane_runtime *runtime, ag__object array);
+ag__object  ag__ns_at(const ag__ane_runtime *runtime, ag__object array, size_t index);
+ag__object  ag__ns_get(const ag__ane_runtime *runtime, ag__object dictionary, const char *key);
 
 /* Makes "<what>: <the error's full description>" the thread's message, and returns its code. */
-long ag__ns_error(const ag__runtime *runtime, ag__object error, const char *what);
+long ag__ns_error(const ag__ane_runtime *runtime, ag__object error, const char *what);
 
 /* A path in the user's temporary folder, to be freed with free(). */
-ag_status ag__temporary_path(const ag__runtime *runtime, const char *name, char **out);
+ag_status ag__temporary_path(const ag__ane_runtime *runtime, const char *name, char **out);
 
 #endif

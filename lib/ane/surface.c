@@ -9,7 +9,7 @@ enum {
     LOCK_READ_ONLY = 1
 };
 
-static void create_objects(const ag__runtime *runtime, ag__surface *surface) {
+static void create_objects(const ag__ane_runtime *runtime, ag__surface *surface) {
     void      *pool       = runtime->pool_push();
     ag__object properties = ag__ns_dictionary(runtime), size = ag__ns_number(runtime, surface->size_bytes);
     ag__ns_set(runtime, properties, "IOSurfaceWidth", size);
@@ -26,7 +26,7 @@ static void create_objects(const ag__runtime *runtime, ag__surface *surface) {
 }
 
 /* A new surface is not known to be zero, and the engine reads the padding. */
-static ag_status map_and_zero(const ag__runtime *runtime, ag__buffer *buffer) {
+static ag_status map_and_zero(const ag__ane_runtime *runtime, ag__buffer *buffer) {
     ag__surface *surface = buffer->handle;
     if (!surface->wrapper)
         return AG__FAIL(AG_ERR_MEMORY, "cannot make an IOSurface of %zu bytes", surface->size_bytes);
@@ -37,7 +37,7 @@ static ag_status map_and_zero(const ag__runtime *runtime, ag__buffer *buffer) {
     return buffer->data ? AG_OK : AG__FAIL(AG_ERR_MEMORY, "cannot map an IOSurface");
 }
 
-ag_status ag__surface_create(const ag__runtime *runtime, size_t size_bytes, ag__buffer *buffer) {
+ag_status ag__surface_create(const ag__ane_runtime *runtime, size_t size_bytes, ag__buffer *buffer) {
     *buffer              = (ag__buffer){0};
     ag__surface *surface = size_bytes < SIZE_MAX / 4 ? calloc(1, sizeof *surface) : NULL;
     if (!surface) return AG__NO_MEMORY();
@@ -49,7 +49,7 @@ ag_status ag__surface_create(const ag__runtime *runtime, size_t size_bytes, ag__
     return status;
 }
 
-void ag__surface_destroy(const ag__runtime *runtime, ag__buffer *buffer) {
+void ag__surface_destroy(const ag__ane_runtime *runtime, ag__buffer *buffer) {
     ag__surface *surface = buffer->handle;
     if (!surface) return;
     if (!surface->abandoned) {
@@ -60,14 +60,14 @@ void ag__surface_destroy(const ag__runtime *runtime, ag__buffer *buffer) {
     *buffer = (ag__buffer){0};
 }
 
-ag_status ag__surface_lock(const ag__runtime *runtime, const ag__buffer *buffer, bool writes) {
+ag_status ag__surface_lock(const ag__ane_runtime *runtime, const ag__buffer *buffer, bool writes) {
     const ag__surface *surface = buffer->handle;
     if (!surface || surface->abandoned) return AG_OK;
     int32_t result = runtime->surface_lock(surface->reference, writes ? 0 : LOCK_READ_ONLY, NULL);
     return result == 0 ? AG_OK : AG__FAIL(AG_ERR_DEVICE, "IOSurfaceLock failed with 0x%x", (unsigned)result);
 }
 
-void ag__surface_unlock(const ag__runtime *runtime, const ag__buffer *buffer, bool writes) {
+void ag__surface_unlock(const ag__ane_runtime *runtime, const ag__buffer *buffer, bool writes) {
     const ag__surface *surface = buffer->handle;
     if (surface && !surface->abandoned)
         runtime->surface_unlock(surface->reference, writes ? 0 : LOCK_READ_ONLY, NULL);

@@ -3,7 +3,7 @@
 #define AG_ANE_SURFACE_H
 
 #include "ane/runtime.h"
-#include "sched/device.h"
+#include "device/device.h"
 
 /* The `handle` of such a buffer. */
 typedef struct ag__surface {
@@ -13,11 +13,11 @@ typedef struct ag__surface {
     bool       abandoned;  /* a call that hung may still use it */
 } ag__surface;
 
-ag_status ag__surface_create(const ag__runtime *runtime, size_t size_bytes, ag__buffer *buffer);
+ag_status ag__surface_create(const ag__ane_runtime *runtime, size_t size_bytes, ag__buffer *buffer);
 /* These three accept a buffer that is no surface, and leave it alone. */
-void      ag__surface_destroy(const ag__runtime *runtime, ag__buffer *buffer);
-ag_status ag__surface_lock(const ag__runtime *runtime, const ag__buffer *buffer, bool writes);
-void      ag__surface_unlock(const ag__runtime *runtime, const ag__buffer *buffer, bool writes);
+void      ag__surface_destroy(const ag__ane_runtime *runtime, ag__buffer *buffer);
+ag_status ag__surface_lock(const ag__ane_runtime *runtime, const ag__buffer *buffer, bool writes);
+void      ag__surface_unlock(const ag__ane_runtime *runtime, const ag__buffer *buffer, bool writes);
 
 /* Leaves the surface to a call that hung: it is never locked or freed again. If the call writes to
  * it, the host gets fresh pages at the same address, which a late result cannot reach. */

@@ -3,7 +3,7 @@
 #define AG_ANE_WORKER_H
 
 #include "base/error.h"
-#include "sched/queue.h"
+#include "base/queue.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>

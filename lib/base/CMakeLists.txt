@@ -8,6 +8,7 @@ target_sources(anegrad_objects PRIVATE
   json_parse.c
   memory.c
   options.c
+  queue.c
   safetensors.c
   string.c
 )

@@ -1,5 +1,5 @@
 /* The CPU behind the device vtable. It shares the host's threads, and a call runs as it is submitted. */
-#include "sched/device.h"
+#include "cpu/device.h"
 #include "base/clock.h"
 #include "cpu/cpu.h"
 #include "cpu/plain_call.h"
@@ -39,12 +39,16 @@ static ag_status call_create(ag_device *device, ag__kernel *kernel, const ag__bu
     return ag__plain_call_create(kernel, buffers, ag__cpu_kernel_ports((ag__cpu_kernel *)kernel), out);
 }
 
-static ag_status submit(ag_device *device, ag__call *call, double *span) {
+static ag_status submit_adding(ag_device *device, ag__call *call, const bool *adds, double *span) {
     (void)device;
     span[0] = ag__now();
-    ag__cpu_run((const ag__cpu_kernel *)call->kernel, call->ports, NULL);
+    ag__cpu_run((const ag__cpu_kernel *)call->kernel, call->ports, adds);
     span[1] = ag__now();
     return AG_OK;
+}
+
+static ag_status submit(ag_device *device, ag__call *call, double *span) {
+    return submit_adding(device, call, NULL, span);
 }
 
 static ag_status measure_peak(ag_device *device, double *flops_per_s) {
@@ -60,6 +64,7 @@ ag_status ag__cpu_device_open(ag_device *device) {
         .call_create    = call_create,
         .call_destroy   = ag__plain_call_destroy,
         .submit         = submit,
+        .submit_adding  = submit_adding,
         .measure_peak   = measure_peak,
     };
     device->ops  = &OPS;

@@ -1,15 +1,15 @@
 /* fp16 on the CPU. A kernel takes the ANE's whole road, through expansion, text and the rules, and what
  * runs is what was read back from that text. */
-#include "sched/device.h"
+#include "cpu/device.h"
 
 #include "base/clock.h"
 #include "cpu/emulator.h"
 #include "cpu/plain_call.h"
+#include "device/microbenchmark.h"
+#include "ir/expand.h"
 #include "mil/check.h"
 #include "mil/emit.h"
-#include "mil/expand.h"
 #include "mil/import.h"
-#include "sched/rig.h"
 
 #include <stdio.h>
 #include <stdlib.h>

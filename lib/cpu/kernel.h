@@ -3,7 +3,7 @@
 #ifndef AG_CPU_KERNEL_H
 #define AG_CPU_KERNEL_H
 
-#include "mil/ir.h"
+#include "ir/ir.h"
 
 /* An instruction set, a pool of threads and their scratch memory. Runs one kernel at a time. */
 typedef struct ag__cpu ag__cpu;

@@ -2,7 +2,7 @@
 #ifndef AG_CPU_PLAIN_CALL_H
 #define AG_CPU_PLAIN_CALL_H
 
-#include "sched/device.h"
+#include "device/device.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* The benchmark of a device. Every figure is a chain of square products, run through the vtable. */
 #include "ane/inspect.h"
 #include "base/clock.h"
-#include "sched/rig.h"
+#include "device/microbenchmark.h"
 
 #include <stdio.h>
 
@@ -11,21 +11,21 @@ typedef struct bench {
     ag__report report;
 } bench;
 
-static const ag__product_chain smallest = {.channels = 128, .width = 64, .depth = 1};
+static const ag__matmul_chain smallest = {.channels = 128, .width = 64, .depth = 1};
 
 static ag_status dispatch(bench *self) {
     static const size_t depths[] = {1, 2, 8, 32, 127};
-    ag__rig             rig;
-    AG__TRY(ag__rig_make(self->device, smallest, &rig));
+    ag__microbenchmark  micro;
+    AG__TRY(ag__microbenchmark_make(self->device, smallest, &micro));
     ag_status status = AG_OK;
     for (size_t i = 0; status == AG_OK && i < AG__COUNT(depths); i++) {
         double call_s;
-        status = ag__rig_time(&rig, depths[i], self->seconds, &call_s);
+        status = ag__microbenchmark_time(&micro, depths[i], self->seconds, &call_s);
         char name[32];
         snprintf(name, sizeof name, depths[i] == 1 ? "latency" : "queue depth %zu", depths[i]);
         if (status == AG_OK) ag__report_number(&self->report, name, 1e6 * call_s, "us per call", NULL);
     }
-    ag__rig_free(&rig);
+    ag__microbenchmark_free(&micro);
     return status;
 }
 
@@ -37,22 +37,22 @@ static ag_status peak(bench *self) {
 }
 
 /* A chain that the device refuses is a row of its own, and the benchmark goes on. */
-static ag_status throughput(bench *self, const char *name, ag__product_chain chain, double *call_s) {
-    ag__rig   rig;
-    ag_status status = ag__rig_make(self->device, chain, &rig);
-    *call_s          = INFINITY;
-    if (status == AG_OK) status = ag__rig_time(&rig, 1, self->seconds, call_s);
+static ag_status throughput(bench *self, const char *name, ag__matmul_chain chain, double *call_s) {
+    ag__microbenchmark micro;
+    ag_status          status = ag__microbenchmark_make(self->device, chain, &micro);
+    *call_s                   = INFINITY;
+    if (status == AG_OK) status = ag__microbenchmark_time(&micro, 1, self->seconds, call_s);
     if (status == AG_OK)
-        ag__report_number(&self->report, name, 1e-12 * ag__func_flops(rig.func) / *call_s, "TFLOPS", NULL);
+        ag__report_number(&self->report, name, 1e-12 * ag__func_flops(micro.func) / *call_s, "TFLOPS", NULL);
     else if (status != AG_ERR_MEMORY)
         ag__report_text(&self->report, name, ag_last_error(), true);
-    ag__rig_free(&rig);
+    ag__microbenchmark_free(&micro);
     return status == AG_ERR_MEMORY ? status : AG_OK;
 }
 
 static ag_status matmul_against_conv(bench *self) {
-    double            call_s;
-    ag__product_chain chain = {.channels = 768, .width = 256, .depth = 4};
+    double           call_s;
+    ag__matmul_chain chain = {.channels = 768, .width = 256, .depth = 4};
     AG__TRY(throughput(self, "matmul, weights as an input", chain, &call_s));
     chain.baked = true;
     return throughput(self, "1x1 conv, weights as a constant", chain, &call_s);
@@ -68,34 +68,35 @@ static ag_status working_set(bench *self) {
         char   name[64];
         snprintf(name, sizeof name, "%zu x %zu, %zu.%zu MB", n, n, kilobytes >> 10,
                  kilobytes % 1024 * 10 / 1024);
-        AG__TRY(throughput(self, name, (ag__product_chain){.channels = n, .width = n, .depth = 1}, &call_s));
+        AG__TRY(throughput(self, name, (ag__matmul_chain){.channels = n, .width = n, .depth = 1}, &call_s));
     }
     return AG_OK;
 }
 
 /* Weights drawn from the clock are in no cache. */
 static ag_status compile_time(bench *self) {
-    ag__product_chain chain = {.channels = 768, .width = 64, .depth = 1, .baked = true};
-    chain.seed              = (uint64_t)(1e9 * ag__now());
+    ag__matmul_chain chain = {.channels = 768, .width = 64, .depth = 1, .baked = true};
+    chain.seed             = (uint64_t)(1e9 * ag__now());
     for (int warm = 0; warm < 2; warm++) {
-        ag__rig rig;
-        AG__TRY(ag__rig_make(self->device, chain, &rig));
-        ag__report_number(&self->report, warm ? "warm cache" : "cold cache", 1e3 * rig.compile_s, "ms", NULL);
-        ag__rig_free(&rig);
+        ag__microbenchmark micro;
+        AG__TRY(ag__microbenchmark_make(self->device, chain, &micro));
+        ag__report_number(&self->report, warm ? "warm cache" : "cold cache", 1e3 * micro.compile_s, "ms",
+                          NULL);
+        ag__microbenchmark_free(&micro);
     }
     return AG_OK;
 }
 
 typedef struct load {
-    bench  *bench;
-    ag__rig rig;
-    double  elapsed_s;
+    bench             *bench;
+    ag__microbenchmark micro;
+    double             elapsed_s;
 } load;
 
 static ag_status keep_busy(void *user) {
     load     *self   = user;
     double    began  = ag__now(), call_s;
-    ag_status status = ag__rig_time(&self->rig, 2, 5 * self->bench->seconds, &call_s);
+    ag_status status = ag__microbenchmark_time(&self->micro, 2, 5 * self->bench->seconds, &call_s);
     self->elapsed_s  = ag__now() - began;
     return status;
 }
@@ -103,9 +104,9 @@ static ag_status keep_busy(void *user) {
 static ag_status power(bench *self) {
     load   work = {.bench = self};
     double joules;
-    AG__TRY(ag__rig_make(self->device, ag__peak_chain(), &work.rig));
+    AG__TRY(ag__microbenchmark_make(self->device, ag__peak_chain(), &work.micro));
     ag_status status = ag__ane_device_energy(self->device, keep_busy, &work, &joules);
-    ag__rig_free(&work.rig);
+    ag__microbenchmark_free(&work.micro);
     if (status == AG_OK) ag__report_number(&self->report, "at the peak", joules / work.elapsed_s, "W", NULL);
     if (status != AG_ERR_UNAVAILABLE) return status;
     ag__report_text(&self->report, "at the peak", "unavailable", false);

@@ -4,6 +4,7 @@
 
 #include "ane/inspect.h"
 #include "base/options.h"
+#include "cpu/kernel.h"
 
 #include <sys/utsname.h>
 

@@ -82,7 +82,7 @@ static void draw_weights(const ag_model *model) {
                 (float)(param->is_matrix ? scale * ag__random_normal(&state)
                                          : param->init_value + (ag__random_uniform(&state) - 0.5) / 2);
     }
-    ag__engine_weights_changed(model->engine);
+    ag__runtime_weights_changed(model->runtime);
 }
 
 static ag_status make_model(const ag__node_check *check, ag_device *device, ag_model **model) {
@@ -137,14 +137,14 @@ static ag_status set_up(ag__node_check *check, const ag_node_type *type) {
 
 /* ---- Time ---- */
 
-static ag_status time_tasks(ag__pass *pass, double seconds, double *best_s) {
+static ag_status time_tasks(ag__executable *exe, double seconds, double *best_s) {
     double began = ag__now();
     for (size_t run = 0; run == 0 || ag__now() - began < seconds; run++) {
-        AG__TRY(ag__pass_begin(pass, 1));
-        AG__TRY(ag__pass_run(pass, &(ag__run){0}));
-        AG__TRY(ag__pass_finish(pass));
-        for (size_t i = 0; i < pass->events.count; i++) {
-            const ag__event *event = &pass->events.items[i];
+        AG__TRY(ag__executable_begin(exe, 1));
+        AG__TRY(ag__executable_run(exe, &(ag__launch){0}));
+        AG__TRY(ag__executable_finish(exe));
+        for (size_t i = 0; i < exe->events.count; i++) {
+            const ag__event *event = &exe->events.items[i];
             double           taken = event->span[1] - event->span[0];
             if (run == 0 || taken < best_s[event->task]) best_s[event->task] = taken;
         }
@@ -154,13 +154,13 @@ static ag_status time_tasks(ag__pass *pass, double seconds, double *best_s) {
 
 /* The host's share is left out, since it is merged with that of the neighbouring nodes. */
 static ag_status report_times(ag__node_check *check) {
-    ag__pass *pass        = check->tested.trainer->pass;
-    double   *best_s      = calloc(pass->bound.plan->tasks.count, sizeof *best_s);
-    ag_status status      = best_s ? time_tasks(pass, check->options.seconds, best_s) : AG__NO_MEMORY();
-    check->report.section = "time";
-    for (size_t i = 0; status == AG_OK && i < pass->bound.plan->tasks.count; i++) {
-        const ag__task        *task   = &pass->bound.plan->tasks.items[i];
-        const ag__plan_kernel *kernel = &pass->bound.plan->kernels.items[task->kernel];
+    ag__executable *exe    = check->tested.trainer->exe;
+    double         *best_s = calloc(exe->bound.plan->tasks.count, sizeof *best_s);
+    ag_status       status = best_s ? time_tasks(exe, check->options.seconds, best_s) : AG__NO_MEMORY();
+    check->report.section  = "time";
+    for (size_t i = 0; status == AG_OK && i < exe->bound.plan->tasks.count; i++) {
+        const ag__task        *task   = &exe->bound.plan->tasks.items[i];
+        const ag__plan_kernel *kernel = &exe->bound.plan->kernels.items[task->kernel];
         if (task->node != check->node || kernel->lane == AG__LANE_HOST) continue;
         char where[80];
         snprintf(where, sizeof where, "%s, %s", ag_device_name(check->device),

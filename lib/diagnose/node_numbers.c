@@ -70,7 +70,7 @@ static double pull(const ag__node_check *check, const lever *self, uint64_t seed
             predicted += ((double)*value - origin) * self->params[j]->gradient[i];
         }
     }
-    ag__engine_weights_changed(check->exact.model->engine);
+    ag__runtime_weights_changed(check->exact.model->runtime);
     return predicted;
 }
 

@@ -2,9 +2,9 @@
  * every chip. It needs no ANE. */
 #include "diagnose/node_check.h"
 
+#include "ir/expand.h"
 #include "mil/check.h"
 #include "mil/emit.h"
-#include "mil/expand.h"
 
 #include <stdio.h>
 
@@ -58,7 +58,8 @@ static ag_status note(ag__node_check *check, const char *name, ag_status status)
 
 ag_status ag__check_rules(ag__node_check *check) {
     ag__plan_spec spec = {AG__TRAIN, check->options.batch, check->options.seq,
-                          .traits = check->device->traits.narrow ? check->device->traits : ag__ane_traits()};
+                          .traits =
+                              check->device->traits.own_ports ? check->device->traits : ag__ane_traits()};
     ag__plan     *plan;
     check->report.section = "ANE rules";
     ag_status status      = note(check, "the plan", ag__plan_create(check->exact.model->graph, &spec, &plan));

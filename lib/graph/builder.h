@@ -2,15 +2,15 @@
 #ifndef AG_GRAPH_BUILDER_H
 #define AG_GRAPH_BUILDER_H
 
+#include "graph/binding.h"
 #include "graph/graph.h"
-#include "graph/site.h"
-#include "mil/ir.h"
+#include "ir/ir.h"
 
 /* An input that the builder made for a parameter, a feed or a cache. */
 typedef struct ag__leaf {
-    ag__id   value;
-    ag__site site;
-    ag__id   written; /* for a cache, the new columns */
+    ag__id      value;
+    ag__binding site;
+    ag__id      written; /* for a cache, the new columns */
 } ag__leaf;
 
 /* The caller makes `func`, with the inputs that ag_input is to find, and fills in what it has of the

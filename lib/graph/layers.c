@@ -5,7 +5,7 @@
 
 enum { NAME_BYTES = 256, MAX_PIECES = 256 };
 
-static ag__id leaf(ag_builder *b, ag__site site, ag__shape shape) {
+static ag__id leaf(ag_builder *b, ag__binding site, ag__shape shape) {
     for (size_t i = 0; i < b->leaves.count; i++) {
         const ag__leaf *old = &b->leaves.items[i];
         if (old->site.kind == site.kind && old->site.index == site.index && old->site.offset == site.offset &&
@@ -21,11 +21,11 @@ static ag__id leaf(ag_builder *b, ag__site site, ag__shape shape) {
 }
 
 static ag__id feed(ag_builder *b, ag__feed which, size_t n_rows, size_t n_cols) {
-    return leaf(b, (ag__site){AG__AT_FEED, which, 0}, ag__shape4(1, n_rows, 1, n_cols));
+    return leaf(b, (ag__binding){AG__BIND_FEED, which, 0}, ag__shape4(1, n_rows, 1, n_cols));
 }
 
 static ag__id param_rows(ag_builder *b, const ag__param *param, size_t first, size_t count) {
-    ag__site site = {AG__AT_PARAM, (size_t)(param - b->graph->params.items), first * param->cols};
+    ag__binding site = {AG__BIND_PARAM, (size_t)(param - b->graph->params.items), first * param->cols};
     return leaf(b, site, ag__shape4(1, count, 1, param->cols));
 }
 
@@ -162,7 +162,7 @@ ag_val ag_rope(ag_builder *b, ag_val x) {
 /* A new cache, to which `written` is appended. Lowering numbers the caches. */
 static ag__id cache_for(ag_builder *b, ag_val written) {
     ag__shape shape = ag__shape4(1, ag_dim(b, written, 1), 1, b->cache_capacity);
-    ag__id    cache = leaf(b, (ag__site){AG__AT_CACHE, b->leaves.count, 0}, shape);
+    ag__id    cache = leaf(b, (ag__binding){AG__BIND_CACHE, b->leaves.count, 0}, shape);
     if (cache) b->leaves.items[b->leaves.count - 1].written = written.id;
     return cache;
 }

@@ -1,4 +1,3 @@
-# MIL text.
 target_sources(anegrad_objects PRIVATE
   blob.c
   check.c
@@ -13,12 +12,4 @@ target_sources(anegrad_objects PRIVATE
   sentinel.c
   signature.c
   tree.c
-)
-# The IR.
-target_sources(anegrad_objects PRIVATE
-  attention.c
-  expand.c
-  gradient.c
-  infer.c
-  ir.c
 )

@@ -2,8 +2,8 @@
 #ifndef AG_MIL_CHECK_H
 #define AG_MIL_CHECK_H
 
+#include "ir/ir.h"
 #include "mil/blob.h"
-#include "mil/ir.h"
 
 /* A set of chips: bit n - 1 stands for the Mn. */
 enum { AG__M1 = 1, AG__M2 = 2, AG__M3 = 4, AG__M4 = 8, AG__M5 = 16, AG__ALL_CHIPS = 31 };

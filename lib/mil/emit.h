@@ -2,8 +2,8 @@
 #ifndef AG_MIL_EMIT_H
 #define AG_MIL_EMIT_H
 
+#include "ir/ir.h"
 #include "mil/blob.h"
-#include "mil/ir.h"
 
 /* Zeroed is the first form to try. */
 typedef struct ag__mil_emit_options {

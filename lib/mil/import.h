@@ -2,8 +2,8 @@
 #ifndef AG_MIL_IMPORT_H
 #define AG_MIL_IMPORT_H
 
+#include "ir/ir.h"
 #include "mil/blob.h"
-#include "mil/ir.h"
 
 /* The result has only primitive ops, each named after its statement; MIL ops that the IR lacks are
  * spelt out where they can be. Its ports have the names, order, shapes and element types of the text,

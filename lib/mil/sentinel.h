@@ -3,7 +3,7 @@
 #ifndef AG_MIL_SENTINEL_H
 #define AG_MIL_SENTINEL_H
 
-#include "mil/ir.h"
+#include "ir/ir.h"
 
 /* Adds to an expanded function, in proven ops, a value [1,1,1,1] that is infinite if an infinity arose
  * and reached an op that could hide it. Gives 0 if there is no such op, or after an error. */

@@ -1,9 +1,9 @@
 /* Writes out the programs that training a model gives the ANE. */
 #include <anegrad/mil.h>
 
-#include "graph/plan.h"
+#include "ir/expand.h"
+#include "lower/plan.h"
 #include "mil/emit.h"
-#include "mil/expand.h"
 #include "model/model.h"
 
 #include <stdlib.h>
@@ -35,7 +35,7 @@ ag_status ag_mil_dump(ag_model *model, size_t batch, size_t seq, const char *fol
     if (!model || !folder || !folder[0] || !batch || !seq)
         return AG__FAIL(AG_ERR_INVALID, "a dump needs a model, a folder, and a batch and seq above 0");
     ag__plan_spec spec = {.purpose = AG__TRAIN, .batch = batch, .seq = seq, .traits = model->device->traits};
-    if (!spec.traits.narrow)
+    if (!spec.traits.own_ports)
         return AG__FAIL(AG_ERR_INVALID, "only an fp16 device runs MIL, and this one is %s",
                         ag_device_precision(model->device));
     if (spec.traits.bake) AG__TRY(ag__model_prepare(model));

@@ -65,7 +65,7 @@ static ag_status assemble(ag_model *model, cJSON *source, const char *name, cons
         AG__TRY(make_graph(model, options->registry, lora));
     }
     if (model->is_loaded) AG__TRY(ag__model_map_folder(model));
-    return ag__engine_create(model->graph, model->device, &model->engine);
+    return ag__runtime_create(model->graph, model->device, &model->runtime);
 }
 
 static ag_status from_config_file(ag_model *model, const char *path, const ag_model_options *options) {
@@ -148,7 +148,7 @@ ag_status ag_model_load(ag_device *device, const char *folder, const ag_model_op
 
 void ag_model_destroy(ag_model *model) {
     if (!model) return;
-    ag__engine_destroy(model->engine);
+    ag__runtime_destroy(model->runtime);
     for (size_t i = 0; model->graph && i < model->graph->params.count; i++)
         if (!model->graph->params.items[i].is_mapped) ag__pages_free(model->graph->params.items[i].data);
     ag__graph_destroy(model->graph);

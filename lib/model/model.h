@@ -7,14 +7,14 @@
 #include "base/safetensors.h"
 #include "graph/graph.h"
 #include "model/config.h"
-#include "sched/engine.h"
+#include "sched/runtime.h"
 
 struct ag_model {
-    ag_device  *device;
-    ag__graph  *graph;
-    ag__engine *engine;
-    bool        is_loaded; /* its weights came from a folder */
-    bool        has_trainer;
+    ag_device   *device;
+    ag__graph   *graph;
+    ag__runtime *runtime;
+    bool         is_loaded; /* its weights came from a folder */
+    bool         has_trainer;
 
     ag__config config;
     uint64_t   seed;

@@ -98,7 +98,7 @@ static ag_status prepare(ag_model *model, bool for_training) {
         AG__TRY(allocate(param, dtype, &memory));
         copy_out(param, memory, dtype);
         adopt(param, memory, dtype);
-        ag__engine_weights_changed(model->engine);
+        ag__runtime_weights_changed(model->runtime);
     }
     model->is_prepared = true;
     return AG_OK;
@@ -149,6 +149,6 @@ ag_status ag_model_write_param(ag_model *model, const char *name, const float *v
         adopt(param, memory, AG__F32);
     }
     memcpy(param->data, values, n_values * sizeof *values);
-    ag__engine_weights_changed(model->engine);
+    ag__runtime_weights_changed(model->runtime);
     return AG_OK;
 }

@@ -1,5 +1,5 @@
 /* Sets a pass up: compiles a plan's kernels, and gives its ports their memory. */
-#include "sched/pass.h"
+#include "sched/executable.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -8,15 +8,15 @@
  * falling into the same sets of the cache. */
 enum { SLOT_ALIGN_BYTES = 128, SLOT_GAP_BYTES = 5 * 128, N_SPARE_EVENTS = 8 };
 
-static void *take(ag__binding *bound, size_t count, size_t item_bytes) {
+static void *take(ag__bound_plan *bound, size_t count, size_t item_bytes) {
     return ag__arena_alloc(&bound->arena, count + 1, item_bytes);
 }
 
 /* ---- Taking down ---- */
 
-static void drop_device_kernels(ag__pass *pass) {
-    ag_device   *device = pass->engine->device;
-    ag__binding *bound  = &pass->bound;
+static void drop_device_kernels(ag__executable *exe) {
+    ag_device      *device = exe->runtime->device;
+    ag__bound_plan *bound  = &exe->bound;
     for (size_t i = 0; bound->tasks && i < bound->plan->tasks.count; i++) {
         if (bound->tasks[i].call) device->ops->call_destroy(device, bound->tasks[i].call);
         bound->tasks[i].call = NULL;
@@ -28,18 +28,18 @@ static void drop_device_kernels(ag__pass *pass) {
     bound->has_calls = false;
 }
 
-static void unbind(ag__pass *pass) {
-    ag__binding *bound = &pass->bound;
+static void unbind(ag__executable *exe) {
+    ag__bound_plan *bound = &exe->bound;
     if (!bound->plan) return;
-    drop_device_kernels(pass);
+    drop_device_kernels(exe);
     for (size_t i = 0; bound->host_kernels && i < bound->plan->kernels.count; i++)
         ag__cpu_kernel_destroy(bound->host_kernels[i]);
     for (size_t i = 0; bound->slots && i < bound->plan->slots.count; i++)
-        if (bound->plan->slots.items[i].on_device) ag__buffer_destroy(pass->engine->device, &bound->slots[i]);
-    ag__buffer_destroy(pass->engine->device, &bound->slab);
+        if (bound->plan->slots.items[i].on_device) ag__buffer_destroy(exe->runtime->device, &bound->slots[i]);
+    ag__buffer_destroy(exe->runtime->device, &bound->slab);
     ag__plan_destroy(bound->plan);
     ag__arena_free(&bound->arena);
-    *bound = (ag__binding){0};
+    *bound = (ag__bound_plan){0};
 }
 
 void ag__caches_free(ag_device *device, ag__caches *caches) {
@@ -49,14 +49,14 @@ void ag__caches_free(ag_device *device, ag__caches *caches) {
     *caches = (ag__caches){0};
 }
 
-void ag__pass_destroy(ag__pass *pass) {
-    if (!pass) return;
-    ag__queue_destroy(pass->queue);
-    unbind(pass);
-    ag__cpu_destroy(pass->queue_cpu);
-    free(pass->events.items);
-    free(pass->range_shifts);
-    free(pass);
+void ag__executable_destroy(ag__executable *exe) {
+    if (!exe) return;
+    ag__queue_destroy(exe->queue);
+    unbind(exe);
+    ag__cpu_destroy(exe->queue_cpu);
+    free(exe->events.items);
+    free(exe->range_shifts);
+    free(exe);
 }
 
 /* ---- Memory ---- */
@@ -65,7 +65,7 @@ static size_t slab_share(const ag__slot *slot) {
     return slot->on_device ? 0 : ag__round_up(slot->size_bytes, SLOT_ALIGN_BYTES) + SLOT_GAP_BYTES;
 }
 
-static ag_status create_slots(ag_device *device, ag__binding *bound) {
+static ag_status create_slots(ag_device *device, ag__bound_plan *bound) {
     const ag__plan *plan       = bound->plan;
     size_t          slab_bytes = 0;
     for (size_t i = 0; i < plan->slots.count; i++)
@@ -93,39 +93,39 @@ static ag_status create_caches(ag_device *device, const ag__plan *plan, ag__cach
     return AG_OK;
 }
 
-static ag_status bind_port(ag__pass *pass, const ag__func *func, size_t index, ag__site site,
+static ag_status bind_port(ag__executable *exe, const ag__func *func, size_t index, ag__binding site,
                            ag__bound_task *task) {
-    ag__binding     *bound   = &pass->bound;
-    const ag__graph *graph   = pass->engine->graph;
+    ag__bound_plan  *bound   = &exe->bound;
+    const ag__graph *graph   = exe->runtime->graph;
     const ag__port  *port    = ag__port_at(func, index);
     ag__buffer      *buffer  = &task->buffers[index];
     size_t           n_slots = bound->plan->slots.count;
     char            *base    = NULL;
     switch (site.kind) {
-    case AG__AT_SLOT:
+    case AG__BIND_BUFFER:
         *buffer              = bound->slots[site.index];
         task->hazards[index] = &bound->hazards[site.index];
         break;
-    case AG__AT_CACHE:
-        *buffer              = pass->caches->buffers[site.index];
+    case AG__BIND_CACHE:
+        *buffer              = exe->caches->buffers[site.index];
         task->hazards[index] = &bound->hazards[n_slots + graph->params.count + site.index];
         break;
-    case AG__AT_WEIGHT: {
+    case AG__BIND_WEIGHT: {
         const ag__weight *weight;
         AG__TRY(
-            ag__engine_weight(pass->engine, site.index, site.offset / graph->params.items[site.index].cols,
-                              ag__shape_rows(&ag__op_at(func, port->value)->shape), port->pitch, &weight));
+            ag__runtime_weight(exe->runtime, site.index, site.offset / graph->params.items[site.index].cols,
+                               ag__shape_rows(&ag__op_at(func, port->value)->shape), port->pitch, &weight));
         *buffer = weight->buffer;
         break;
     }
-    case AG__AT_GRADIENT:
+    case AG__BIND_GRADIENT:
         base                                          = (char *)graph->params.items[site.index].gradient;
         task->hazards[index]                          = &bound->hazards[n_slots + site.index];
         task->hazards[index]->last_task               = (size_t)(task - bound->tasks) + 1;
         task->is_gradient[index - func->inputs.count] = true;
         break;
-    case AG__AT_PARAM: base = graph->params.items[site.index].data; break;
-    case AG__AT_FEED: base = bound->feeds[site.index]; break;
+    case AG__BIND_PARAM: base = graph->params.items[site.index].data; break;
+    case AG__BIND_FEED: base = bound->feeds[site.index]; break;
     }
     if (base)
         *buffer = (ag__buffer){.data       = base + site.offset * ag__dtype_bytes(port->dtype),
@@ -134,42 +134,42 @@ static ag_status bind_port(ag__pass *pass, const ag__func *func, size_t index, a
     return AG_OK;
 }
 
-static ag_status bind_task(ag__pass *pass, const ag__task *task, ag__bound_task *bound_task) {
-    const ag__func *func    = pass->bound.plan->kernels.items[task->kernel].func;
+static ag_status bind_task(ag__executable *exe, const ag__task *task, ag__bound_task *bound_task) {
+    const ag__func *func    = exe->bound.plan->kernels.items[task->kernel].func;
     size_t          n_ports = func->inputs.count + func->outputs.count;
     *bound_task             = (ag__bound_task){
                     .n_ports     = n_ports,
-                    .buffers     = take(&pass->bound, n_ports, sizeof(ag__buffer)),
-                    .addresses   = take(&pass->bound, n_ports, sizeof(void *)),
-                    .hazards     = take(&pass->bound, n_ports, sizeof(void *)),
-                    .is_gradient = take(&pass->bound, func->outputs.count, sizeof(bool)),
+                    .buffers     = take(&exe->bound, n_ports, sizeof(ag__buffer)),
+                    .addresses   = take(&exe->bound, n_ports, sizeof(void *)),
+                    .hazards     = take(&exe->bound, n_ports, sizeof(void *)),
+                    .is_gradient = take(&exe->bound, func->outputs.count, sizeof(bool)),
     };
     if (!bound_task->buffers || !bound_task->addresses || !bound_task->hazards || !bound_task->is_gradient)
         return AG__NO_MEMORY();
     for (size_t i = 0; i < n_ports; i++)
-        AG__TRY(bind_port(pass, func, i, task->sites[i], bound_task));
+        AG__TRY(bind_port(exe, func, i, task->sites[i], bound_task));
     return AG_OK;
 }
 
 /* ---- Kernels ---- */
 
-static ag_status compile_on_host(ag__pass *pass, size_t index) {
-    const ag__plan_kernel *kernel = &pass->bound.plan->kernels.items[index];
-    ag__cpu               *host   = pass->engine->device->host;
-    ag__cpu_kernel       **out    = &pass->bound.host_kernels[index];
+static ag_status compile_on_host(ag__executable *exe, size_t index) {
+    const ag__plan_kernel *kernel = &exe->bound.plan->kernels.items[index];
+    ag__cpu               *host   = exe->runtime->device->host;
+    ag__cpu_kernel       **out    = &exe->bound.host_kernels[index];
     if (kernel->lane == AG__LANE_DEVICE) return AG_OK;
     if (kernel->lane != AG__LANE_QUEUE) {
-        bool is_bf16 = kernel->lane == AG__LANE_DIRECT && pass->spec.traits.precision == AG__BF16;
+        bool is_bf16 = kernel->lane == AG__LANE_DIRECT && exe->spec.traits.precision == AG__BF16;
         return ag__cpu_compile(host, kernel->func, is_bf16 ? AG__CPU_BF16 : AG__CPU_EXACT, out);
     }
-    if (!pass->queue_cpu) AG__TRY(ag__cpu_create(ag__cpu_isa_name(host), 1, &pass->queue_cpu));
-    if (!pass->queue) AG__TRY(ag__queue_create("anegrad.dw", &pass->queue));
-    return ag__cpu_compile(pass->queue_cpu, kernel->func, AG__CPU_CBLAS, out);
+    if (!exe->queue_cpu) AG__TRY(ag__cpu_create(ag__cpu_isa_name(host), 1, &exe->queue_cpu));
+    if (!exe->queue) AG__TRY(ag__queue_create("anegrad.dw", &exe->queue));
+    return ag__cpu_compile(exe->queue_cpu, kernel->func, AG__CPU_CBLAS, out);
 }
 
-static ag_status compile_on_device(ag__pass *pass) {
-    ag_device       *device  = pass->engine->device;
-    ag__binding     *bound   = &pass->bound;
+static ag_status compile_on_device(ag__executable *exe) {
+    ag_device       *device  = exe->runtime->device;
+    ag__bound_plan  *bound   = &exe->bound;
     const ag__plan  *plan    = bound->plan;
     const ag__func **funcs   = calloc(plan->kernels.count, sizeof(void *));
     ag__kernel     **kernels = calloc(plan->kernels.count, sizeof(void *));
@@ -190,24 +190,24 @@ static ag_status compile_on_device(ag__pass *pass) {
             status = device->ops->call_create(device, kernel, bound->tasks[i].buffers, &bound->tasks[i].call);
     }
     bound->has_calls     = status == AG_OK;
-    bound->baked_version = pass->engine->baked_version;
+    bound->baked_version = exe->runtime->baked_version;
     return status;
 }
 
 /* ---- The whole ---- */
 
-static ag_status bind_plan(ag__pass *pass) {
-    ag__engine  *engine = pass->engine;
-    ag__binding *bound  = &pass->bound;
-    ag__plan    *plan;
-    AG__TRY(ag__plan_create(engine->graph, &pass->spec, &plan));
+static ag_status bind_plan(ag__executable *exe) {
+    ag__runtime    *runtime = exe->runtime;
+    ag__bound_plan *bound   = &exe->bound;
+    ag__plan       *plan;
+    AG__TRY(ag__plan_create(runtime->graph, &exe->spec, &plan));
     bound->plan           = plan;
-    bound->layout_version = engine->layout_version;
+    bound->layout_version = runtime->layout_version;
     bound->device_kernels = take(bound, plan->kernels.count, sizeof(void *));
     bound->host_kernels   = take(bound, plan->kernels.count, sizeof(void *));
     bound->tasks          = take(bound, plan->tasks.count, sizeof *bound->tasks);
     bound->slots          = take(bound, plan->slots.count, sizeof *bound->slots);
-    bound->hazards = take(bound, plan->slots.count + engine->graph->params.count + plan->cache_bytes.count,
+    bound->hazards = take(bound, plan->slots.count + runtime->graph->params.count + plan->cache_bytes.count,
                           sizeof *bound->hazards);
     if (!bound->device_kernels || !bound->host_kernels || !bound->tasks || !bound->slots || !bound->hazards)
         return AG__NO_MEMORY();
@@ -215,80 +215,81 @@ static ag_status bind_plan(ag__pass *pass) {
         bound->feeds[feed] = take(bound, plan->feed_size[feed], sizeof(float));
         if (!bound->feeds[feed]) return AG__NO_MEMORY();
     }
-    AG__TRY(create_slots(engine->device, bound));
-    AG__TRY(create_caches(engine->device, plan, pass->caches));
+    AG__TRY(create_slots(runtime->device, bound));
+    AG__TRY(create_caches(runtime->device, plan, exe->caches));
     for (size_t i = 0; i < plan->tasks.count; i++)
-        AG__TRY(bind_task(pass, &plan->tasks.items[i], &bound->tasks[i]));
+        AG__TRY(bind_task(exe, &plan->tasks.items[i], &bound->tasks[i]));
     for (size_t i = 0; i < plan->kernels.count; i++)
-        AG__TRY(compile_on_host(pass, i));
-    ag__pass_feed_positions(pass, 0);
+        AG__TRY(compile_on_host(exe, i));
+    ag__executable_feed_positions(exe, 0);
     return AG_OK;
 }
 
-static ag_status catch_up(ag__pass *pass) {
-    ag__binding *bound = &pass->bound;
-    if (bound->plan && bound->layout_version == pass->engine->layout_version) return AG_OK;
-    unbind(pass);
-    ag_status status = bind_plan(pass);
-    if (status != AG_OK) unbind(pass);
+static ag_status catch_up(ag__executable *exe) {
+    ag__bound_plan *bound = &exe->bound;
+    if (bound->plan && bound->layout_version == exe->runtime->layout_version) return AG_OK;
+    unbind(exe);
+    ag_status status = bind_plan(exe);
+    if (status != AG_OK) unbind(exe);
     return status;
 }
 
-ag_status ag__pass_create(ag__engine *engine, ag__plan_spec spec, ag__caches *caches, ag__pass **out) {
-    ag__pass *pass = *out = calloc(1, sizeof *pass);
-    if (!pass) return AG__NO_MEMORY();
-    spec.traits        = engine->device->traits;
-    *pass              = (ag__pass){.engine = engine, .spec = spec, .caches = caches};
-    pass->range_shifts = calloc(engine->graph->n_nodes, sizeof *pass->range_shifts);
-    ag_status status   = pass->range_shifts ? catch_up(pass) : AG__NO_MEMORY();
+ag_status ag__executable_create(ag__runtime *runtime, ag__plan_spec spec, ag__caches *caches,
+                                ag__executable **out) {
+    ag__executable *exe = *out = calloc(1, sizeof *exe);
+    if (!exe) return AG__NO_MEMORY();
+    spec.traits       = runtime->device->traits;
+    *exe              = (ag__executable){.runtime = runtime, .spec = spec, .caches = caches};
+    exe->range_shifts = calloc(runtime->graph->n_nodes, sizeof *exe->range_shifts);
+    ag_status status  = exe->range_shifts ? catch_up(exe) : AG__NO_MEMORY();
     if (status == AG_OK) return AG_OK;
-    ag__pass_destroy(pass);
+    ag__executable_destroy(exe);
     *out = NULL;
     return status;
 }
 
-ag_status ag__pass_begin(ag__pass *pass, size_t n_runs) {
-    ag__binding *bound = &pass->bound;
-    AG__TRY(catch_up(pass));
-    if (!bound->has_calls || bound->baked_version != pass->engine->baked_version) {
-        drop_device_kernels(pass);
-        AG__TRY(compile_on_device(pass));
+ag_status ag__executable_begin(ag__executable *exe, size_t n_runs) {
+    ag__bound_plan *bound = &exe->bound;
+    AG__TRY(catch_up(exe));
+    if (!bound->has_calls || bound->baked_version != exe->runtime->baked_version) {
+        drop_device_kernels(exe);
+        AG__TRY(compile_on_device(exe));
     }
-    for (size_t i = 0; i < pass->engine->graph->n_nodes; i++)
-        if (pass->range_shifts[i] < pass->engine->graph->nodes[i].range_shift)
-            pass->range_shifts[i] = pass->engine->graph->nodes[i].range_shift;
-    pass->events.count = 0;
-    size_t n_events    = ag__size_add(ag__size_mul(n_runs, bound->plan->tasks.count), N_SPARE_EVENTS);
-    if (!ag__grow(&pass->events.items, &pass->events.capacity, n_events, sizeof(ag__event)))
+    for (size_t i = 0; i < exe->runtime->graph->n_nodes; i++)
+        if (exe->range_shifts[i] < exe->runtime->graph->nodes[i].range_shift)
+            exe->range_shifts[i] = exe->runtime->graph->nodes[i].range_shift;
+    exe->events.count = 0;
+    size_t n_events   = ag__size_add(ag__size_mul(n_runs, bound->plan->tasks.count), N_SPARE_EVENTS);
+    if (!ag__grow(&exe->events.items, &exe->events.capacity, n_events, sizeof(ag__event)))
         return AG__NO_MEMORY();
-    return ag__engine_refresh(pass->engine);
+    return ag__runtime_refresh(exe->runtime);
 }
 
 /* ---- Feeds ---- */
 
-static void feed_ids(const ag__pass *pass, ag__feed feed, size_t n_windows, size_t length, const int32_t *ids,
-                     int32_t padding) {
-    int32_t *to     = pass->bound.feeds[feed];
-    size_t   stride = pass->bound.plan->padded_seq;
-    for (size_t i = 0; i < pass->bound.plan->feed_size[feed]; i++)
+static void feed_ids(const ag__executable *exe, ag__feed feed, size_t n_windows, size_t length,
+                     const int32_t *ids, int32_t padding) {
+    int32_t *to     = exe->bound.feeds[feed];
+    size_t   stride = exe->bound.plan->padded_seq;
+    for (size_t i = 0; i < exe->bound.plan->feed_size[feed]; i++)
         to[i] =
             i / stride < n_windows && i % stride < length ? ids[i / stride * length + i % stride] : padding;
 }
 
-void ag__pass_feed_windows(ag__pass *pass, size_t n_windows, size_t length, const int32_t *tokens,
-                           const int32_t *targets) {
-    feed_ids(pass, AG__TOKENS, n_windows, length, tokens, 0);
-    if (targets) feed_ids(pass, AG__TARGETS, n_windows, length, targets, AG_NO_TARGET);
+void ag__executable_feed_windows(ag__executable *exe, size_t n_windows, size_t length, const int32_t *tokens,
+                                 const int32_t *targets) {
+    feed_ids(exe, AG__TOKENS, n_windows, length, tokens, 0);
+    if (targets) feed_ids(exe, AG__TARGETS, n_windows, length, targets, AG_NO_TARGET);
 }
 
 /* The angle is rounded to fp32, as transformers rounds it. */
-void ag__pass_feed_positions(ag__pass *pass, size_t first) {
-    const ag__plan *plan    = pass->bound.plan;
-    float          *cosines = pass->bound.feeds[AG__COSINES], *sines = pass->bound.feeds[AG__SINES];
+void ag__executable_feed_positions(ag__executable *exe, size_t first) {
+    const ag__plan *plan    = exe->bound.plan;
+    float          *cosines = exe->bound.feeds[AG__COSINES], *sines = exe->bound.feeds[AG__SINES];
     size_t          width = plan->spec.batch * plan->padded_seq;
     for (size_t i = 0; i < plan->feed_size[AG__COSINES]; i++) {
         float angle =
-            (float)(first + i % width % plan->padded_seq) * pass->engine->graph->rope_frequencies[i / width];
+            (float)(first + i % width % plan->padded_seq) * exe->runtime->graph->rope_frequencies[i / width];
         cosines[i] = cosf(angle);
         sines[i]   = sinf(angle);
     }

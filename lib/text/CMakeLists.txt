@@ -1,26 +1,8 @@
 target_sources(anegrad_objects PRIVATE
-  data/corpus.c
-  data/dataset.c
-  data/dataset_read.c
-  data/jsonl.c
-  data/tape.c
-  data/token_file.c
   evaluate.c
-  generator.c
-  jinja/lexer.c
-  jinja/render.c
-  jinja/value.c
-  sampler.c
   span.c
-  tokenizer/bpe.c
-  tokenizer/bpe_learn.c
-  tokenizer/chat.c
-  tokenizer/encoder.c
-  tokenizer/nfc.c
-  tokenizer/patterns.c
-  tokenizer/table.c
-  tokenizer/tokenizer.c
-  tokenizer/tokenizer_json.c
-  tokenizer/tokenizer_steps.c
-  tokenizer/tokenizer_train.c
 )
+add_subdirectory(data)
+add_subdirectory(generate)
+add_subdirectory(jinja)
+add_subdirectory(tokenizer)

@@ -139,8 +139,8 @@ static bool read_progress(const cJSON *json, ag__progress *progress) {
     progress->loss_scale = cJSON_GetNumberValue(ag__json_get(json, "loss_scale"));
     return read_count(json, "steps", &progress->steps) && read_count(json, "updates", &progress->updates) &&
            read_count(json, "skipped_in_a_row", &progress->skipped_in_a_row) &&
-           read_count(json, "calm_steps", &progress->calm_steps) && progress->updates <= progress->steps &&
-           frexp(progress->loss_scale, &exponent) == 0.5;
+           read_count(json, "calm_steps", &progress->steps_at_scale) &&
+           progress->updates <= progress->steps && frexp(progress->loss_scale, &exponent) == 0.5;
 }
 
 static bool are_range_shifts(const cJSON *shifts, size_t n_nodes) {
@@ -211,7 +211,7 @@ static ag_status check_data(const ag__safetensors *file) {
 }
 
 static ag_status load_tensors(const ag__safetensors *file, const ag__checkpoint_tensors *tensors,
-                              ag__engine *engine) {
+                              ag__runtime *runtime) {
     int descriptor;
     AG__TRY(open_descriptor(file, &descriptor));
     ag_status status   = AG_OK;
@@ -220,7 +220,7 @@ static ag_status load_tensors(const ag__safetensors *file, const ag__checkpoint_
         status = read_tensor(file, descriptor, ag__safetensors_find(file, tensors->items[i].name),
                              (char *)tensors->items[i].data, AG__CHECKPOINT_PIECE_BYTES, &checksum);
     close(descriptor);
-    ag__engine_weights_changed(engine);
+    ag__runtime_weights_changed(runtime);
     if (status == AG_OK && states_checksum(file, "data_checksum", checksum)) return AG_OK;
     return AG__FAIL(AG_ERR_FILE, "%s: changed while it was being loaded, and has spoilt the trainer's state",
                     file->path);
@@ -241,7 +241,7 @@ static ag_status load(const ag__safetensors *file, const cJSON *json, ag_trainer
     if (status == AG_OK) {
         trainer->progress = progress;
         set_range_shifts(shifts, graph->nodes);
-        status = load_tensors(file, &tensors, trainer->model->engine);
+        status = load_tensors(file, &tensors, trainer->model->runtime);
     }
     ag__arena_free(&tensors.arena);
     return status;

@@ -42,7 +42,7 @@ static ag_status progress_text(const ag_trainer *trainer, char **out) {
     ag__string_printf(&json, "{\"steps\":%" PRIu64 ",\"updates\":%" PRIu64, progress->steps,
                       progress->updates);
     ag__string_printf(&json, ",\"skipped_in_a_row\":%" PRIu64, progress->skipped_in_a_row);
-    ag__string_printf(&json, ",\"calm_steps\":%" PRIu64 ",\"loss_scale\":", progress->calm_steps);
+    ag__string_printf(&json, ",\"calm_steps\":%" PRIu64 ",\"loss_scale\":", progress->steps_at_scale);
     ag__json_append_number(&json, progress->loss_scale);
     ag__string_printf(&json, ",\"range_shifts\":[");
     for (size_t i = 0; i < graph->n_nodes; i++)

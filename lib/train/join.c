@@ -70,7 +70,7 @@ static ag_status take_state(ag_trainer *trainer, const ag_exchange *exchange,
         AG__TRY(exchange->broadcast(exchange->user, &graph->nodes[i].range_shift, sizeof(int), 0));
 
     /* Each parameter is listed with its two moments after it. */
-    ag__engine_weights_changed(trainer->model->engine);
+    ag__runtime_weights_changed(trainer->model->runtime);
     for (size_t i = 0; i < tensors->count; i += has_moments != 0 ? 1 : 3)
         AG__TRY(exchange->broadcast(exchange->user, (void *)tensors->items[i].data,
                                     ag__stored_tensor_count(&tensors->items[i]) * sizeof(float), 0));
@@ -85,18 +85,18 @@ ag_status ag_trainer_join(ag_trainer *trainer, const ag_exchange *given) {
     AG__TRY(ag_exchange_compare(&exchange, "the precision", ag_device_precision(trainer->model->device)));
 
     ag__checkpoint_tensors tensors;
-    ag__team              *team     = NULL;
+    ag__process_group     *group    = NULL;
     cJSON                 *settings = NULL;
     ag_status              own      = ag__checkpoint_list(trainer, &tensors);
     if (own == AG_OK) own = describe(trainer, &tensors, &settings);
-    if (own == AG_OK) own = ag__team_create(trainer->model->graph, &exchange, &team);
+    if (own == AG_OK) own = ag__process_group_create(trainer->model->graph, &exchange, &group);
     ag_status status = ag_exchange_agree(&exchange, own);
     if (status == AG_OK && own == AG_OK) status = compare_settings(&exchange, settings);
     if (status == AG_OK) status = take_state(trainer, &exchange, &tensors);
     cJSON_Delete(settings);
     ag__arena_free(&tensors.arena);
 
-    ag__team_destroy(status == AG_OK ? trainer->team : team);
-    if (status == AG_OK) trainer->team = team;
+    ag__process_group_destroy(status == AG_OK ? trainer->group : group);
+    if (status == AG_OK) trainer->group = group;
     return status;
 }

@@ -17,7 +17,7 @@ typedef struct chunk {
 } chunk;
 
 struct ag__optimizer {
-    ag__engine  *engine;
+    ag__runtime *runtime;
     ag__moments *moments;
     float       *memory;
     AG__LIST(chunk) chunks;
@@ -30,7 +30,7 @@ static size_t array_elements(const ag__param *param) {
 }
 
 static ag_status lay_out(ag__optimizer *optimizer) {
-    const ag__graph *graph = optimizer->engine->graph;
+    const ag__graph *graph = optimizer->runtime->graph;
     size_t           total = 0;
     for (size_t i = 0; i < graph->params.count; i++)
         total += 3 * array_elements(&graph->params.items[i]);
@@ -54,11 +54,11 @@ static ag_status lay_out(ag__optimizer *optimizer) {
     return AG_OK;
 }
 
-ag_status ag__optimizer_create(ag__engine *engine, ag__optimizer **out) {
+ag_status ag__optimizer_create(ag__runtime *runtime, ag__optimizer **out) {
     ag__optimizer *optimizer = *out = calloc(1, sizeof *optimizer);
     if (!optimizer) return AG__NO_MEMORY();
-    optimizer->engine  = engine;
-    optimizer->moments = calloc(engine->graph->params.count + 1, sizeof *optimizer->moments);
+    optimizer->runtime = runtime;
+    optimizer->moments = calloc(runtime->graph->params.count + 1, sizeof *optimizer->moments);
     ag_status status   = optimizer->moments ? lay_out(optimizer) : AG__NO_MEMORY();
     if (status == AG_OK) return AG_OK;
     ag__optimizer_destroy(optimizer);
@@ -68,8 +68,8 @@ ag_status ag__optimizer_create(ag__engine *engine, ag__optimizer **out) {
 
 void ag__optimizer_destroy(ag__optimizer *optimizer) {
     if (!optimizer) return;
-    for (size_t i = 0; i < optimizer->engine->graph->params.count; i++)
-        optimizer->engine->graph->params.items[i].gradient = NULL;
+    for (size_t i = 0; i < optimizer->runtime->graph->params.count; i++)
+        optimizer->runtime->graph->params.items[i].gradient = NULL;
     ag__pages_free(optimizer->memory);
     free(optimizer->moments);
     free(optimizer->chunks.items);
@@ -84,13 +84,13 @@ static void measure_chunk(const void *context, size_t task, size_t thread) {
     (void)thread;
     const ag__optimizer *optimizer = context;
     chunk               *own       = &optimizer->chunks.items[task];
-    const ag__param     *param     = &optimizer->engine->graph->params.items[own->param];
-    own->sum_squares               = optimizer->engine->device->host->isa->sum_squares(
+    const ag__param     *param     = &optimizer->runtime->graph->params.items[own->param];
+    own->sum_squares               = optimizer->runtime->device->host->isa->sum_squares(
                       param->gradient + own->first_row * param->cols, own->n_rows * param->cols);
 }
 
 double ag__optimizer_measure(ag__optimizer *optimizer) {
-    ag__pool_run(optimizer->engine->device->host->pool, optimizer->chunks.count, measure_chunk, optimizer);
+    ag__pool_run(optimizer->runtime->device->host->pool, optimizer->chunks.count, measure_chunk, optimizer);
     double total = 0;
     for (size_t i = 0; i < optimizer->chunks.count; i++)
         total += optimizer->chunks.items[i].sum_squares;
@@ -101,7 +101,7 @@ const ag__param *ag__optimizer_find_zero(const ag__optimizer *optimizer) {
     double total = 0;
     for (size_t i = 0; i < optimizer->chunks.count; i++) {
         const chunk     *own   = &optimizer->chunks.items[i];
-        const ag__param *param = &optimizer->engine->graph->params.items[own->param];
+        const ag__param *param = &optimizer->runtime->graph->params.items[own->param];
         total                  = own->sum_squares + (own->first_row ? total : 0);
         if (own->first_row + own->n_rows == param->rows && total == 0 && !param->is_adapter) return param;
     }
@@ -117,17 +117,17 @@ static const ag__weight *weight_with_row(const ag__weight *weight, size_t row) {
 static void update_chunk(const void *context, size_t task, size_t thread) {
     (void)thread;
     const ag__optimizer *optimizer = context;
-    const ag__engine    *engine    = optimizer->engine;
+    const ag__runtime   *runtime   = optimizer->runtime;
     const chunk         *own       = &optimizer->chunks.items[task];
-    const ag__param     *param     = &engine->graph->params.items[own->param];
+    const ag__param     *param     = &runtime->graph->params.items[own->param];
     const ag__moments   *moments   = &optimizer->moments[own->param];
-    ag__dtype            dtype     = engine->device->traits.precision;
+    ag__dtype            dtype     = runtime->device->traits.precision;
     ag__adamw            settings  = optimizer->settings;
     if (param->is_matrix) settings.kept = optimizer->kept_of_matrices;
 
     /* As many rows at once as lie end to end in the device's copy. */
     for (size_t row = own->first_row, end = row + own->n_rows, n_rows; row < end; row += n_rows) {
-        const ag__weight *weight = weight_with_row(engine->params[own->param].weights, row);
+        const ag__weight *weight = weight_with_row(runtime->params[own->param].weights, row);
         char             *copy   = NULL;
         n_rows                   = end - row;
         if (weight) {
@@ -137,9 +137,9 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
                 weight->pitch == param->cols ? ag__min(n_rows, weight->first_row + weight->n_rows - row) : 1;
         }
         size_t at = row * param->cols;
-        engine->device->host->isa->adamw(&settings, (float *)param->data + at, param->gradient + at,
-                                         moments->first + at, moments->second + at, copy, dtype,
-                                         n_rows * param->cols);
+        runtime->device->host->isa->adamw(&settings, (float *)param->data + at, param->gradient + at,
+                                          moments->first + at, moments->second + at, copy, dtype,
+                                          n_rows * param->cols);
     }
 }
 
@@ -155,8 +155,8 @@ ag_status ag__optimizer_update(ag__optimizer *optimizer, const ag_trainer_option
                 .step_size      = (float)(learning_rate / (1 - pow(options->beta1, (double)count))),
                 .unbias         = (float)(1 / sqrt(1 - pow(options->beta2, (double)count))),
     };
-    AG__TRY(ag__engine_begin_update(optimizer->engine));
-    ag__pool_run(optimizer->engine->device->host->pool, optimizer->chunks.count, update_chunk, optimizer);
-    ag__engine_end_update(optimizer->engine);
+    AG__TRY(ag__runtime_begin_update(optimizer->runtime));
+    ag__pool_run(optimizer->runtime->device->host->pool, optimizer->chunks.count, update_chunk, optimizer);
+    ag__runtime_end_update(optimizer->runtime);
     return AG_OK;
 }

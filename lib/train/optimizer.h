@@ -4,7 +4,7 @@
 
 #include <anegrad/train.h>
 
-#include "sched/engine.h"
+#include "sched/runtime.h"
 
 /* The running means of a gradient and of its square; NULL for a frozen parameter. */
 typedef struct ag__moments {
@@ -14,7 +14,7 @@ typedef struct ag__moments {
 typedef struct ag__optimizer ag__optimizer;
 
 /* Sets each trained parameter's `gradient`, until the optimizer is destroyed. */
-ag_status    ag__optimizer_create(ag__engine *engine, ag__optimizer **out);
+ag_status    ag__optimizer_create(ag__runtime *runtime, ag__optimizer **out);
 void         ag__optimizer_destroy(ag__optimizer *optimizer);
 ag__moments *ag__optimizer_moments(ag__optimizer *optimizer); /* one for each of the graph's parameters */
 

@@ -13,7 +13,7 @@ typedef struct listing {
     const ag_task_port **pointers;
 } listing;
 
-static void locate(const listing *list, ag__site site, ag_task_port *port) {
+static void locate(const listing *list, ag__binding site, ag_task_port *port) {
     static const char *const FEEDS[AG__N_FEEDS] = {[AG__TOKENS]       = "tokens",
                                                    [AG__TARGETS]      = "targets",
                                                    [AG__COSINES]      = "cos",
@@ -25,16 +25,16 @@ static void locate(const listing *list, ag__site site, ag_task_port *port) {
                                                    [AG__LOSSES]       = "losses",
                                                    [AG__LOGITS]       = "logits",
                                                    [AG__PEAKS]        = "peak"};
-    if (site.kind == AG__AT_SLOT) {
+    if (site.kind == AG__BIND_BUFFER) {
         port->kind         = "buffer";
         port->buffer       = site.index;
         port->buffer_bytes = list->plan->slots.items[site.index].size_bytes;
         port->writer       = list->writers[site.index];
-    } else if (site.kind == AG__AT_FEED) {
+    } else if (site.kind == AG__BIND_FEED) {
         port->kind = "feed";
         port->name = FEEDS[site.index];
     } else {
-        port->kind = site.kind == AG__AT_GRADIENT ? "gradient" : "weight";
+        port->kind = site.kind == AG__BIND_GRADIENT ? "gradient" : "weight";
         port->name = list->graph->params.items[site.index].name;
     }
 }
@@ -49,7 +49,7 @@ static ag_task describe(const listing *list, size_t index) {
         *port = (ag_task_port){.size = sizeof *port, .dtype = ag__dtype_name(ag__port_at(func, i)->dtype)};
         for (size_t axis = 0; axis < 4; axis++)
             port->shape[axis] = axis + shape.rank < 4 ? 1 : shape.dim[axis + shape.rank - 4];
-        if (i >= func->inputs.count && task->sites[i].kind == AG__AT_SLOT)
+        if (i >= func->inputs.count && task->sites[i].kind == AG__BIND_BUFFER)
             list->writers[task->sites[i].index] = index;
         locate(list, task->sites[i], port);
         list->pointers[i] = port;

@@ -7,15 +7,14 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-void ag__timeline_note(ag__pass *pass, const char *name, double began) {
-    if (pass->events.count < pass->events.capacity)
-        pass->events.items[pass->events.count++] =
-            (ag__event){name, AG__LANE_HOST, .span = {began, ag__now()}};
+void ag__timeline_note(ag__executable *exe, const char *name, double began) {
+    if (exe->events.count < exe->events.capacity)
+        exe->events.items[exe->events.count++] = (ag__event){name, AG__LANE_HOST, .span = {began, ag__now()}};
 }
 
-void ag__timeline_add(ag__timeline *timeline, const ag__pass *pass) {
-    for (size_t i = 0; i < pass->events.count; i++) {
-        const ag__event *event = &pass->events.items[i];
+void ag__timeline_add(ag__timeline *timeline, const ag__executable *exe) {
+    for (size_t i = 0; i < exe->events.count; i++) {
+        const ag__event *event = &exe->events.items[i];
         size_t           index = 0;
         while (index < timeline->n_totals && strcmp(timeline->totals[index].name, event->name) != 0)
             index++;
@@ -44,20 +43,20 @@ static void append_time(ag__string *text, const char *key, double seconds) {
 ag_status ag_trainer_write_trace(const ag_trainer *trainer, const char *path) {
     static const char *const TRACKS[] = {"device lane", "host lane", "host lane: cblas queue"};
     if (!trainer || !path) return AG__FAIL(AG_ERR_INVALID, "ag_trainer_write_trace: an argument is NULL");
-    const ag__pass *pass = trainer->pass;
-    ag__string      text = {0};
+    const ag__executable *exe  = trainer->exe;
+    ag__string            text = {0};
     ag__string_printf(&text, "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[");
     for (size_t i = 0; i < AG__COUNT(TRACKS); i++)
         ag__string_printf(
             &text,
             "%s\n{\"name\":\"thread_name\",\"ph\":\"M\",\"pid\":1,\"tid\":%zu,\"args\":{\"name\":\"%s\"}}",
             i ? "," : "", i + 1, TRACKS[i]);
-    for (size_t i = 0; i < pass->events.count; i++) {
-        const ag__event *event = &pass->events.items[i];
+    for (size_t i = 0; i < exe->events.count; i++) {
+        const ag__event *event = &exe->events.items[i];
         int              track = event->lane == AG__LANE_QUEUE ? 3 : event->lane == AG__LANE_HOST ? 2 : 1;
         ag__string_printf(&text, ",\n{\"name\":\"%s\",\"cat\":\"%s\",\"ph\":\"X\",\"pid\":1,\"tid\":%d",
                           event->name, ag__lane_name(event->lane), track);
-        append_time(&text, "ts", event->span[0] - pass->events.items[0].span[0]);
+        append_time(&text, "ts", event->span[0] - exe->events.items[0].span[0]);
         append_time(&text, "dur", event->span[1] - event->span[0]);
         ag__string_printf(&text, "}");
     }

@@ -4,7 +4,7 @@
 
 #include <anegrad/train.h>
 
-#include "sched/pass.h"
+#include "sched/executable.h"
 
 enum { AG__MAX_TIMINGS = 128 };
 
@@ -14,8 +14,8 @@ typedef struct ag__timeline {
 } ag__timeline;
 
 /* Adds the host's own work since `began` to the pass's events, which have a few places to spare. */
-void ag__timeline_note(ag__pass *pass, const char *name, double began);
+void ag__timeline_note(ag__executable *exe, const char *name, double began);
 /* Adds the pass's events to the totals. */
-void ag__timeline_add(ag__timeline *timeline, const ag__pass *pass);
+void ag__timeline_add(ag__timeline *timeline, const ag__executable *exe);
 
 #endif

@@ -48,10 +48,10 @@ static ag_status set_up(ag_trainer *trainer, const ag_trainer_options *options) 
     ag_model *model = trainer->model;
     AG__TRY(read_options(model, options, &trainer->options));
     AG__TRY(ag__model_make_trainable(model));
-    AG__TRY(ag__optimizer_create(model->engine, &trainer->optimizer));
+    AG__TRY(ag__optimizer_create(model->runtime, &trainer->optimizer));
     trainer->moments             = ag__optimizer_moments(trainer->optimizer);
     trainer->progress.loss_scale = FIRST_LOSS_SCALE;
-    return ag__pass_create(model->engine, spec_for(model, &trainer->options), NULL, &trainer->pass);
+    return ag__executable_create(model->runtime, spec_for(model, &trainer->options), NULL, &trainer->exe);
 }
 
 ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, ag_trainer **out) {
@@ -72,8 +72,8 @@ ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, 
 
 void ag_trainer_destroy(ag_trainer *trainer) {
     if (!trainer) return;
-    ag__team_destroy(trainer->team);
-    ag__pass_destroy(trainer->pass);
+    ag__process_group_destroy(trainer->group);
+    ag__executable_destroy(trainer->exe);
     ag__optimizer_destroy(trainer->optimizer);
     trainer->model->has_trainer = false;
     free(trainer);
@@ -110,8 +110,8 @@ static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *pla
         const ag__task *task = &plan->tasks.items[t];
         const ag__func *func = plan->kernels.items[task->kernel].func;
         for (size_t i = 0; i < func->inputs.count; i++) {
-            ag__site site = task->sites[i];
-            if (site.kind != AG__AT_WEIGHT || site.offset < counted_end[site.index]) continue;
+            ag__binding site = task->sites[i];
+            if (site.kind != AG__BIND_WEIGHT || site.offset < counted_end[site.index]) continue;
             counted_end[site.index] = site.offset + 1;
             *total_bytes += ag__port_bytes(func, &func->inputs.items[i]);
             /* A file's pages leave memory once they are copied. */

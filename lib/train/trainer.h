@@ -6,15 +6,15 @@
 
 #include "model/model.h"
 #include "train/optimizer.h"
-#include "train/team.h"
+#include "train/process_group.h"
 #include "train/timeline.h"
 
 typedef struct ag__progress {
     uint64_t steps;   /* taken, the skipped ones included: the place in the schedule */
     uint64_t updates; /* applied: AdamW's bias correction */
     uint64_t skipped_in_a_row;
-    uint64_t calm_steps; /* since the loss scale last changed */
-    double   loss_scale; /* a power of two; it has no effect except in fp16 */
+    uint64_t steps_at_scale; /* since the loss scale last changed */
+    double   loss_scale;     /* a power of two; it has no effect except in fp16 */
 } ag__progress;
 
 struct ag_trainer {
@@ -23,10 +23,10 @@ struct ag_trainer {
     ag__moments       *moments; /* one for each of the graph's parameters */
     ag__progress       progress;
 
-    ag__pass      *pass;
-    ag__optimizer *optimizer;
-    ag__team      *team; /* NULL for a trainer that is alone */
-    ag__timeline   timeline;
+    ag__executable    *exe;
+    ag__optimizer     *optimizer;
+    ag__process_group *group; /* NULL for a trainer that is alone */
+    ag__timeline       timeline;
     double gradient_scale; /* turns the last step's sums into the mean loss's gradient; 0 before one */
     bool   has_noted_underflow;
 };

@@ -2,7 +2,7 @@
 #ifndef TEST_REFERENCE_H
 #define TEST_REFERENCE_H
 
-#include "mil/ir.h"
+#include "ir/ir.h"
 #include "support/support.h"
 
 typedef struct reference {

@@ -2,8 +2,8 @@
 #include "base/random.h"
 #include "conformance/cases.h"
 #include "cpu/cpu.h"
-#include "mil/expand.h"
-#include "mil/gradient.h"
+#include "ir/expand.h"
+#include "ir/gradient.h"
 
 #include <stdlib.h>
 

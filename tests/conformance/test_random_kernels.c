@@ -5,11 +5,11 @@
 #include "conformance/compare.h"
 #include "conformance/random_kernel.h"
 #include "graph/builder.h"
+#include "ir/expand.h"
+#include "ir/gradient.h"
 #include "mil/emit.h"
-#include "mil/expand.h"
-#include "mil/gradient.h"
 #include "mil/import.h"
-#include "sched/pass.h"
+#include "sched/executable.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -233,31 +233,31 @@ typedef struct lowering {
 static const lowering LOWERINGS[] = {
     {"plain", "fp32", {.precision = AG__F32}, 1e-4},
     {"queued", "fp32", {.host_norm = true, .host_dw = true}, 1e-4},
-    {"narrow", "fp32", {.narrow = true, .expand = true, .host_norm = true, .host_dw = true}, 1e-4},
-    {"narrow and baked", "fp32", {.narrow = true, .expand = true, .bake = true}, 1e-4},
+    {"narrow", "fp32", {AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 1e-4},
+    {"narrow and baked", "fp32", {AG__ANE_LIMITS, .bake = true}, 1e-4},
     {"bf16", "bf16", {.precision = AG__BF16}, 0.25},
-    {"fp16", "fp16", {AG__F16, .narrow = true, .expand = true, .host_norm = true, .host_dw = true}, 0.03},
+    {"fp16", "fp16", {AG__F16, AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 0.03},
 };
 
 /* The second run adds to the gradients of the first. Returns the sum of its losses. */
 static double run_twice(const model *m, ag_device *device, bool recompute) {
-    ag__engine   *engine;
-    ag__pass     *pass;
-    ag__plan_spec spec = {.purpose = AG__TRAIN, .batch = BATCH, .seq = SEQ, .recompute = recompute};
+    ag__runtime    *runtime;
+    ag__executable *exe;
+    ag__plan_spec   spec = {.purpose = AG__TRAIN, .batch = BATCH, .seq = SEQ, .recompute = recompute};
     m->graph->nodes[1].range_shift = 2;
-    assert_ok(ag__engine_create(m->graph, device, &engine));
-    assert_ok(ag__pass_create(engine, spec, NULL, &pass));
-    assert_ok(ag__pass_begin(pass, 2));
-    *(float *)pass->bound.feeds[AG__LOSS_SCALE] = 0.5f;
-    ag__pass_feed_windows(pass, BATCH, SEQ, TOKENS, TARGETS);
-    assert_ok(ag__pass_run(pass, &(ag__run){.adds = false}));
-    assert_ok(ag__pass_run(pass, &(ag__run){.adds = true}));
-    assert_ok(ag__pass_finish(pass));
+    assert_ok(ag__runtime_create(m->graph, device, &runtime));
+    assert_ok(ag__executable_create(runtime, spec, NULL, &exe));
+    assert_ok(ag__executable_begin(exe, 2));
+    *(float *)exe->bound.feeds[AG__LOSS_SCALE] = 0.5f;
+    ag__executable_feed_windows(exe, BATCH, SEQ, TOKENS, TARGETS);
+    assert_ok(ag__executable_run(exe, &(ag__launch){.adds = false}));
+    assert_ok(ag__executable_run(exe, &(ag__launch){.adds = true}));
+    assert_ok(ag__executable_finish(exe));
     double loss = 0;
-    for (size_t i = 0; i < pass->bound.plan->feed_size[AG__LOSSES]; i++)
-        loss += ((const float *)pass->bound.feeds[AG__LOSSES])[i];
-    ag__pass_destroy(pass);
-    ag__engine_destroy(engine);
+    for (size_t i = 0; i < exe->bound.plan->feed_size[AG__LOSSES]; i++)
+        loss += ((const float *)exe->bound.feeds[AG__LOSSES])[i];
+    ag__executable_destroy(exe);
+    ag__runtime_destroy(runtime);
     return loss;
 }
 
@@ -290,7 +290,7 @@ static void derived_gradients_agree_with_finite_differences(void **state) {
         slopes expected = finite_differences(&m);
         for (const lowering *l = LOWERINGS; l < LOWERINGS + AG__COUNT(LOWERINGS); l++) {
             bool is_emulated = l->traits.precision == AG__F16; /* which is slow */
-            if (!(l->traits.narrow && m.kernels[0].cpu_only) && (!is_emulated || seed < N_SEEDS / 4))
+            if (!(l->traits.own_ports && m.kernels[0].cpu_only) && (!is_emulated || seed < N_SEEDS / 4))
                 expect_slopes(&m, l, seed % 2, &expected);
         }
         model_destroy(&m);

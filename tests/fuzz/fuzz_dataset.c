@@ -2,7 +2,7 @@
  * extension chooses the reader. */
 #include "fuzz.h"
 
-#include "unit/text/fixtures.h"
+#include "support/text_fixtures.h"
 
 #include <stdio.h>
 #include <stdlib.h>

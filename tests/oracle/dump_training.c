@@ -8,8 +8,8 @@
 
 #include "base/file.h"
 #include "base/string.h"
-#include "mil/expand.h"
-#include "sched/device.h"
+#include "device/device.h"
+#include "ir/expand.h"
 
 #include <stdio.h>
 #include <stdlib.h>

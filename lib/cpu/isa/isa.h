@@ -3,7 +3,7 @@
 #ifndef AG_CPU_ISA_H
 #define AG_CPU_ISA_H
 
-#include "mil/ir.h"
+#include "ir/ir.h"
 
 /* A matrix whose rows are contiguous. */
 typedef struct ag__rows {

@@ -22,7 +22,7 @@ ag_status fixture_open(fixture *self, const char *settings, bool may_fall_back) 
     for (size_t i = 0; i < AG__COUNT(levels); i++)
         levels_at_open[i] = standin_count(levels[i]);
     *self =
-        (fixture){.device = {.traits = {.precision = AG__F16, .narrow = true}, .log = {keep_notice, self}}};
+        (fixture){.device = {.traits = {.precision = AG__F16, AG__ANE_LIMITS}, .log = {keep_notice, self}}};
     assert_ok(ag__cpu_create(NULL, 1, &self->device.host));
     return ag__ane_device_open(&self->device, may_fall_back);
 }

@@ -8,7 +8,9 @@
 #ifndef TEST_ANE_FIXTURE_H
 #define TEST_ANE_FIXTURE_H
 
-#include "sched/device.h"
+#include "ane/device.h"
+#include "cpu/kernel.h"
+#include "device/device.h"
 #include "standin/standin.h"
 #include "support/support.h"
 

@@ -292,9 +292,9 @@ static void bad_settings_are_named(void **state) {
 
 /* The other tests lean on these alarms. */
 static void misuse_aborts_the_stand_in(int which) {
-    ag__runtime runtime;
-    ag__buffer  buffer;
-    if (ag__runtime_open(&runtime) != AG_OK || ag__surface_create(&runtime, 1, &buffer) != AG_OK) return;
+    ag__ane_runtime runtime;
+    ag__buffer      buffer;
+    if (ag__ane_runtime_open(&runtime) != AG_OK || ag__surface_create(&runtime, 1, &buffer) != AG_OK) return;
     ag__object wrapper = ((ag__surface *)buffer.handle)->wrapper;
     if (which == 0) ag__ns_string(&runtime, "no pool");
     if (which == 1 && ag__surface_lock(&runtime, &buffer, true) == AG_OK)

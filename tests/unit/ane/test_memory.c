@@ -1,5 +1,5 @@
 /* Any of the device's allocations may fail: the result is an error, and nothing is left behind. */
-#include "sched/rig.h"
+#include "device/microbenchmark.h"
 #include "standin/standin.h"
 #include "support/failing_malloc.h"
 
@@ -11,13 +11,13 @@ static ag_status attempt(void *user) {
     ag_device_options options = {.size = sizeof options, .threads = 1};
     ag_device        *device;
     AG__TRY(ag_device_create(&options, &device));
-    ag__rig   rig;
-    double    call_s;
-    ag_status status = ag__rig_make(
-        device, (ag__product_chain){.channels = 64, .width = 64, .depth = 1, .baked = true}, &rig);
+    ag__microbenchmark rig;
+    double             call_s;
+    ag_status          status = ag__microbenchmark_make(
+                 device, (ag__matmul_chain){.channels = 64, .width = 64, .depth = 1, .baked = true}, &rig);
     for (int i = 0; i < 2 && status == AG_OK; i++)
-        status = ag__rig_time(&rig, 2, 0, &call_s);
-    ag__rig_free(&rig);
+        status = ag__microbenchmark_time(&rig, 2, 0, &call_s);
+    ag__microbenchmark_free(&rig);
     ag_device_destroy(device);
     assert_int_equal(standin_count("programs") + standin_count("objects") + standin_count("surfaces"), 0);
     return status;

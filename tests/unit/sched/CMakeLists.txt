@@ -1,4 +1,1 @@
-anegrad_add_test(raw test_raw.c)
-anegrad_add_allocation_test(raw_memory test_raw_memory.c)
-anegrad_add_test(queue test_queue.c)
 anegrad_add_test(schedule late_device.c test_schedule.c)

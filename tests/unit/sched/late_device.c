@@ -1,5 +1,6 @@
 #include "late_device.h"
 
+#include "cpu/kernel.h"
 #include "support/support.h"
 
 #include <stdlib.h>
@@ -122,8 +123,7 @@ static ag_status wait_for(ag_device *device, ag__call *call) {
 
 void late_device_install(ag_device *device, late_device *late, bool host_dw) {
     static ag__device_ops ops;
-    device->traits =
-        (ag__device_traits){AG__F16, .narrow = true, .expand = true, .host_norm = true, .host_dw = host_dw};
+    device->traits = (ag__device_traits){AG__F16, AG__ANE_LIMITS, .host_norm = true, .host_dw = host_dw};
     if (!late) return;
     late->cpu          = device->ops;
     late->caller       = pthread_self();

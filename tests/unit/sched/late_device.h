@@ -3,7 +3,7 @@
 #ifndef TEST_LATE_DEVICE_H
 #define TEST_LATE_DEVICE_H
 
-#include "sched/device.h"
+#include "device/device.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -68,8 +68,8 @@ static void kernels_go_on_beside_a_weight_gradient(void **state) {
     (void)state;
     late_device late      = {0};
     small_model m         = open_on(&late, true, 0, false);
-    late.hold_queue_until = calls_before_job(m.trainer->pass->bound.plan, 2);
-    assert_true(late.hold_queue_until > calls_before_job(m.trainer->pass->bound.plan, 1));
+    late.hold_queue_until = calls_before_job(m.trainer->exe->bound.plan, 2);
+    assert_true(late.hold_queue_until > calls_before_job(m.trainer->exe->bound.plan, 1));
     small_model_step(&m, 0, 2);
     assert_true(late.n_submits_at_release >= late.hold_queue_until);
     close_cleanly(&m, &late);

@@ -1,4 +1,3 @@
-foreach(name chat dataset generator token_file tokenizer)
-  anegrad_add_test(text_${name} test_${name}.c fixtures.c)
-endforeach()
-anegrad_add_allocation_test(text_memory test_memory.c fixtures.c)
+anegrad_add_test(chat test_chat.c)
+anegrad_add_test(tokenizer test_tokenizer.c)
+anegrad_add_allocation_test(text_memory test_memory.c)

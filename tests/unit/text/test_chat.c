@@ -1,5 +1,5 @@
 /* Templates, conversations and the loss mask. */
-#include "fixtures.h"
+#include "support/text_fixtures.h"
 
 #include "text/jinja/template.h"
 

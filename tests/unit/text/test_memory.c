@@ -1,5 +1,5 @@
 /* Any allocation may fail: the call then gives an error, and nothing leaks. */
-#include "fixtures.h"
+#include "support/text_fixtures.h"
 
 #include "support/failing_malloc.h"
 

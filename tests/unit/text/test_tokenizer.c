@@ -1,4 +1,4 @@
-#include "fixtures.h"
+#include "support/text_fixtures.h"
 
 #include "base/file.h"
 #include "text/tokenizer/tokenizer.h"

@@ -181,8 +181,8 @@ static void a_head_that_runs_in_pieces_gives_the_same_gradients(void **state) {
     small_model pieces  = stepped(&setup, (ag_trainer_options){.batch = 290}, 290);
     small_model whole   = stepped(&setup, (ag_trainer_options){.batch = 30}, 290);
     size_t      n_heads = 0;
-    for (size_t i = 0; i < pieces.trainer->pass->bound.plan->tasks.count; i++)
-        n_heads += strcmp(pieces.trainer->pass->bound.plan->tasks.items[i].name, "kHead") == 0;
+    for (size_t i = 0; i < pieces.trainer->exe->bound.plan->tasks.count; i++)
+        n_heads += strcmp(pieces.trainer->exe->bound.plan->tasks.items[i].name, "kHead") == 0;
     assert_true(n_heads > 1);
     expect_same_gradients(&pieces, &whole, 1e-5);
     small_model_close(&pieces);

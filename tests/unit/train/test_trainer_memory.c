@@ -1,7 +1,7 @@
 /* A step allocates nothing, and everything before it survives any allocation failing. */
 #include "base/error.h"
 #include "base/memory.h"
-#include "sched/device.h"
+#include "device/device.h"
 #include "support/failing_malloc.h"
 #include "support/small_model.h"
 
@@ -90,8 +90,7 @@ static ag_status open_and_use(void *argument) {
     small_model m;
     ag_status   status = small_model_try(&u->setup, &m);
     if (status == AG_OK && u->has_fp16_traits)
-        m.device->traits =
-            (ag__device_traits){AG__F16, .narrow = true, .expand = true, .host_norm = true, .host_dw = true};
+        m.device->traits = (ag__device_traits){AG__F16, AG__ANE_LIMITS, .host_norm = true, .host_dw = true};
     if (status == AG_OK) status = u->run(&m);
     small_model_close(&m);
     return status;

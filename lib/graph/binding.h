@@ -1,0 +1,38 @@
+/* The memory outside a kernel that one of its ports stands for. */
+#ifndef AG_GRAPH_BINDING_H
+#define AG_GRAPH_BINDING_H
+
+#include <stddef.h>
+
+/* Host arrays that are filled before a plan runs, or read after it. N is batch x padded seq. */
+typedef enum ag__feed {
+    AG__TOKENS,  /* int32 [N] */
+    AG__TARGETS, /* int32 [N] */
+    AG__COSINES, /* [head_dim / 2][N] */
+    AG__SINES,
+    AG__CACHE_MASK, /* [capacity] */
+    AG__CACHE_SPAN, /* int32: the first column to write, and how many */
+    AG__LOSS_SCALE,
+    AG__RANGE_SCALES, /* [node][2]: 2^-shift and 2^shift */
+    AG__LOSSES,       /* [N] */
+    AG__LOGITS,       /* [vocabulary], of the first token */
+    AG__PEAKS,        /* one for each of the plan's watches */
+    AG__N_FEEDS
+} ag__feed;
+
+typedef enum ag__binding_kind {
+    AG__BIND_BUFFER,   /* a buffer of the plan's, for activations */
+    AG__BIND_PARAM,    /* the model's own copy */
+    AG__BIND_WEIGHT,   /* the device's copy of those rows of the parameter */
+    AG__BIND_GRADIENT, /* the parameter's */
+    AG__BIND_FEED,
+    AG__BIND_CACHE
+} ag__binding_kind;
+
+typedef struct ag__binding {
+    ag__binding_kind kind;
+    size_t           index;  /* of the slot, parameter, feed or cache */
+    size_t           offset; /* in elements, as if it were dense */
+} ag__binding;
+
+#endif

@@ -1,0 +1,3 @@
+target_sources(anegrad_objects PRIVATE
+  decoder.c
+)

@@ -1,0 +1,7 @@
+target_sources(anegrad_objects PRIVATE
+  attention.c
+  expand.c
+  gradient.c
+  infer.c
+  ir.c
+)

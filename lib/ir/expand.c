@@ -1,0 +1,313 @@
+#include "ir/expand.h"
+
+#include "ir/attention.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_CHANNELS = 65536 };
+
+/* In this file `op` is an op of the source whose operands are already values of `to`. */
+
+/* ---- Linear layers ---- */
+
+/* A product keeps its layer's name, for messages about overflow. */
+static ag__id named(ag__func *to, const ag__op *op, ag__id product) {
+    if (product) to->ops.items[product].name = op->name;
+    return product;
+}
+
+/* [1,R,1,C] as the matrix [1,1,R,C], and back. */
+static ag__id as_matrix(ag__func *to, ag__id x) {
+    ag__shape shape = ag__shape_of(to, x);
+    return ag__reshape(to, x, ag__shape4(1, 1, shape.dim[1], shape.dim[3]));
+}
+
+static ag__id product(ag__func *to, const ag__op *op, ag__id x, bool transpose_x, ag__id y,
+                      bool transpose_y) {
+    x = as_matrix(to, x);
+    return ag__reshape(to, named(to, op, ag__matmul(to, x, transpose_x, as_matrix(to, y), transpose_y)),
+                       op->shape);
+}
+
+static const uint16_t *transposed_in_f16(ag__func *to, const ag__op *weight) {
+    enum { TILE = 32 };
+    size_t    rows = weight->shape.dim[1], cols = weight->shape.dim[3];
+    uint16_t *data = ag__arena_alloc(&to->arena, rows * cols, sizeof *data);
+    for (size_t first = 0; data && first < rows; first += TILE)
+        for (size_t col = 0; col < cols; col++)
+            for (size_t row = first; row < ag__min(first + TILE, rows); row++)
+                data[col * rows + row] =
+                    ag__float_to_f16(ag__dtype_get(weight->data, weight->data_dtype, row * cols + col));
+    return data;
+}
+
+static ag__id linear(ag__func *to, const ag__op *op, bool transposed) {
+    ag__op weight = *ag__op_at(to, op->operands[0]);
+    if (weight.code != AG__OP_CONST || !weight.data)
+        return product(to, op, op->operands[0], transposed, op->operands[1], false);
+    if (transposed) {
+        weight.data       = transposed_in_f16(to, &weight);
+        weight.data_dtype = AG__F16;
+        if (!weight.data) return ag__func_fail(to, AG_ERR_MEMORY, "out of memory");
+    }
+    weight.shape = ag__shape4(op->shape.dim[1], ag__shape_of(to, op->operands[1]).dim[1], 1, 1);
+    return named(to, op, ag__binary(to, AG__OP_CONV, op->operands[1], ag__emit(to, weight)));
+}
+
+/* ---- RMSNorm ---- */
+
+/* A norm's values are [1,G,1,N] for the whole token, or [1,H,G,N] for each head. */
+typedef struct norm {
+    size_t    group;
+    ag__shape shape, gain_shape;
+    ag__id    unit;        /* x / rms */
+    ag__id    inverse_rms; /* one for each group and token */
+} norm;
+
+/* Sums are proven on axis 1 and on the last axis. */
+static ag__id group_sum(ag__func *to, const norm *n, ag__id x) {
+    if (n->shape.dim[2] == 1 && n->shape.dim[1] == n->group) return ag__along(to, AG__OP_REDUCE_SUM, x, 1);
+    ag__id sum = ag__along(to, AG__OP_REDUCE_SUM, ag__swap_axes(to, x, 2, 3), 3);
+    return ag__reshape(to, sum, ag__shape4(1, n->shape.dim[1], 1, n->shape.dim[3]));
+}
+
+static ag__id square(ag__func *to, ag__id x) {
+    return ag__mul(to, x, x);
+}
+
+/* A plain sum of squares overflows fp16 once the vector is 256 long. So a rough length is taken first,
+ * from x / 256, and gives a factor k that brings a long vector to a length of 64 and multiplies a short
+ * one by 16. The norm of k x is then the norm of x, with epsilon times k^2. */
+static norm normalise(ag__func *to, const ag__op *op) {
+    ag__shape x_shape = ag__shape_of(to, op->operands[0]);
+    norm      n       = {.group = ag__shape_of(to, op->operands[1]).dim[1], .shape = x_shape};
+    n.gain_shape      = ag__shape4(1, n.group, 1, 1);
+    if (n.group != x_shape.dim[1]) {
+        n.shape      = ag__shape4(1, x_shape.dim[1] / n.group, n.group, x_shape.dim[3]);
+        n.gain_shape = ag__shape4(1, 1, n.group, 1);
+    }
+    ag__id x     = ag__reshape(to, op->operands[0], n.shape);
+    ag__id rough = group_sum(to, &n, square(to, ag__scale(to, x, 0x1p-8)));
+    ag__id k     = ag__scale(to, ag__pow(to, ag__add(to, rough, ag__scalar(to, 0x1p-12)), -0.5), 0.25);
+
+    ag__id scaled  = ag__mul(to, x, k);
+    ag__id squares = group_sum(to, &n, square(to, scaled));
+    ag__id epsilon = square(to, ag__scale(to, k, sqrt((double)n.group * op->attrs.number)));
+    ag__id r       = ag__scale(to, ag__pow(to, ag__add(to, squares, epsilon), -0.5), sqrt((double)n.group));
+    n.unit         = ag__mul(to, scaled, r);
+    n.inverse_rms  = ag__mul(to, k, r);
+    return n;
+}
+
+static ag__id rms_norm(ag__func *to, const ag__op *op) {
+    norm n = normalise(to, op);
+    return ag__reshape(to, ag__mul(to, n.unit, ag__reshape(to, op->operands[1], n.gain_shape)), op->shape);
+}
+
+/* dx = (g - unit mean(g unit)) / rms, with g = gain dy */
+static ag__id rms_norm_dx(ag__func *to, const ag__op *op) {
+    norm   n    = normalise(to, op);
+    ag__id dy   = ag__reshape(to, op->operands[2], n.shape);
+    ag__id g    = ag__mul(to, dy, ag__reshape(to, op->operands[1], n.gain_shape));
+    ag__id mean = ag__scale(to, group_sum(to, &n, ag__mul(to, g, n.unit)), 1 / (double)n.group);
+    ag__id dx   = ag__mul(to, ag__sub(to, g, ag__mul(to, n.unit, mean)), n.inverse_rms);
+    return ag__reshape(to, dx, op->shape);
+}
+
+static ag__id rms_norm_dgain(ag__func *to, const ag__op *op) {
+    norm   n   = normalise(to, op);
+    ag__id sum = ag__mul(to, ag__reshape(to, op->operands[2], n.shape), n.unit);
+    sum        = ag__along(to, AG__OP_REDUCE_SUM, sum, 3);
+    if (n.gain_shape.dim[1] != n.group || n.shape.dim[1] != n.group)
+        sum = ag__along(to, AG__OP_REDUCE_SUM, sum, 1);
+    return ag__reshape(to, sum, op->shape);
+}
+
+/* ---- The rest ---- */
+
+/* The halves are cut on axis 2: a slice on the last axis has a ceiling of 4094 on some chips. */
+static ag__id rope(ag__func *to, const ag__op *op) {
+    size_t half = ag__shape_of(to, op->operands[1]).dim[1], n_tokens = op->shape.dim[3];
+    ag__id x =
+        ag__reshape(to, op->operands[0], ag__shape4(1, op->shape.dim[1] / (2 * half), 2 * half, n_tokens));
+    ag__id cosine = as_matrix(to, op->operands[1]);
+    ag__id sine   = ag__scale(to, as_matrix(to, op->operands[2]), op->attrs.number);
+    ag__id low    = ag__slice(to, x, 2, 0, half);
+    ag__id high   = ag__slice(to, x, 2, half, half);
+
+    ag__id halves[2];
+    halves[0] = ag__mul(to, low, cosine);
+    halves[0] = ag__sub(to, halves[0], ag__mul(to, high, sine));
+    halves[1] = ag__mul(to, high, cosine);
+    halves[1] = ag__add(to, halves[1], ag__mul(to, low, sine));
+    return ag__reshape(to, ag__concat(to, halves, 2, 2), op->shape);
+}
+
+static ag__id attention_gradient(ag__func *to, const ag__op *op) {
+    ag__attention_half first = ag__attention_backward_first(to, op, op->operands[3]);
+    ag__id             dq, dk;
+    ag__attention_backward_second(to, op, first, &dq, &dk);
+    return op->code == AG__OP_ATTENTION_DQ ? dq : op->code == AG__OP_ATTENTION_DK ? dk : first.dv;
+}
+
+/* silu'(x) = s + x s (1 - s), with s = sigmoid(x) */
+static ag__id silu_slope(ag__func *to, ag__id x) {
+    ag__id s          = ag__unary(to, AG__OP_SIGMOID, x);
+    ag__id complement = ag__sub(to, ag__scalar(to, 1), s);
+    return ag__add(to, s, ag__mul(to, ag__mul(to, x, s), complement));
+}
+
+/* tanh(x) = 2 sigmoid(2 x) - 1 */
+static ag__id hyperbolic_tangent(ag__func *to, ag__id x) {
+    ag__id twice = ag__scale(to, ag__unary(to, AG__OP_SIGMOID, ag__scale(to, x, 2)), 2);
+    return ag__sub(to, twice, ag__scalar(to, 1));
+}
+
+/* Only the exponent -0.5 is proven, so small whole powers become products. */
+static ag__id power(ag__func *to, ag__id x, double exponent) {
+    if (exponent == 1) return x;
+    if (exponent == 2 || exponent == 3 || exponent == 4) return ag__mul(to, power(to, x, exponent - 1), x);
+    return ag__pow(to, x, exponent);
+}
+
+static ag__id expand_op(ag__func *to, const ag__op *op) {
+    ag__id x = op->operands[0], y = op->operands[1];
+    switch (op->code) {
+    case AG__OP_COPY: return x;
+    case AG__OP_DIV: return ag__mul(to, x, ag__pow(to, y, -1));
+    case AG__OP_POW: return power(to, x, op->attrs.number);
+    case AG__OP_TANH: return hyperbolic_tangent(to, x);
+    case AG__OP_SILU: return ag__mul(to, x, ag__unary(to, AG__OP_SIGMOID, x));
+    case AG__OP_SILU_SLOPE: return silu_slope(to, x);
+    case AG__OP_RESHAPE: return ag__reshape(to, x, op->shape);
+    case AG__OP_LINEAR: return linear(to, op, false);
+    case AG__OP_LINEAR_DX: return linear(to, op, true);
+    case AG__OP_LINEAR_DW: return product(to, op, y, false, x, true);
+    case AG__OP_RMS_NORM: return rms_norm(to, op);
+    case AG__OP_RMS_NORM_DX: return rms_norm_dx(to, op);
+    case AG__OP_RMS_NORM_DGAIN: return rms_norm_dgain(to, op);
+    case AG__OP_ROPE: return rope(to, op);
+    case AG__OP_ATTENTION:
+    case AG__OP_CACHED_ATTENTION: return ag__attention_decompose(to, op);
+    case AG__OP_ATTENTION_DQ:
+    case AG__OP_ATTENTION_DK:
+    case AG__OP_ATTENTION_DV: return attention_gradient(to, op);
+    default:
+        if (ag__op_is(op->code, AG__PROVEN)) return ag__emit(to, *op);
+        return ag__func_fail(to, AG_ERR_UNSUPPORTED,
+                             "%s(%s) has no form that is proven on the ANE [unproven-op]",
+                             ag__op_name(op->code), ag__shape_text(&op->shape).text);
+    }
+}
+
+static ag__id expand_value(ag__func *to, const ag__func *from, ag__id value, ag__id *map) {
+    if (map[value] || to->status != AG_OK) return map[value];
+    ag__op op = *ag__op_at(from, value);
+    for (size_t i = 0; i < op.n_operands; i++)
+        op.operands[i] = expand_value(to, from, op.operands[i], map);
+    size_t first_new = to->ops.count;
+    map[value]       = to->status == AG_OK ? expand_op(to, &op) : 0;
+    for (size_t id = first_new; id < to->ops.count; id++) /* so that a message can name the layer */
+        if (!to->ops.items[id].name) to->ops.items[id].name = op.name;
+    return map[value];
+}
+
+/* ---- Ports ---- */
+
+/* [1,rows,1,width] is the proven form. Where the rows are too many for that, the axes stay. */
+static ag__shape port_shape(const ag__shape *shape, size_t width) {
+    if (ag__shape_rows(shape) <= MAX_CHANNELS) return ag__shape4(1, ag__shape_rows(shape), 1, width);
+    ag__shape kept          = *shape;
+    kept.dim[kept.rank - 1] = width;
+    return kept;
+}
+
+typedef struct port_name {
+    char text[24];
+} port_name;
+
+/* Ports bind in the order of their names, so all numbers have as many digits. */
+static port_name name_port(char letter, size_t index, size_t count) {
+    port_name name;
+    snprintf(name.text, sizeof name.text, count > 100 ? "%c%04zu" : "%c%02zu", letter, index);
+    return name;
+}
+
+static void expand_inputs(ag__func *to, const ag__func *from, ag__id *map) {
+    for (size_t i = 0; i < from->inputs.count; i++) {
+        const ag__port *port  = &from->inputs.items[i];
+        ag__shape       shape = ag__shape_of(from, port->value), padded = port_shape(&shape, port->pitch);
+        ag__id          x = ag__input(to, name_port('i', i, from->inputs.count).text, padded, port->dtype);
+        x                 = ag__slice(to, x, padded.rank - 1, 0, ag__shape_width(&shape));
+        map[port->value]  = ag__reshape(to, x, shape);
+    }
+}
+
+static bool is_port(const ag__func *func, ag__id value) {
+    for (size_t i = 0; i < func->outputs.count; i++)
+        if (func->outputs.items[i].value == value) return true;
+    return ag__op_at(func, value)->n_operands == 0;
+}
+
+static void expand_outputs(ag__func *to, const ag__func *from, ag__id *map) {
+    for (size_t i = 0; i < from->outputs.count; i++) {
+        const ag__port *port  = &from->outputs.items[i];
+        ag__shape       shape = ag__shape_of(from, port->value);
+        size_t          width = ag__shape_width(&shape);
+        ag__id y = ag__reshape(to, expand_value(to, from, port->value, map), port_shape(&shape, width));
+        if (port->pitch > width) {
+            ag__op zeros    = {.code = AG__OP_CONST, .shape = port_shape(&shape, port->pitch - width)};
+            ag__id parts[2] = {y, ag__emit(to, zeros)};
+            y               = ag__concat(to, parts, 2, zeros.shape.rank - 1);
+        }
+        while (to->status == AG_OK && is_port(to, y))
+            y = ag__mul(to, y, ag__scalar(to, 1));
+        ag__output(to, name_port('o', i, from->outputs.count).text, y, port->dtype);
+    }
+}
+
+/* Fills `to` with the ops that `from`'s outputs need. `map` is zeroed, and as long as `from`. */
+static void prune(ag__func *to, ag__func *from, ag__id *map) {
+    for (size_t i = 0; i < from->inputs.count; i++) {
+        const ag__port *port = &from->inputs.items[i];
+        map[port->value]     = ag__input(to, port->name, ag__shape_of(from, port->value), port->dtype);
+    }
+    for (size_t i = 0; i < from->outputs.count; i++) {
+        const ag__port *port = &from->outputs.items[i];
+        ag__output(to, port->name, ag__func_copy_value(to, from, port->value, map), port->dtype);
+    }
+    to->arena   = from->arena;
+    from->arena = (ag__arena){0};
+}
+
+ag_status ag__expand(const ag__func *func, ag__func **out) {
+    *out = NULL;
+    AG__TRY(ag__func_status(func));
+    ag__func *draft  = NULL;
+    ag__id   *map    = calloc(func->ops.count, sizeof *map);
+    ag_status status = map ? ag__func_create(func->name, &draft) : AG__NO_MEMORY();
+    if (status == AG_OK) {
+        draft->share_from = 1;
+        expand_inputs(draft, func, map);
+        expand_outputs(draft, func, map);
+        status = ag__func_status(draft);
+    }
+    free(map);
+    map = NULL;
+    if (status == AG_OK) {
+        map    = calloc(draft->ops.count, sizeof *map);
+        status = map ? ag__func_create(func->name, out) : AG__NO_MEMORY();
+    }
+    if (status == AG_OK) {
+        prune(*out, draft, map);
+        status = ag__func_status(*out);
+    }
+    free(map);
+    ag__func_destroy(draft);
+    if (status == AG_OK) return AG_OK;
+    ag__func_destroy(*out);
+    *out = NULL;
+    return status;
+}

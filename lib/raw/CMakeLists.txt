@@ -1,0 +1,5 @@
+target_sources(anegrad_objects PRIVATE
+  raw.c
+  raw_files.c
+  raw_sources.c
+)

@@ -1,0 +1,137 @@
+#include "sched/runtime.h"
+
+#include "base/file.h"
+#include "cpu/cpu.h"
+#include "sched/executable.h"
+
+#include <stdlib.h>
+
+enum { TASK_ELEMENTS = 1 << 16 };
+
+ag_status ag__runtime_create(ag__graph *graph, ag_device *device, ag__runtime **out) {
+    ag__runtime     *runtime = calloc(1, sizeof *runtime);
+    ag__param_state *params  = calloc(graph->params.count + 1, sizeof *params);
+    *out                     = NULL;
+    if (!runtime || !params) {
+        free(runtime);
+        free(params);
+        return AG__NO_MEMORY();
+    }
+    *runtime = (ag__runtime){.graph = graph, .device = device, .params = params};
+    *out     = runtime;
+    return AG_OK;
+}
+
+void ag__runtime_destroy(ag__runtime *runtime) {
+    if (!runtime) return;
+    ag__executable_destroy(runtime->scoring);
+    for (size_t i = 0; i < runtime->graph->params.count; i++)
+        for (ag__weight *weight = runtime->params[i].weights, *next; weight; weight = next) {
+            next = weight->next;
+            ag__buffer_destroy(runtime->device, &weight->buffer);
+            free(weight);
+        }
+    free(runtime->params);
+    free(runtime);
+}
+
+void ag__runtime_weights_changed(ag__runtime *runtime) {
+    for (size_t i = 0; i < runtime->graph->params.count; i++) {
+        const ag__param *param = &runtime->graph->params.items[i];
+        ag__param_state *state = &runtime->params[i];
+        if (state->data != param->data || state->dtype != param->dtype) runtime->layout_version++;
+        state->data  = param->data;
+        state->dtype = param->dtype;
+        for (ag__weight *weight = state->weights; weight; weight = weight->next)
+            weight->is_stale = runtime->has_stale_weights = true;
+    }
+    if (runtime->device->traits.bake) runtime->baked_version++;
+}
+
+ag_status ag__runtime_weight(ag__runtime *runtime, size_t param, size_t first_row, size_t n_rows,
+                             size_t pitch, const ag__weight **out) {
+    ag__weight **link = &runtime->params[param].weights;
+    while (*link && ((*link)->first_row != first_row || (*link)->n_rows != n_rows))
+        link = &(*link)->next;
+    if (!*link) {
+        ag__weight *weight = calloc(1, sizeof *weight);
+        if (!weight) return AG__NO_MEMORY();
+        *weight = (ag__weight){.first_row = first_row, .n_rows = n_rows, .pitch = pitch, .is_stale = true};
+        size_t    size_bytes = n_rows * pitch * ag__dtype_bytes(runtime->device->traits.precision);
+        ag_status status     = ag__buffer_create(runtime->device, size_bytes, true, &weight->buffer);
+        if (status != AG_OK) {
+            free(weight);
+            return status;
+        }
+        *link                      = weight;
+        runtime->has_stale_weights = true;
+    }
+    *out = *link;
+    return AG_OK;
+}
+
+typedef struct conversion {
+    const ag__cpu *cpu;
+    ag__rows       to, from;
+    size_t         n_rows, n_cols, rows_per_task;
+} conversion;
+
+static void convert_rows(const void *context, size_t task, size_t thread) {
+    (void)thread;
+    const conversion *c = context;
+    for (size_t row = task * c->rows_per_task; row < ag__min((task + 1) * c->rows_per_task, c->n_rows); row++)
+        ag__cpu_convert(c->cpu, ag__element(c->to, row, 0), c->to.dtype, ag__element(c->from, row, 0),
+                        c->from.dtype, c->n_cols);
+}
+
+static ag_status refresh(ag_device *device, const ag__param *param, ag__weight *weight) {
+    ag__dtype  dtype  = device->traits.precision;
+    ag__rows   master = {param->data, param->cols * ag__dtype_bytes(param->dtype), param->dtype};
+    conversion c      = {device->host,
+                         {weight->buffer.data, weight->pitch * ag__dtype_bytes(dtype), dtype},
+                         ag__rows_from(master, weight->first_row, 0),
+                         weight->n_rows,
+                         param->cols,
+                         ag__ceil_div(TASK_ELEMENTS, param->cols)};
+    AG__TRY(ag__buffer_lock(device, &weight->buffer, true));
+    ag__pool_run(device->host->pool, ag__ceil_div(c.n_rows, c.rows_per_task), convert_rows, &c);
+    ag__buffer_unlock(device, &weight->buffer, true);
+    if (param->is_mapped) ag__mapped_pages_release(c.from.data, c.n_rows * c.from.pitch_bytes);
+    weight->is_stale = false;
+    return AG_OK;
+}
+
+ag_status ag__runtime_refresh(ag__runtime *runtime) {
+    for (size_t i = 0; runtime->has_stale_weights && i < runtime->graph->params.count; i++)
+        for (ag__weight *weight = runtime->params[i].weights; weight; weight = weight->next)
+            if (weight->is_stale) AG__TRY(refresh(runtime->device, &runtime->graph->params.items[i], weight));
+    runtime->has_stale_weights = false;
+    return AG_OK;
+}
+
+/* Unlocks the trained parameters' copies, up to `end`. */
+static void unlock_until(ag__runtime *runtime, const ag__weight *end) {
+    for (size_t i = 0; i < runtime->graph->params.count; i++)
+        for (ag__weight *weight = runtime->params[i].weights; weight; weight = weight->next) {
+            if (weight == end) return;
+            if (runtime->graph->params.items[i].trainable)
+                ag__buffer_unlock(runtime->device, &weight->buffer, true);
+        }
+}
+
+ag_status ag__runtime_begin_update(ag__runtime *runtime) {
+    for (size_t i = 0; i < runtime->graph->params.count; i++)
+        for (ag__weight *weight = runtime->params[i].weights; weight; weight = weight->next) {
+            if (!runtime->graph->params.items[i].trainable) continue;
+            ag_status status = ag__buffer_lock(runtime->device, &weight->buffer, true);
+            if (status == AG_OK) continue;
+            unlock_until(runtime, weight);
+            return status;
+        }
+    return AG_OK;
+}
+
+void ag__runtime_end_update(ag__runtime *runtime) {
+    unlock_until(runtime, NULL);
+    if (runtime->device->traits.bake && runtime->graph->lora.rank == 0) runtime->baked_version++;
+}

@@ -1,0 +1,51 @@
+/* An engine runs one graph on one device. It keeps the device's copies of the weights, which all
+ * of the graph's passes share. */
+#ifndef AG_SCHED_RUNTIME_H
+#define AG_SCHED_RUNTIME_H
+
+#include "cpu/kernel.h"
+#include "device/device.h"
+#include "graph/graph.h"
+
+/* Some rows of a parameter, in the device's precision. It lasts as long as the engine. */
+typedef struct ag__weight {
+    size_t             first_row, n_rows, pitch;
+    ag__buffer         buffer;
+    bool               is_stale;
+    struct ag__weight *next; /* of the same parameter */
+} ag__weight;
+
+/* What passes were bound to. */
+typedef struct ag__param_state {
+    const void *data;
+    ag__dtype   dtype;
+    ag__weight *weights;
+} ag__param_state;
+
+typedef struct ag__runtime {
+    ag__graph             *graph;
+    ag_device             *device;
+    ag__param_state       *params;
+    uint64_t               layout_version; /* changes when a parameter moves: plans are made again */
+    uint64_t               baked_version;  /* changes with a baked weight: kernels are compiled again */
+    bool                   has_stale_weights;
+    struct ag__executable *scoring; /* kept for the next call of the same shape */
+} ag__runtime;
+
+/* Cheap: nothing is copied or compiled until a pass runs. The graph and the device outlive it. */
+ag_status ag__runtime_create(ag__graph *graph, ag_device *device, ag__runtime **out);
+void      ag__runtime_destroy(ag__runtime *runtime);
+
+/* To be called after a parameter's values, address or dtype were changed from outside. */
+void ag__runtime_weights_changed(ag__runtime *runtime);
+
+/* The device's copy of those rows, made if need be. It is filled by ag__runtime_refresh. */
+ag_status ag__runtime_weight(ag__runtime *runtime, size_t param, size_t first_row, size_t n_rows,
+                             size_t pitch, const ag__weight **out);
+ag_status ag__runtime_refresh(ag__runtime *runtime);
+
+/* Brackets an update that writes the trained parameters and their copies in one pass. */
+ag_status ag__runtime_begin_update(ag__runtime *runtime);
+void      ag__runtime_end_update(ag__runtime *runtime);
+
+#endif

@@ -1,0 +1,4 @@
+target_sources(anegrad_objects PRIVATE
+  generator.c
+  sampler.c
+)

@@ -1,0 +1,13 @@
+target_sources(anegrad_objects PRIVATE
+  bpe.c
+  bpe_learn.c
+  chat.c
+  encoder.c
+  nfc.c
+  patterns.c
+  table.c
+  tokenizer.c
+  tokenizer_json.c
+  tokenizer_steps.c
+  tokenizer_train.c
+)

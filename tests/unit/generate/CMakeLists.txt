@@ -1,0 +1,1 @@
+anegrad_add_test(generator test_generator.c)

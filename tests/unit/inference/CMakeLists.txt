@@ -1,0 +1,2 @@
+anegrad_add_test(inference test_inference.c)
+set_tests_properties(inference PROPERTIES LABELS no_tsan)

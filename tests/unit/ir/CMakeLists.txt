@@ -1,0 +1,1 @@
+anegrad_add_test(ir test_ir.c)

@@ -46,10 +46,10 @@ static ag_status compile_expanded(ag_device *device, const ag__func *const *func
 }
 
 static void expand_kernels(ag_device *device) {
-    expanding_ops = plain_ops = *device->ops;
-    expanding_ops.compile     = compile_expanded;
-    device->ops               = &expanding_ops;
-    device->traits.expand     = true;
+    expanding_ops = plain_ops      = *device->ops;
+    expanding_ops.compile          = compile_expanded;
+    device->ops                    = &expanding_ops;
+    device->traits.primitives_only = true;
 }
 
 /* With a trainer, the gradients. */

@@ -99,13 +99,6 @@ static ag_status set_prompt(ag_generator *g, const int32_t *prompt, size_t n_pro
     return reserve(g, n_prompt + ag__min(g->options.max_tokens, MOST_RESERVED_TOKENS));
 }
 
-/* A prompt that ends inside a turn of a chat also stops at that turn's end. */
-static int32_t open_turn_end(const ag__chat *chat, const ag__ids *prompt) {
-    for (size_t i = prompt->count; chat->markers && i-- > 0 && prompt->items[i] != chat->turn_end_id;)
-        if (prompt->items[i] == chat->turn_start_id) return chat->turn_end_id;
-    return AG__NO_TOKEN;
-}
-
 static bool is_stop(const ag_tokenizer *tokenizer, int32_t id) {
     for (size_t i = 0; i < tokenizer->stop_ids.count; i++)
         if (tokenizer->stop_ids.items[i] == id) return true;
@@ -129,7 +122,7 @@ static ag_status emit(ag_generator *g, ag__span bytes, bool is_last, bool *is_ca
 
 static ag_status decode(ag_generator *g, const float *logits) {
     size_t  n_choices    = ag__min(ag_model_vocab_size(g->model), g->tokenizer->is_bytes ? 256 : SIZE_MAX);
-    int32_t turn_end     = open_turn_end(&g->tokenizer->chat, &g->sequence), id;
+    int32_t turn_end     = ag__chat_open_turn_end(g->tokenizer, g->sequence.items, g->sequence.count), id;
     bool    is_cancelled = false;
     for (size_t n_new = 1;; n_new++) {
         AG__TRY(ag__sample(&g->sampler, logits, n_choices, &id));

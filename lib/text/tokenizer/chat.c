@@ -1,5 +1,6 @@
 #include "text/tokenizer/chat.h"
 
+#include "base/options.h"
 #include "text/tokenizer/encoder.h"
 
 #include <stdio.h>
@@ -194,4 +195,114 @@ ag_status ag__chat_encode_example(ag__encoder *encoder, const ag__message *messa
     size_t n_marked = mark_replies(encoder->tokenizer, ids, first);
     if (n_marked == n_replies) return AG_OK;
     return AG__FAIL(AG_ERR_INVALID, "the chat template shows %zu of the %zu replies", n_marked, n_replies);
+}
+
+ag_status ag__chat_check(const ag_tokenizer *tokenizer) {
+    return tokenizer->chat.markers ? AG_OK : AG__FAIL(AG_ERR_UNSUPPORTED, "%s", tokenizer->chat.refusal);
+}
+
+int32_t ag_tokenizer_turn_end_id(const ag_tokenizer *tokenizer) {
+    return tokenizer->chat.markers ? tokenizer->chat.turn_end_id : AG__NO_TOKEN;
+}
+
+int32_t ag__chat_open_turn_end(const ag_tokenizer *tokenizer, const int32_t *prompt, size_t n_prompt) {
+    const ag__chat *chat = &tokenizer->chat;
+    for (size_t i = n_prompt; chat->markers && i-- > 0 && prompt[i] != chat->turn_end_id;)
+        if (prompt[i] == chat->turn_start_id) return chat->turn_end_id;
+    return AG__NO_TOKEN;
+}
+
+static ag_status add_template_arg(cJSON *object, const char *arg) {
+    const char *equals = strchr(arg, '=');
+    if (!equals || equals == arg)
+        return AG__FAIL(AG_ERR_INVALID, "the template argument \"%.80s\" is not KEY=VALUE", arg);
+    cJSON *value;
+    if (ag__json_parse(&(ag__json_source){.name = ""}, equals + 1, strlen(equals + 1), &value) != AG_OK)
+        value = cJSON_CreateString(equals + 1);
+    char *key = strndup(arg, (size_t)(equals - arg));
+    if (!key) cJSON_Delete(value);
+    ag_status status = key ? ag__json_set(object, key, value) : AG__NO_MEMORY();
+    free(key);
+    return status;
+}
+
+ag_status ag__template_args_parse(const char *const *args, size_t n_args, cJSON **out) {
+    *out             = n_args ? cJSON_CreateObject() : NULL;
+    ag_status status = *out || !n_args ? AG_OK : AG__NO_MEMORY();
+    for (size_t i = 0; i < n_args && status == AG_OK; i++)
+        status = add_template_arg(*out, args[i]);
+    if (status == AG_OK) return AG_OK;
+    cJSON_Delete(*out);
+    *out = NULL;
+    return status;
+}
+
+static ag__span text_member(const cJSON *object, const char *key) {
+    const char *text = cJSON_GetStringValue(ag__json_get(object, key));
+    return text ? ag__span_of(text) : (ag__span){0};
+}
+
+static ag_status encode_conversation(ag__encoder *encoder, const ag__conversation *given, bool prompts_reply,
+                                     ag__chat_examples *examples) {
+    size_t       count = (size_t)cJSON_GetArraySize(given->messages), i = 0;
+    ag__message *messages = calloc(count + 1, sizeof *messages);
+    if (!messages) return AG__NO_MEMORY();
+    bool is_plain = !given->tools && !given->arguments && !given->defaults;
+    for (const cJSON *item = count ? given->messages->child : NULL; item; item = item->next, i++) {
+        messages[i] = (ag__message){text_member(item, "role"), text_member(item, "content"),
+                                    text_member(item, "reasoning_content")};
+        is_plain &= messages[i].role.data && messages[i].content.data && !ag__json_get(item, "tool_calls") &&
+                    !ag__json_get(item, "weight") && !(given->is_untrained && given->is_untrained[i]);
+    }
+    examples->ids.count = examples->ends.count = 0;
+    ag_status status =
+        !is_plain
+            ? AG__FAIL(AG_ERR_UNSUPPORTED, "only plain messages are supported, with no tools or arguments")
+        : prompts_reply
+            ? encode(encoder, &(conversation){messages, count, .prompts_reply = true}, &examples->ids)
+            : ag__chat_encode_example(encoder, messages, count, given->has_fixed_date, &examples->is_dated,
+                                      &examples->ids);
+    free(messages);
+    AG__TRY(status);
+    size_t *end = AG__PUSH(&examples->ends);
+    if (!end) return AG__NO_MEMORY();
+    *end = examples->ids.count;
+    return AG_OK;
+}
+
+ag_status ag__chat_encode(ag__encoder *encoder, const ag__conversation *given, ag__chat_examples *examples) {
+    return encode_conversation(encoder, given, false, examples);
+}
+
+void ag__chat_examples_free(ag__chat_examples *examples) {
+    free(examples->ids.items);
+    free(examples->ends.items);
+}
+
+ag_status ag_tokenizer_encode_messages(const ag_tokenizer *tokenizer, const char *messages,
+                                       const ag_chat_options *options, ag_chat_tokens *result) {
+    ag_chat_options o;
+    ag_chat_tokens  tokens = {0};
+    ag__result_write(result, &tokens, sizeof tokens);
+    AG__TRY(ag__options_read(options, &o, sizeof o, "ag_chat_options"));
+    if (o.tools || o.n_template_args)
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "only plain messages are supported, with no tools or arguments");
+    cJSON *list;
+    AG__TRY(ag__json_parse(&(ag__json_source){.name = "messages"}, messages, strlen(messages), &list));
+    ag__encoder       encoder  = {.tokenizer = tokenizer};
+    ag__chat_examples examples = {0};
+    ag_status         status   = encode_conversation(&encoder, &(ag__conversation){.messages = list},
+                                                     o.add_generation_prompt, &examples);
+    if (status == AG_OK && !o.add_generation_prompt && !(tokens.loss_mask = malloc(examples.ids.count + 1)))
+        status = AG__NO_MEMORY();
+    for (size_t i = 0; tokens.loss_mask && i < examples.ids.count; i++) {
+        tokens.loss_mask[i] = (examples.ids.items[i] & AG__TRAINED) != 0;
+        examples.ids.items[i] &= ~AG__TRAINED;
+    }
+    status = ag__ids_finish(status, &examples.ids, &tokens.ids, &tokens.n_ids);
+    ag__result_write(result, &tokens, sizeof tokens);
+    free(examples.ends.items);
+    ag__encoder_free(&encoder);
+    cJSON_Delete(list);
+    return status;
 }

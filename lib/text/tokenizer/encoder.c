@@ -188,15 +188,46 @@ ag_status ag__ids_finish(ag_status status, ag__ids *ids, int32_t **items, size_t
     return status;
 }
 
+static bool has_ids_at(const ag__ids *ids, size_t at, const ag__ids *part) {
+    return part->count == 0 || (at <= ids->count && part->count <= ids->count - at &&
+                                memcmp(ids->items + at, part->items, part->count * sizeof *part->items) == 0);
+}
+
+ag_status ag__add_bos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first) {
+    const ag__ids *bos    = &tokenizer->before;
+    size_t         length = ids->count - first;
+    if (has_ids_at(ids, first, bos)) return AG_OK;
+    AG__TRY(ag__ids_append(ids, bos->items, bos->count));
+    memmove(ids->items + first + bos->count, ids->items + first, length * sizeof *ids->items);
+    memcpy(ids->items + first, bos->items, bos->count * sizeof *ids->items);
+    return AG_OK;
+}
+
+static bool ends_text(const ag_tokenizer *tokenizer, int32_t id) {
+    for (size_t i = 0; i < tokenizer->stop_ids.count; i++)
+        if (tokenizer->stop_ids.items[i] == id) return true;
+    return id == tokenizer->end_of_text_id || id == ag_tokenizer_turn_end_id(tokenizer);
+}
+
+ag_status ag__add_eos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first) {
+    if (tokenizer->end_of_text_id == AG__NO_TOKEN) return AG_OK;
+    for (size_t i = ids->count; i-- > first;) {
+        if (ends_text(tokenizer, ids->items[i])) return AG_OK;
+        ag__span piece = ag__token_bytes(tokenizer, ids->items[i]);
+        if (skip_space_forward(piece, 0) < piece.length) break;
+    }
+    return ag__ids_append(ids, &tokenizer->end_of_text_id, 1);
+}
+
 ag_status ag_tokenizer_encode(const ag_tokenizer *tokenizer, const char *text, size_t length, int add_special,
                               int32_t **ids, size_t *n_ids) {
-    ag__encoder encoder = {.tokenizer = tokenizer};
-    ag__ids     found   = {0};
-    ag_status   status =
-        add_special ? ag__ids_append(&found, tokenizer->before.items, tokenizer->before.count) : AG_OK;
-    if (status == AG_OK) status = ag__encode(&encoder, (ag__span){text, length}, AG__TEXT_STARTS, &found);
-    if (status == AG_OK && add_special)
-        status = ag__ids_append(&found, tokenizer->after.items, tokenizer->after.count);
+    const ag__ids *after   = &tokenizer->after;
+    ag__encoder    encoder = {.tokenizer = tokenizer};
+    ag__ids        found   = {0};
+    ag_status      status  = ag__encode(&encoder, (ag__span){text, length}, AG__TEXT_STARTS, &found);
+    if (status == AG_OK && add_special && !has_ids_at(&found, found.count - after->count, after))
+        status = ag__ids_append(&found, after->items, after->count);
+    if (status == AG_OK && add_special) status = ag__add_bos(tokenizer, &found, 0);
     ag__encoder_free(&encoder);
     return ag__ids_finish(status, &found, ids, n_ids);
 }

@@ -24,6 +24,12 @@ typedef enum ag__text_place {
 ag_status ag__encode(ag__encoder *encoder, ag__span text, ag__text_place place, ag__ids *ids);
 void      ag__encoder_free(ag__encoder *encoder);
 
+/* These two put the tokenizer's BOS before, and its end-of-text token after, the text whose ids start at
+ * `first`. Neither adds a token that the text already has. Any stop token or turn-end token counts as an
+ * end, even with white space after it. The ids carry no flags yet. */
+ag_status ag__add_bos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first);
+ag_status ag__add_eos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first);
+
 /* The text after the tokenizer's normalizers, until the encoder's next call. */
 ag_status ag__normalize(ag__encoder *encoder, ag__span *text, ag__text_place place);
 

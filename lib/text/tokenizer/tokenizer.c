@@ -278,6 +278,17 @@ size_t ag_tokenizer_vocab_size(const ag_tokenizer *tokenizer) {
     return tokenizer->vocab_size;
 }
 
+const int32_t *ag_tokenizer_stop_ids(const ag_tokenizer *tokenizer, size_t *n_ids) {
+    *n_ids = tokenizer->stop_ids.count;
+    return tokenizer->stop_ids.items;
+}
+
+ag_status ag__tokenizer_load_v1(const ag_tokenizer *tokenizer, ag_tokenizer **out) {
+    (void)tokenizer;
+    *out = NULL;
+    return AG_OK;
+}
+
 uint64_t ag__tokenizer_fingerprint(const ag_tokenizer *tokenizer) {
     uint64_t hash = 0;
     for (size_t id = 0; id < tokenizer->vocab_size; id++)

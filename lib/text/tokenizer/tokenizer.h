@@ -81,6 +81,10 @@ ag_status ag__tokenizer_parse(ag_tokenizer *tokenizer, const char *path, ag__spa
 /* A tokenizer with no folder around it. It takes over `json`, even on failure. */
 ag_status ag__tokenizer_from_json(const char *path, char *json, ag_tokenizer **out);
 
+/* Version 1 of the data format ignored the tokens and options in tokenizer_config.json. This gives the
+ * tokenizer as that version read it, for stored runs and token files. *out is NULL if it is no different. */
+ag_status ag__tokenizer_load_v1(const ag_tokenizer *tokenizer, ag_tokenizer **out);
+
 int32_t ag__added_token_id(const ag_tokenizer *tokenizer, const char *content); /* or AG__NO_TOKEN */
 
 /* Empty for an id that the tokenizer lacks: a model's vocabulary may be the larger. */

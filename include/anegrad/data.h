@@ -1,4 +1,4 @@
-/* Data sets: text, JSONL and token files, as windows of `seq` tokens. */
+/* Data sets: text, rows and token files, as windows (training sequences) of `seq` tokens. */
 #ifndef ANEGRAD_DATA_H
 #define ANEGRAD_DATA_H
 
@@ -13,27 +13,59 @@ typedef struct ag_dataset ag_dataset;
 
 typedef struct ag_dataset_options {
     size_t              size;
-    const ag_tokenizer *tokenizer;    /* needed only while opening; NULL makes a byte a token */
-    size_t              vocab_size;   /* the model's: every id must be below it; the tokenizer's */
-    size_t              seq;          /* 256 */
-    double              val_fraction; /* held out, from the end: 0 trains on all, 1 scores all */
-    ag_log_fn           log;          /* told of skipped files, and of cut and dropped examples */
-    void               *log_user;
+    const ag_tokenizer *tokenizer;  /* Needed only while opening. Default: each byte is a token. */
+    size_t              vocab_size; /* Every id must be below this. Default: the tokenizer's size. */
+    size_t              seq;        /* Tokens in a window. Default: 256. */
+    /* The share that is held out, from the end. 0 trains on all of the data, and 1 scores all of it. Below 1,
+     * it is ignored if there is validation data: `val_paths`, or a folder's validation split. */
+    double    val_fraction;
+    ag_log_fn log; /* Is told which file was used for what, and what was skipped, cut or dropped. */
+    void     *log_user;
+
+    const char *const *val_paths; /* Files and folders of validation data. */
+    size_t             n_val_paths;
+    /* With a val_fraction of 1, the split of a folder to read: "train", "validation" or "test". Default:
+     * "auto", the last of these that the folder has. */
+    const char *split;
+    const char *columns; /* Other names for a row's members, as in "prompt=question,completion=answer". */
+    /* How prompt and completion rows are encoded: "chat" or "raw". Default: "auto", which follows
+     * `recorded_prompt_format`, and is raw where that is NULL. */
+    const char        *prompt_format;
+    const char        *recorded_prompt_format; /* The format that the model or adapter was tuned in. */
+    const char *const *template_args;          /* Variables for the chat template, each "KEY=VALUE". */
+    size_t             n_template_args;
+    /* The rules to read by, so that a stored run gets the tokens that it began with. 1 is anegrad 0.1.0's.
+     * The log is told if the newest rules would give other tokens. Default: the newest. */
+    size_t reader_version;
+    /* Called often while opening, with `log_user`. Non-zero ends the call with AG_ERR_CANCELLED. */
+    int (*is_cancelled)(void *user);
 } ag_dataset_options;
 
+/* Its strings belong to the data set. */
 typedef struct ag_dataset_info {
     size_t   size;
     size_t   n_files, n_skipped_files;
     size_t   n_tokens;
-    size_t   n_examples;      /* prompt and chat rows, one to a window; 0 where all is running text */
-    size_t   n_cut;           /* examples that lost their end to `seq` */
-    size_t   n_dropped;       /* examples with nothing to train on within `seq` */
-    size_t   n_train_windows; /* in one epoch */
+    size_t   n_examples;      /* Prompts and chats, one to a window. 0 if all the data is running text. */
+    size_t   n_cut;           /* Examples that lost their end to `seq`. */
+    size_t   n_dropped;       /* Examples with nothing to train on within `seq`. */
+    size_t   n_train_windows; /* In one epoch. */
     size_t   n_val_windows;
-    uint64_t fingerprint; /* of the tokens and their loss mask, wherever and however they are stored */
+    uint64_t fingerprint; /* A hash of the tokens and their loss mask, however they are stored. */
+
+    size_t longest_example; /* The smallest `seq` that cuts no example. 0 if there are none. */
+    size_t n_chats;         /* Rows that were encoded with the chat template. */
+    size_t reader_version;  /* Store it with a run, and pass it back to resume. */
+    /* What a run should record: "raw" if prompts were encoded raw, else "chat" if there are chats, else NULL.
+     */
+    const char *prompt_format;
+    /* Where each part came from, in words, such as "d/valid.jsonl" or "the last 10% of chats.jsonl". NULL for
+     * an empty part. */
+    const char *train_source, *val_source;
 } ag_dataset_info;
 
-/* Reads files and folders, in the order given. Fails if either part has too few tokens. */
+/* Reads files and folders, in the order given. "-" is standard input. Fails if either part has too few
+ * tokens. */
 AG_API ag_status ag_dataset_open(const char *const *paths, size_t n_paths, const ag_dataset_options *options,
                                  ag_dataset **out);
 AG_API void      ag_dataset_destroy(ag_dataset *dataset);

@@ -15,6 +15,7 @@ typedef struct example_scan {
 } example_scan;
 
 static ag_status add_example(ag_dataset *dataset, example_scan scan) {
+    dataset->info.longest_example = ag__max(dataset->info.longest_example, scan.last_target);
     if (scan.first_target == 0 || scan.first_target > dataset->seq) {
         dataset->info.n_dropped++;
         return AG_OK;
@@ -127,9 +128,14 @@ ag_status ag_dataset_open(const char *const *paths, size_t n_paths, const ag_dat
     if (!(read.val_fraction >= 0 && read.val_fraction <= 1))
         return AG__FAIL(AG_ERR_INVALID, "val_fraction must be from 0 to 1");
     if (read.seq > MAX_SEQ) return AG__FAIL(AG_ERR_INVALID, "seq must be at most %d", MAX_SEQ);
+    if (read.n_val_paths || read.columns || read.n_template_args ||
+        (read.prompt_format && strcmp(read.prompt_format, "chat") == 0))
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "validation paths, columns, template arguments and prompts in "
+                                            "the chat format are not supported");
     ag_dataset *dataset = calloc(1, sizeof *dataset);
     if (!dataset) return AG__NO_MEMORY();
-    ag_status status = fill(dataset, paths, n_paths, read);
+    dataset->info.reader_version = 1;
+    ag_status status             = fill(dataset, paths, n_paths, read);
     if (status == AG_OK)
         *out = dataset;
     else

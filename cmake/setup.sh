@@ -95,7 +95,7 @@ need() {
 # need_to_build [PACKAGE...]: what the library and the command need, and more.
 need_to_build() {
     need gcc::cc libc6-dev: cmake:cmake:cmake ninja-build:ninja:ninja libcjson-dev:cjson libpcre2-dev:pcre2 \
-        libutf8proc-dev:utf8proc libopenblas-dev: "$@"
+        libutf8proc-dev:utf8proc libcsv-dev:libcsv zlib1g-dev: libopenblas-dev: "$@"
 }
 
 # build FOLDER TARGET [CMAKE OPTION...]

@@ -2,13 +2,11 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "base/string.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
-
-enum { SNIFF_BYTES = 512, NOT_A_CHARACTER = -1 };
 
 size_t ag__utf8_valid_length(const char *text, size_t length) {
     const unsigned char *bytes = (const unsigned char *)text;
@@ -23,128 +21,118 @@ size_t ag__utf8_valid_length(const char *text, size_t length) {
     return at;
 }
 
-static uint32_t unit_at(const ag__text_reader *reader, size_t offset) {
-    uint32_t unit = 0;
-    for (size_t i = 0; i < reader->unit_bytes; i++)
-        unit = unit << 8 | reader->bytes[offset + (reader->big_endian ? i : reader->unit_bytes - 1 - i)];
-    return unit;
-}
-
-/* Read as UTF-16, the start has no control codes and is mostly ASCII. */
-static bool reads_as_utf16(const ag__text_reader *reader) {
-    size_t n_units = ag__min(reader->size_bytes, SNIFF_BYTES) / 2, n_ascii = 0;
+/* Whether the bytes, read as UTF-16 with the high byte at index `high`, are mostly ASCII and have no control
+ * codes. */
+static bool looks_like_utf16(const unsigned char *bytes, size_t size_bytes, size_t high) {
+    size_t n_units = ag__min(size_bytes, AG__ENCODING_SAMPLE_BYTES) / 2, n_ascii = 0;
     for (size_t i = 0; i < n_units; i++) {
-        uint32_t unit = unit_at(reader, 2 * i);
+        unsigned unit = (unsigned)bytes[2 * i + high] << 8 | bytes[2 * i + 1 - high];
         if (unit < ' ' && unit != '\t' && unit != '\n' && unit != '\r') return false;
         n_ascii += unit < 0x80;
     }
-    return reader->size_bytes % 2 == 0 && 2 * n_ascii > n_units;
+    return 2 * n_ascii > n_units;
 }
 
-ag__text_reader ag__text_reader_start(const char *name, const void *bytes, size_t size_bytes) {
+static const char *find_encoding(const void *bytes, size_t size_bytes, size_t *bom_bytes) {
     static const struct {
-        const char *bytes;
-        size_t      size_bytes, unit_bytes;
-        bool        big_endian;
-    } marks[] = {
-        {"\xef\xbb\xbf", 3, 1, false}, {"\xff\xfe\0\0", 4, 4, false}, {"\0\0\xfe\xff", 4, 4, true},
-        {"\xff\xfe", 2, 2, false},     {"\xfe\xff", 2, 2, true},
+        const char *encoding, *bytes;
+        size_t      size_bytes;
+    } boms[] = {
+        {"UTF-8", "\xef\xbb\xbf", 3}, {"UTF-32LE", "\xff\xfe\0\0", 4}, {"UTF-32BE", "\0\0\xfe\xff", 4},
+        {"UTF-16LE", "\xff\xfe", 2},  {"UTF-16BE", "\xfe\xff", 2},
     };
-    ag__text_reader reader = {name, bytes, size_bytes, .unit_bytes = 2, .line = 1};
-    for (size_t i = 0; i < AG__COUNT(marks); i++) {
-        if (size_bytes < marks[i].size_bytes || memcmp(bytes, marks[i].bytes, marks[i].size_bytes) != 0)
+    for (size_t i = 0; i < AG__COUNT(boms); i++) {
+        if (size_bytes < boms[i].size_bytes || memcmp(bytes, boms[i].bytes, boms[i].size_bytes) != 0)
             continue;
-        reader.offset     = marks[i].size_bytes;
-        reader.unit_bytes = marks[i].unit_bytes;
-        reader.big_endian = marks[i].big_endian;
-        return reader;
+        *bom_bytes = boms[i].size_bytes;
+        return boms[i].encoding;
     }
-    if (reads_as_utf16(&reader)) return reader;
-    reader.big_endian = true;
-    if (!reads_as_utf16(&reader)) reader.unit_bytes = 1;
-    return reader;
+    if (looks_like_utf16(bytes, size_bytes, 1)) return "UTF-16LE";
+    return looks_like_utf16(bytes, size_bytes, 0) ? "UTF-16BE" : "UTF-8";
 }
 
-/* The character at the reader's offset and the bytes that it takes, or NOT_A_CHARACTER. */
-static int32_t peek(const ag__text_reader *reader, size_t *taken) {
-    size_t left = reader->size_bytes - reader->offset;
-    *taken      = reader->unit_bytes;
-    if (left < reader->unit_bytes) return NOT_A_CHARACTER;
-    if (reader->unit_bytes == 1) {
-        int32_t          code;
-        utf8proc_ssize_t length =
-            utf8proc_iterate(reader->bytes + reader->offset, (utf8proc_ssize_t)left, &code);
-        if (length < 0) return NOT_A_CHARACTER;
-        *taken = (size_t)length;
-        return code;
-    }
-    uint32_t unit = unit_at(reader, reader->offset);
-    if (unit < 0xd800 || unit > 0xdfff) return unit <= 0x10ffff ? (int32_t)unit : NOT_A_CHARACTER;
-    if (reader->unit_bytes != 2 || unit > 0xdbff || left < 4) return NOT_A_CHARACTER;
-    uint32_t low = unit_at(reader, reader->offset + 2);
-    if (low < 0xdc00 || low > 0xdfff) return NOT_A_CHARACTER;
-    *taken = 4;
-    return (int32_t)(0x10000 + ((unit - 0xd800) << 10) + (low - 0xdc00));
-}
-
-static ag_status refuse(const ag__text_reader *reader, int32_t code) {
-    if (code == 0)
-        return AG__FAIL(AG_ERR_FILE, "%s:%zu: a NUL at byte %zu: this is not a text file", reader->name,
-                        reader->line, reader->offset);
-    return AG__FAIL(AG_ERR_FILE, "%s:%zu: invalid UTF-%zu at byte %zu (0x%02x): save the file as UTF-8",
-                    reader->name, reader->line, 8 * reader->unit_bytes, reader->offset,
-                    reader->bytes[reader->offset]);
-}
-
-/* Most of most files: UTF-8 bytes that stand for themselves. */
-static size_t copy_plain_ascii(ag__text_reader *reader, char *text, size_t capacity) {
-    if (reader->unit_bytes != 1) return 0;
-    const unsigned char *from = reader->bytes + reader->offset;
-    size_t               most = ag__min(capacity, reader->size_bytes - reader->offset), length = 0, lines = 0;
-    for (; length < most && from[length] && from[length] < 0x80 && from[length] != '\r'; length++)
-        lines += from[length] == '\n';
-    memcpy(text, from, length);
-    reader->offset += length;
-    reader->line += lines;
-    return length;
-}
-
-ag_status ag__text_reader_next(ag__text_reader *reader, char *text, size_t capacity, size_t *length) {
-    *length = 0;
-    while (reader->offset < reader->size_bytes) {
-        *length += copy_plain_ascii(reader, text + *length, capacity - *length);
-        if (reader->offset == reader->size_bytes || capacity - *length < AG__UTF8_MAX_BYTES) break;
-        size_t  taken;
-        int32_t code = peek(reader, &taken);
-        if (code == 0 || code == NOT_A_CHARACTER) return refuse(reader, code);
-        reader->offset += taken;
-        if (code == '\r') {
-            if (peek(reader, &taken) == '\n') reader->offset += taken;
-            code = '\n';
-        }
-        reader->line += code == '\n';
-        *length += (size_t)utf8proc_encode_char(code, (unsigned char *)text + *length);
-    }
+static ag_status start(ag__text_decoder *decoder, const void *bytes, size_t size_bytes) {
+    decoder->encoding = find_encoding(bytes, size_bytes, &decoder->offset);
+    if (strcmp(decoder->encoding, "UTF-8") == 0) return AG_OK;
+    iconv_t converter = iconv_open("UTF-8", decoder->encoding);
+    if ((intptr_t)converter == -1)
+        return AG__FAIL(AG_ERR_FILE, "%s: cannot convert from %s: %s", decoder->name, decoder->encoding,
+                        strerror(errno));
+    decoder->converter = converter;
     return AG_OK;
+}
+
+/* Appends valid UTF-8, with LF for CR and CRLF. */
+static ag_status append_lines(ag__text_decoder *decoder, const char *valid, size_t length, ag__string *text) {
+    size_t first = text->length, n_clean = 0;
+    ag__string_append(text, valid, length);
+    if (text->failed) return AG__NO_MEMORY();
+    char *clean = text->data + first;
+    for (size_t i = 0; i < length; i++) {
+        char byte = valid[i];
+        if (byte == '\0' && decoder->converter)
+            return AG__FAIL(AG_ERR_FILE, "%s:%zu: a NUL: this is not a text file", decoder->name,
+                            decoder->n_newlines + 1);
+        if (byte == '\0')
+            return AG__FAIL(AG_ERR_FILE, "%s:%zu: a NUL at byte %zu: this is not a text file", decoder->name,
+                            decoder->n_newlines + 1, decoder->offset + i);
+        bool is_repeat       = byte == '\n' && decoder->is_after_cr;
+        decoder->is_after_cr = byte == '\r';
+        if (is_repeat) continue;
+        if (byte == '\r') byte = '\n';
+        decoder->n_newlines += byte == '\n';
+        clean[n_clean++] = byte;
+    }
+    clean[n_clean] = '\0';
+    text->length   = first + n_clean;
+    return AG_OK;
+}
+
+/* Takes whole characters from the front of the bytes. *n_used is 0 if they start with none. */
+static ag_status decode_some(ag__text_decoder *decoder, const char *bytes, size_t size_bytes,
+                             ag__string *text, size_t *n_used) {
+    if (!decoder->converter) {
+        *n_used = ag__utf8_valid_length(bytes, size_bytes);
+        return append_lines(decoder, bytes, *n_used, text);
+    }
+    char   utf8[16384], *from = (char *)bytes, *to = utf8;
+    size_t room = sizeof utf8;
+    iconv(decoder->converter, &from, &size_bytes, &to, &room);
+    *n_used = (size_t)(from - bytes);
+    return append_lines(decoder, utf8, (size_t)(to - utf8), text);
+}
+
+ag_status ag__text_decode(ag__text_decoder *decoder, const void *bytes, size_t size_bytes, bool is_last,
+                          ag__string *text, size_t *n_used) {
+    size_t first = decoder->offset, at;
+    if (!decoder->encoding) AG__TRY(start(decoder, bytes, size_bytes));
+    for (size_t n = 1; (at = decoder->offset - first) < size_bytes && n > 0; decoder->offset += n)
+        AG__TRY(decode_some(decoder, (const char *)bytes + at, size_bytes - at, text, &n));
+    *n_used = at;
+    /* In all these encodings, a character has at most four bytes. */
+    if (at == size_bytes || (!is_last && size_bytes - at < 4)) return AG_OK;
+    return AG__FAIL(AG_ERR_FILE, "%s:%zu: invalid %.6s at byte %zu (0x%02x): save the file as UTF-8",
+                    decoder->name, decoder->n_newlines + 1, decoder->encoding, decoder->offset,
+                    ((const unsigned char *)bytes)[at]);
+}
+
+void ag__text_decoder_free(ag__text_decoder *decoder) {
+    if (decoder->converter) iconv_close(decoder->converter);
+    decoder->converter = NULL;
 }
 
 ag_status ag__text_clean(const char *name, const void *bytes, size_t size_bytes, char **text,
                          size_t *length) {
-    ag__text_reader reader = ag__text_reader_start(name, bytes, size_bytes);
-    ag__string      clean  = {0};
-    *text                  = NULL;
-    while (reader.offset < size_bytes && !clean.failed) {
-        char      piece[16384];
-        size_t    piece_length;
-        ag_status status = ag__text_reader_next(&reader, piece, sizeof piece, &piece_length);
-        if (status != AG_OK) {
-            free(clean.data);
-            return status;
-        }
-        ag__string_append(&clean, piece, piece_length);
-    }
+    ag__text_decoder decoder = {.name = name};
+    ag__string       clean   = {0};
+    size_t           n_used;
+    ag_status        status = ag__text_decode(&decoder, bytes, size_bytes, true, &clean, &n_used);
+    ag__text_decoder_free(&decoder);
+    *text   = NULL;
     *length = clean.length;
-    return ag__string_finish(&clean, text);
+    if (status == AG_OK) return ag__string_finish(&clean, text);
+    free(clean.data);
+    return status;
 }
 
 ag_status ag__text_read(const char *path, size_t limit_bytes, char **text, size_t *length) {

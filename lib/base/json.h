@@ -7,7 +7,9 @@
 
 #include <cjson/cJSON.h>
 
-enum { AG__JSON_MAX_DEPTH = 64 };
+/* A value takes about 100 bytes of memory however short its text is, so their number is limited. The largest
+ * published tokenizers have two million. */
+enum { AG__JSON_MAX_DEPTH = 64, AG__JSON_MAX_VALUES = 1 << 22, AG__JSON_MAX_SMALL_VALUES = 1 << 20 };
 
 typedef struct ag__json_source {
     const char *name;       /* for messages, which start "<name>:<line>:<column>: " */
@@ -15,11 +17,18 @@ typedef struct ag__json_source {
     /* \u0000 is refused unless this is set. Strings and keys then hold it as the bytes C0 80, which no
      * UTF-8 has: read them with ag__json_restore_nul. */
     bool allow_nul;
+    bool allow_nan; /* Accepts NaN, which reads as null, and Infinity, as Python writes them. */
+    /* A whole number that is written with a point or an exponent, or with over 15 characters, keeps its text
+     * in `valuestring`. */
+    bool   keep_number_text;
+    size_t first_column; /* the characters before the text on its first line */
+    size_t max_values;   /* Default: AG__JSON_MAX_VALUES. */
 } ag__json_source;
 
 /* `text` needs no terminator. *out is freed with cJSON_Delete, and is NULL on failure. */
 ag_status ag__json_parse(const ag__json_source *source, const char *text, size_t length, cJSON **out);
-/* Reads a file that holds one object, in any of the forms of base/encoding.h. */
+/* Reads a file that holds one object of at most AG__JSON_MAX_SMALL_VALUES values, in any of the forms of
+ * base/encoding.h. */
 ag_status ag__json_read(const char *path, size_t limit_bytes, cJSON **out);
 
 /* Turns each C0 80 of a parsed string back into a NUL, in place, and returns the length. */

@@ -6,6 +6,7 @@
 #include "base/encoding.h"
 #include "base/memory.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +15,8 @@ enum { END = -1, LONGEST_NUMBER = 63 /* cJSON's buffer */, ESCAPE_BYTES = 6 /* \
 typedef struct checker {
     const ag__json_source *source;
     const char            *start, *at, *end;
-    bool                   has_nul;
+    size_t                 n_values;
+    bool                   needs_rewrite; /* it has a NUL, NaN or Infinity, which cJSON cannot take */
 } checker;
 
 static int peek(const checker *c) {
@@ -33,15 +35,23 @@ static void skip_space(checker *c) {
         c->at++;
 }
 
-static ag_status refuse(const checker *c, const char *cause) {
-    size_t line = ag__max(c->source->first_line, 1), column = 1;
+/* Puts the checker's place before the thread's message. */
+static ag_status locate(const checker *c) {
+    size_t line = ag__max(c->source->first_line, 1), column = c->source->first_column + 1;
     for (const char *at = c->start; at < c->at; at++) {
         line += *at == '\n';
         column = *at == '\n' ? 1 : column + ((*at & 0xc0) != 0x80);
     }
-    return AG__FAIL(AG_ERR_FILE, "%s:%zu:%zu: invalid JSON: %s%s", c->source->name, line, column,
-                    peek(c) == END ? "the text is cut short: " : "", cause);
+    return AG__CONTEXT(AG_ERR_FILE, "%s:%zu:%zu", c->source->name, line, column);
 }
+
+static ag_status refuse(const checker *c, const char *cause) {
+    ag__set_error("invalid JSON: %s%s", peek(c) == END ? "the text is cut short: " : "", cause);
+    return locate(c);
+}
+
+/* For text that the grammar allows, and that is therefore not called invalid. */
+#define DECLINE(c, ...) (ag__set_error(__VA_ARGS__), locate(c))
 
 /* Where something else was expected, a common slip is a better cause. */
 static ag_status expected(const checker *c, const char *cause) {
@@ -72,11 +82,13 @@ static ag_status check_escape(checker *c) {
     const checker before = *c;
     long          unit   = take_unit(c);
     if (unit < 0) return refuse(&before, "an unknown escape; a backslash is written \\\\");
-    if (unit == 0 && !c->source->allow_nul) return refuse(&before, "\\u0000 is not allowed here");
-    c->has_nul |= unit == 0;
+    if (unit == 0 && !c->source->allow_nul) return DECLINE(&before, "\\u0000 is not allowed here");
+    c->needs_rewrite |= unit == 0;
     if (unit < 0xd800 || unit > 0xdfff) return AG_OK;
     long low = unit <= 0xdbff ? take_unit(c) : -1;
-    return low >= 0xdc00 && low <= 0xdfff ? AG_OK : refuse(&before, "half of a surrogate pair");
+    if (low >= 0xdc00 && low <= 0xdfff) return AG_OK;
+    return DECLINE(&before, "\\u%04lx is half of a surrogate pair, which is no character",
+                   (unsigned long)unit);
 }
 
 static ag_status check_string(checker *c) {
@@ -111,7 +123,7 @@ static ag_status check_number(checker *c) {
         if (!take(c, "+")) take(c, "-");
         if (!take_digits(c)) return refuse(c, "expected the digits of an exponent");
     }
-    return c->at - before.at > LONGEST_NUMBER ? refuse(&before, "a number has over 63 characters") : AG_OK;
+    return c->at - before.at > LONGEST_NUMBER ? DECLINE(&before, "a number has over 63 characters") : AG_OK;
 }
 
 static ag_status check_key(checker *c) {
@@ -124,7 +136,7 @@ static ag_status check_key(checker *c) {
 static ag_status check_value(checker *c, int depth);
 
 static ag_status check_members(checker *c, int depth) {
-    if (depth == AG__JSON_MAX_DEPTH) return refuse(c, "nested deeper than the limit of 64");
+    if (depth == AG__JSON_MAX_DEPTH) return DECLINE(c, "nested deeper than the limit of 64");
     bool        is_object = *c->at++ == '{';
     const char *close     = is_object ? "}" : "]";
     skip_space(c);
@@ -143,8 +155,14 @@ static ag_status check_members(checker *c, int depth) {
 
 static ag_status check_value(checker *c, int depth) {
     skip_space(c);
+    size_t limit = c->source->max_values ? c->source->max_values : AG__JSON_MAX_VALUES;
+    if (++c->n_values > limit) return DECLINE(c, "more values than the limit of %zu", limit);
     if (peek(c) == '{' || peek(c) == '[') return check_members(c, depth);
     if (peek(c) == '"') return check_string(c);
+    if (c->source->allow_nan && (take(c, "NaN") || take(c, "Infinity") || take(c, "-Infinity"))) {
+        c->needs_rewrite = true;
+        return AG_OK;
+    }
     return take(c, "true") || take(c, "false") || take(c, "null") ? AG_OK : check_number(c);
 }
 
@@ -190,32 +208,70 @@ static ag_status check_repeats(const ag__json_source *source, const cJSON *item,
     return AG_OK;
 }
 
+/* Moves past the next number of checked text, and returns where it starts. */
+static const char *take_next_number(checker *c) {
+    while (peek(c) != '-' && !(peek(c) >= '0' && peek(c) <= '9')) {
+        if (*c->at++ != '"') continue;
+        while (*c->at != '"')
+            c->at += *c->at == '\\' ? 2 : 1;
+        c->at++;
+    }
+    const char *start = c->at;
+    check_number(c);
+    return start;
+}
+
+/* The tree and the text have their numbers in the same order. False when memory runs out. */
+static bool keep_number_text(cJSON *item, checker *c) {
+    for (cJSON *child = item->child; child; child = child->next)
+        if (!keep_number_text(child, c)) return false;
+    if (!cJSON_IsNumber(item)) return true;
+    char        text[LONGEST_NUMBER + 1] = "";
+    const char *start                    = take_next_number(c);
+    size_t      length                   = (size_t)(c->at - start);
+    memcpy(text, start, length);
+    if (item->valuedouble != floor(item->valuedouble) || (length <= 15 && !strpbrk(text, ".eE"))) return true;
+    item->valuestring = cJSON_malloc(length + 1);
+    if (item->valuestring) memcpy(item->valuestring, text, length + 1);
+    return item->valuestring != NULL;
+}
+
 /* The text has passed the check, so NULL means that memory ran out. */
-static cJSON *build_tree(const char *text, size_t length) {
+static cJSON *build_tree(const ag__json_source *source, const char *text, size_t length) {
     locale_t previous;
     if (!ag__c_locale_enter(&previous)) return NULL;
     cJSON *tree = cJSON_ParseWithLength(text, length);
     ag__c_locale_leave(previous);
-    return tree;
+    checker c = {source, text, text, .end = text + length};
+    if (!tree || !source->keep_number_text || keep_number_text(tree, &c)) return tree;
+    cJSON_Delete(tree);
+    return NULL;
 }
 
-static cJSON *build_tree_with_nul(const char *text, size_t length) {
-    ag__string copy = {0};
-    for (size_t at = 0, taken; at < length; at += taken) {
-        bool is_nul = length - at >= ESCAPE_BYTES && memcmp(text + at, "\\u0000", ESCAPE_BYTES) == 0;
-        taken       = is_nul ? ESCAPE_BYTES : text[at] == '\\' ? 2 : 1;
-        ag__string_append(&copy, is_nul ? "\xc0\x80" : text + at, is_nul ? 2 : taken);
+static cJSON *build_rewritten_tree(checker c) {
+    ag__string copy         = {0};
+    bool       is_in_string = false;
+    for (c.at = c.start; c.at < c.end;) {
+        const char *other  = is_in_string           ? (take(&c, "\\u0000") ? "\xc0\x80" : NULL)
+                             : take(&c, "NaN")      ? "null"
+                             : take(&c, "Infinity") ? "1e999"
+                                                    : NULL;
+        size_t      length = other ? strlen(other) : *c.at == '\\' ? 2 : 1;
+        ag__string_append(&copy, other ? other : c.at, length);
+        if (other) continue;
+        is_in_string ^= *c.at == '"';
+        c.at += length;
     }
-    cJSON *tree = copy.failed ? NULL : build_tree(copy.data, copy.length);
+    cJSON *tree = copy.failed ? NULL : build_tree(c.source, copy.data, copy.length);
     free(copy.data);
     return tree;
 }
 
 ag_status ag__json_parse(const ag__json_source *source, const char *text, size_t length, cJSON **out) {
-    checker c = {source, text, text, text + length, false};
+    checker c = {source, text, text, .end = text + length};
     *out      = NULL;
     AG__TRY(check_text(&c));
-    cJSON *tree = c.has_nul ? build_tree_with_nul(text, length) : build_tree(text, length);
+    cJSON *tree = c.needs_rewrite ? build_rewritten_tree(c) : build_tree(source, text, length);
     if (!tree) return AG__NO_MEMORY();
     key_list  keys   = {0};
     ag_status status = check_repeats(source, tree, &keys);
@@ -232,7 +288,8 @@ ag_status ag__json_read(const char *path, size_t limit_bytes, cJSON **out) {
     size_t length;
     *out = NULL;
     AG__TRY(ag__text_read(path, limit_bytes, &text, &length));
-    ag_status status = ag__json_parse(&(ag__json_source){.name = path}, text, length, out);
+    ag_status status =
+        ag__json_parse(&(ag__json_source){path, .max_values = AG__JSON_MAX_SMALL_VALUES}, text, length, out);
     free(text);
     if (status != AG_OK || cJSON_IsObject(*out)) return status;
     ag__set_error("%s: holds %s, where a JSON object was expected", path, ag__json_kind(*out));

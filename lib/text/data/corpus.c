@@ -13,19 +13,20 @@ enum { CHUNK_BYTES = 1 << 16, MAX_FOLDER_DEPTH = 128, MAX_SKIPS_LISTED = 100 };
 
 static ag_status stream_mapping(const char *path, const ag__mapping *file, ag__string *pending,
                                 ag__text_fn take, void *user) {
-    ag__text_reader reader = ag__text_reader_start(path, file->data, file->size_bytes);
-    for (bool is_end = false; !is_end;) {
-        size_t fresh = pending->length, offset = reader.offset, length, taken = 0;
-        if (!ag__grow(&pending->data, &pending->capacity, fresh + CHUNK_BYTES, 1)) return AG__NO_MEMORY();
-        AG__TRY(ag__text_reader_next(&reader, pending->data + fresh, CHUNK_BYTES, &length));
-        ag__mapping_release(file, offset, reader.offset);
-        pending->length += length;
-        is_end = reader.offset == file->size_bytes;
-        AG__TRY(take(user, ag__span_of_string(pending), fresh, is_end, &taken));
+    ag__text_decoder decoder = {.name = path};
+    ag_status        status  = AG_OK;
+    for (bool is_end = file->size_bytes == 0; !is_end && status == AG_OK;) {
+        size_t fresh = pending->length, offset = decoder.offset, n_used, taken = 0;
+        size_t size_bytes = ag__min(CHUNK_BYTES, file->size_bytes - offset);
+        is_end            = offset + size_bytes == file->size_bytes;
+        status = ag__text_decode(&decoder, file->data + offset, size_bytes, is_end, pending, &n_used);
+        ag__mapping_release(file, offset, decoder.offset);
+        if (status == AG_OK) status = take(user, ag__span_of_string(pending), fresh, is_end, &taken);
         pending->length -= taken;
         if (taken > 0) memmove(pending->data, pending->data + taken, pending->length);
     }
-    return AG_OK;
+    ag__text_decoder_free(&decoder);
+    return status;
 }
 
 ag_status ag__stream_text(const char *path, ag__text_fn take, void *user) {

@@ -96,9 +96,9 @@ static ag_status read_line(reader *r, ag__span line) {
     if (ag__span_starts_with(line, mark)) line = ag__span_slice(line, mark.length, line.length);
     if (is_blank(line)) return AG_OK;
     cJSON    *object;
-    ag_status status =
-        ag__json_parse(&(ag__json_source){r->path, r->line, true}, line.data, line.length, &object);
-    bool is_bad = status == AG_ERR_FILE;
+    ag_status status = ag__json_parse(&(ag__json_source){r->path, r->line, .allow_nul = true}, line.data,
+                                      line.length, &object);
+    bool      is_bad = status == AG_ERR_FILE;
     if (status == AG_OK) {
         ag__row row = {.kind = AG__TEXT_ROW};
         status      = read_row(r, object, &row);

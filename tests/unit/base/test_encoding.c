@@ -37,20 +37,25 @@ static void every_saved_form_gives_the_same_text(void **state) {
     }
 }
 
-static void pieces_of_any_size_hold_whole_characters(void **state) {
+/* A long first line keeps the first piece from reaching the part that is cut at every byte. */
+static void a_piece_may_end_anywhere(void **state) {
     (void)state;
-    for (size_t i = 0; i < AG__COUNT(forms); i++)
-        for (size_t capacity = AG__UTF8_MAX_BYTES; capacity < 12; capacity++) {
-            ag__text_reader reader   = ag__text_reader_start("form", forms[i].bytes, forms[i].size_bytes);
-            char            text[32] = "";
-            size_t          total    = 0, length;
-            do {
-                assert_ok(ag__text_reader_next(&reader, text + total, capacity, &length));
-                REQUIRE(length <= capacity && ag__utf8_valid_length(text + total, length) == length);
-                total += length;
-            } while (length);
-            assert_string_equal(text, clean);
-        }
+    static const char unit[] = "a\0\r\0\n\0\xe9\0\r\0\x3e\xd8\xed\xdd",
+                      utf8[] = "a\r\n\xc3\xa9\r\xf0\x9f\xa7\xad";
+    for (int is_wide = 0; is_wide < 2; is_wide++) {
+        ag__string bytes = {0}, text = {0};
+        while (bytes.length < AG__ENCODING_SAMPLE_BYTES)
+            ag__string_append(&bytes, "x", is_wide ? 2 : 1);
+        ag__string_append(&bytes, is_wide ? unit : utf8, (is_wide ? sizeof unit : sizeof utf8) - 1);
+        ag__text_decoder decoder = {.name = "f"};
+        for (size_t at = 0, end = AG__ENCODING_SAMPLE_BYTES, n_used; end <= bytes.length; end++, at += n_used)
+            assert_ok(
+                ag__text_decode(&decoder, bytes.data + at, end - at, end == bytes.length, &text, &n_used));
+        assert_string_equal(text.data + strspn(text.data, "x"), "a\n\xc3\xa9\n\xf0\x9f\xa7\xad");
+        ag__text_decoder_free(&decoder);
+        free(bytes.data);
+        free(text.data);
+    }
 }
 
 static void what_is_not_text_is_refused_with_its_place(void **state) {
@@ -65,6 +70,9 @@ static void what_is_not_text_is_refused_with_its_place(void **state) {
                  "NUL at byte 4");
     assert_fails(ag__text_clean("f", BYTES("\xff\xfe\x3e\xd8z\0"), &text, &length), AG_ERR_FILE, "UTF-16");
     assert_fails(ag__text_clean("f", BYTES("\xff\xfez\0z"), &text, &length), AG_ERR_FILE, "UTF-16 at byte 4");
+    assert_fails(ag__text_clean("f", BYTES("\0\0\xfe\xff\0\x11\0\0"), &text, &length), AG_ERR_FILE,
+                 "UTF-32 at byte 4");
+    assert_fails(ag__text_clean("f", BYTES("\xfe\xff\0\n\0\0"), &text, &length), AG_ERR_FILE, "f:2: a NUL");
     assert_null(text);
 }
 
@@ -80,7 +88,7 @@ static void a_lone_bom_is_empty_text(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_saved_form_gives_the_same_text),
-        cmocka_unit_test(pieces_of_any_size_hold_whole_characters),
+        cmocka_unit_test(a_piece_may_end_anywhere),
         cmocka_unit_test(what_is_not_text_is_refused_with_its_place),
         cmocka_unit_test(a_lone_bom_is_empty_text),
     };

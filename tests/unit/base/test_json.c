@@ -72,6 +72,37 @@ static void a_nul_survives_where_it_is_allowed(void **state) {
     cJSON_Delete(json);
 }
 
+/* Each value would cost some 40 times its two bytes of text. */
+static void the_number_of_values_has_a_limit(void **state) {
+    (void)state;
+    ag__string text = {0};
+    cJSON     *json;
+    for (size_t i = 0; i < AG__JSON_MAX_VALUES; i++)
+        ag__string_append(&text, i ? ",1" : "[1", 2);
+    ag__string_append(&text, "]", 1);
+    assert_fails(parse(text.data, &json), AG_ERR_FILE, "f:1:8388608: more values than the limit of 4194304");
+    assert_fails(ag__json_read(scratch_text("many.json", text.data), SIZE_MAX, &json), AG_ERR_FILE,
+                 "1048576");
+    assert_null(strstr(ag_last_error(), "invalid"));
+    free(text.data);
+}
+
+static void numbers_are_read_as_python_wrote_them(void **state) {
+    (void)state;
+    static const char text[] = "[NaN, \"NaN \\\" 7\", -Infinity, {\"2\": 1.0}, 1, 0.5, 12345678901234567890]";
+    const ag__json_source source = {"f", .allow_nan = true, .keep_number_text = true};
+    cJSON                *json;
+    assert_ok(ag__json_parse(&source, text, strlen(text), &json));
+    assert_true(cJSON_IsNull(json->child));
+    assert_string_equal(cJSON_GetArrayItem(json, 1)->valuestring, "NaN \" 7");
+    assert_true(cJSON_GetArrayItem(json, 2)->valuedouble < -1e308);
+    assert_string_equal(cJSON_GetArrayItem(json, 3)->child->valuestring, "1.0");
+    assert_null(cJSON_GetArrayItem(json, 4)->valuestring);
+    assert_null(cJSON_GetArrayItem(json, 5)->valuestring);
+    assert_string_equal(cJSON_GetArrayItem(json, 6)->valuestring, "12345678901234567890");
+    cJSON_Delete(json);
+}
+
 static void values_print_exactly(void **state) {
     (void)state;
     assert_reprints("[0.30000000000000004, 9007199254740992, 1E-05, -0.5, 1e999]",
@@ -118,6 +149,8 @@ int main(void) {
         cmocka_unit_test(malformed_text_gets_its_place_and_cause),
         cmocka_unit_test(nesting_has_a_limit),
         cmocka_unit_test(a_nul_survives_where_it_is_allowed),
+        cmocka_unit_test(the_number_of_values_has_a_limit),
+        cmocka_unit_test(numbers_are_read_as_python_wrote_them),
         cmocka_unit_test(values_print_exactly),
         cmocka_unit_test(a_decimal_comma_locale_changes_nothing),
         cmocka_unit_test(members_are_read_by_exact_name_and_kind),

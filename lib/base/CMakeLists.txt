@@ -6,9 +6,11 @@ target_sources(anegrad_objects PRIVATE
   file.c
   json.c
   json_parse.c
+  machine.c
   memory.c
   options.c
   queue.c
   safetensors.c
   string.c
+  units.c
 )

@@ -12,9 +12,9 @@ target_sources(anegrad_objects PRIVATE
   device.c
   gemm.c
   lower_attention.c
-  lower_map.c
+  lower_elementwise.c
+  lower_matmul.c
   lower_norm.c
-  lower_product.c
   lower_reduction.c
   lower_tokens.c
   pool.c

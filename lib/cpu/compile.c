@@ -7,18 +7,18 @@ enum { ALIGN_BYTES = 128, MIN_COLUMNS_PER_THREAD = 192 };
 
 void ag__add_step(ag__compiler *c, ag__step_fn run, size_t n_tasks, const ag__view *views, size_t n_views,
                   const void *params, size_t params_bytes) {
-    ag__view *kept_views  = ag__arena_alloc(&c->kernel->arena, n_views, sizeof *views);
-    void     *kept_params = ag__arena_alloc(&c->kernel->arena, 1, params_bytes + 1);
-    ag__step *step        = kept_views && kept_params && !c->failed ? AG__PUSH(&c->kernel->steps) : NULL;
+    ag__view *own_views  = ag__arena_alloc(&c->kernel->arena, n_views, sizeof *views);
+    void     *own_params = ag__arena_alloc(&c->kernel->arena, 1, params_bytes + 1);
+    ag__step *step       = own_views && own_params && !c->failed ? AG__PUSH(&c->kernel->steps) : NULL;
     if (!step) {
         c->failed = true;
         return;
     }
-    if (params_bytes) memcpy(kept_params, params, params_bytes);
-    *step       = (ag__step){run, n_tasks, memcpy(kept_views, views, n_views * sizeof *views), n_views,
-                             .params = kept_params};
+    if (params_bytes) memcpy(own_params, params, params_bytes);
+    *step       = (ag__step){run, n_tasks, memcpy(own_views, views, n_views * sizeof *views), n_views,
+                             .params = own_params};
     size_t time = c->kernel->steps.count - 1;
-    if (time > 0 && step[-1].has_follower) time--; /* the two run as one */
+    if (time > 0 && step[-1].has_epilogue) time--; /* an epilogue runs with its matmul */
     for (size_t i = 0; i < n_views; i++) {
         if (views[i].home != AG__IN_TEMPORARY) continue;
         ag__temporary *temporary = &c->temporaries.items[views[i].index];
@@ -112,7 +112,7 @@ ag__id ag__sibling(const ag__compiler *c, const ag__op *op, ag__opcode code) {
 ag__view ag__addend(ag__compiler *c, ag__id result) {
     const ag__op *op = ag__op_at(c->func, result);
     if (op->code != AG__OP_ADD) return (ag__view){0};
-    return ag__as_rows(c, ag__need(c, op->operands[op->operands[0] == c->values[result].absorbed]));
+    return ag__as_rows(c, ag__need(c, op->operands[op->operands[0] == c->values[result].fused_operand]));
 }
 
 size_t ag__column_parts(const ag__compiler *c, size_t n_cols) {
@@ -174,7 +174,7 @@ static lower_fn lowering_of(ag__opcode code) {
     case AG__OP_CONV:
     case AG__OP_LINEAR:
     case AG__OP_LINEAR_DX:
-    case AG__OP_LINEAR_DW: return ag__lower_product;
+    case AG__OP_LINEAR_DW: return ag__lower_matmul;
     case AG__OP_RMS_NORM:
     case AG__OP_RMS_NORM_DX:
     case AG__OP_RMS_NORM_DGAIN: return ag__lower_norm;
@@ -191,9 +191,9 @@ static lower_fn lowering_of(ag__opcode code) {
 ag__view ag__need(ag__compiler *c, ag__id id) {
     const ag__value *value = &c->values[id];
     if (value->view.home) return value->view;
-    const ag__op *op = ag__op_at(c->func, value->absorbed ? value->absorbed : id);
+    const ag__op *op = ag__op_at(c->func, value->fused_operand ? value->fused_operand : id);
     if (ag__op_is(op->code, AG__ELEMENTWISE))
-        ag__lower_map(c, id);
+        ag__lower_elementwise(c, id);
     else
         lowering_of(op->code)(c, op, id);
     return value->view;
@@ -201,16 +201,16 @@ ag__view ag__need(ag__compiler *c, ag__id id) {
 
 /* ---- The whole function ---- */
 
-/* A product adds to its result for free, and so does the backward pass of a norm. A gradient that is
+/* An add after a matmul, or after the backward pass of a norm, is fused into it. A gradient that is
  * only copied out is written, or accumulated, straight into its port. */
-static bool can_absorb(const ag__compiler *c, const ag__op *op, ag__id operand) {
+static bool can_fuse(const ag__compiler *c, const ag__op *op, ag__id operand) {
     const ag__op *inner = ag__op_at(c->func, operand);
     if (c->values[operand].n_uses != 1) return false;
     for (size_t i = 0; i < op->n_operands; i++)
         if (!ag__shape_equal(&ag__op_at(c->func, op->operands[i])->shape, &op->shape)) return false;
-    bool is_product = lowering_of(inner->code) == ag__lower_product && inner->code != AG__OP_CONV;
-    if (op->code == AG__OP_ADD) return is_product || inner->code == AG__OP_RMS_NORM_DX;
-    return op->code == AG__OP_COPY && (is_product || inner->code == AG__OP_SCATTER);
+    bool is_matmul = lowering_of(inner->code) == ag__lower_matmul && inner->code != AG__OP_CONV;
+    if (op->code == AG__OP_ADD) return is_matmul || inner->code == AG__OP_RMS_NORM_DX;
+    return op->code == AG__OP_COPY && (is_matmul || inner->code == AG__OP_SCATTER);
 }
 
 static void analyse(ag__compiler *c) {
@@ -226,9 +226,9 @@ static void analyse(ag__compiler *c) {
         const ag__op *op    = ag__op_at(func, id);
         ag__value    *value = &c->values[id];
         for (size_t i = 0; value->n_uses && i < op->n_operands; i++)
-            if (op->operands[i] > value->absorbed && can_absorb(c, op, op->operands[i]))
-                value->absorbed = op->operands[i];
-        if (value->absorbed) c->values[value->absorbed].is_absorbed = true;
+            if (op->operands[i] > value->fused_operand && can_fuse(c, op, op->operands[i]))
+                value->fused_operand = op->operands[i];
+        if (value->fused_operand) c->values[value->fused_operand].is_fused = true;
     }
 }
 
@@ -239,8 +239,9 @@ static void lower(ag__compiler *c) {
     for (ag__id id = 1; id < func->ops.count; id++) {
         const ag__value *value = &c->values[id];
         ag__opcode       code  = ag__op_at(func, id)->code;
-        bool waits = (ag__op_is(code, AG__ELEMENTWISE) && !value->absorbed) || code == AG__OP_RMS_NORM_DGAIN;
-        if (value->n_uses && !value->is_absorbed && (!waits || code == AG__OP_COPY)) ag__need(c, id);
+        bool             waits =
+            (ag__op_is(code, AG__ELEMENTWISE) && !value->fused_operand) || code == AG__OP_RMS_NORM_DGAIN;
+        if (value->n_uses && !value->is_fused && (!waits || code == AG__OP_COPY)) ag__need(c, id);
     }
     for (size_t i = 0; i < func->outputs.count; i++) {
         ag__id   id   = func->outputs.items[i].value;
@@ -330,11 +331,11 @@ void ag__cpu_run(const ag__cpu_kernel *kernel, void *const *ports, const bool *a
         const ag__step *step    = &kernel->steps.items[i];
         running_step    running = {
                {cpu, cpu->isa, step->params, step->views, ports, accumulate, kernel->n_inputs, NULL}, step->run};
-        ag__job follower = running.job;
-        if (step->has_follower) {
-            follower.params      = kernel->steps.items[++i].params;
-            follower.views       = kernel->steps.items[i].views;
-            running.job.follower = &follower;
+        ag__job epilogue = running.job;
+        if (step->has_epilogue) {
+            epilogue.params      = kernel->steps.items[++i].params;
+            epilogue.views       = kernel->steps.items[i].views;
+            running.job.epilogue = &epilogue;
         }
         ag__pool_run(cpu->pool, step->n_tasks, run_task, &running);
     }

@@ -26,7 +26,7 @@ typedef struct ag__job {
     void *const          *ports;
     const bool           *accumulate; /* by output; may be NULL */
     size_t                n_inputs;
-    const struct ag__job *follower;
+    const struct ag__job *epilogue;
 } ag__job;
 
 typedef void (*ag__step_fn)(const ag__job *job, size_t task, size_t thread);
@@ -37,10 +37,10 @@ typedef struct ag__step {
     ag__view   *views;
     size_t      n_views;
     const void *params;
-    /* A product may have the next step, an element-wise one, done on each strip of its result while that is
-     * in the cache. This is the view of the result, or NULL if the step cannot lead. */
-    const ag__view *lead;
-    bool            has_follower;
+    /* Epilogue fusion: a matmul can run the next step, an element-wise one, on each tile of its result while
+     * that tile is in the cache. This is the view of the result, or NULL if the step takes no epilogue. */
+    const ag__view *fusable_result;
+    bool            has_epilogue;
 } ag__step;
 
 typedef struct ag__temporary {
@@ -55,10 +55,10 @@ struct ag__cpu_kernel {
 };
 
 typedef struct ag__value {
-    ag__view view;     /* nowhere until it has been computed */
-    size_t   n_uses;   /* by live ops and by outputs */
-    ag__id   absorbed; /* an operand that is computed as part of this op, and never stored */
-    bool     is_absorbed;
+    ag__view view;          /* nowhere until it has been computed */
+    size_t   n_uses;        /* by live ops and by outputs */
+    ag__id   fused_operand; /* an operand that is computed as part of this op, and never stored */
+    bool     is_fused;
 } ag__value;
 
 /* Running out of memory is sticky: lowering goes on, and its result is dropped. */
@@ -133,26 +133,28 @@ typedef enum ag__layout { AG__ANY_ROWS, AG__FLOAT_ROWS, AG__DENSE_FLOATS } ag__l
 ag__view ag__place(ag__compiler *c, ag__id id, ag__layout layout);
 /* A live op with that code and the operands of `op`, which is still to be computed; or 0. */
 ag__id ag__sibling(const ag__compiler *c, const ag__op *op, ag__opcode code);
-/* The other operand of the ADD `result`, which absorbed an op. Nowhere if it is no such ADD. */
+/* The other operand of the ADD `result`, into which an op was fused. Nowhere if it is no such ADD. */
 ag__view ag__addend(ag__compiler *c, ag__id result);
 
-/* Into how many runs steps cut the tokens. With many tokens each thread keeps to its own, so that
+/* The number of parts into which steps split the tokens. With many tokens each thread keeps its own, so that
  * activations stay in its cache from step to step. */
 size_t ag__column_parts(const ag__compiler *c, size_t n_cols);
-/* The instructions for this kernel's products. */
+/* The instructions for this kernel's matmuls. */
 const ag__gemm_isa *ag__gemm_of(const ag__compiler *c);
 
-/* ---- Lowering. `result` is the op's own id, or that of the op that absorbed it. ---- */
+/* ---- Lowering. `result` is the op's own id, or that of the op into which it was fused. ---- */
 
-void ag__lower_map(ag__compiler *c, ag__id id);
+void ag__lower_elementwise(ag__compiler *c, ag__id id);
 void ag__copy(ag__compiler *c, ag__view to, ag__view from);
-/* A following element-wise step's part of a strip, and the memory that it will touch besides the product's
- * result, of which the number is returned. */
-void   ag__map_strip(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols, size_t thread);
-size_t ag__map_regions(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
-                       ag__region *out);
-enum { AG__MAX_FOLLOWER_VIEWS = 8 };
-void ag__lower_product(ag__compiler *c, const ag__op *op, ag__id result);
+/* Runs an element-wise step on one tile. */
+void ag__elementwise_tile(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
+                          size_t thread);
+/* Lists the memory that it will touch there, apart from the matmul's result. Returns the number of regions.
+ */
+size_t ag__elementwise_regions(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
+                               ag__region *out);
+enum { AG__MAX_EPILOGUE_VIEWS = 8 };
+void ag__lower_matmul(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_norm(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_rope(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_attention(ag__compiler *c, const ag__op *op, ag__id result);

@@ -1,6 +1,6 @@
 #include "cpu/gemm.h"
 
-enum { WORD_BYTES = 4 };
+enum { K_GROUP_BYTES = 4 };
 
 static size_t left_panel_rows(const ag__gemm_isa *gemm) {
     return ag__max(gemm->tile_rows, gemm->lanes);
@@ -15,12 +15,12 @@ static size_t right_panel_width(const ag__gemm_isa *gemm, size_t n_left) {
 }
 
 size_t ag__gemm_packed_bytes(const ag__gemm_isa *gemm, size_t k, size_t n) {
-    return ag__round_up(ag__gemm_words(gemm, k) * ag__round_up(n, left_panel_rows(gemm)) * WORD_BYTES,
+    return ag__round_up(ag__gemm_k_groups(gemm, k) * ag__round_up(n, left_panel_rows(gemm)) * K_GROUP_BYTES,
                         AG__LINE_BYTES);
 }
 
 ag__left ag__gemm_left_in_place(const ag__gemm_isa *gemm, ag__rows a) {
-    return (ag__left){a.data, a.pitch_bytes, WORD_BYTES, gemm->tile_rows, gemm->tile_rows * a.pitch_bytes};
+    return (ag__left){a.data, a.pitch_bytes, K_GROUP_BYTES, gemm->tile_rows, gemm->tile_rows * a.pitch_bytes};
 }
 
 /* Packs rows [first_k, end_k) of a [k][n] matrix, stored as [n][k] if `k_runs_along_rows`. */
@@ -33,13 +33,14 @@ typedef struct packing {
 
 static void pack_rows(const ag__gemm_isa *gemm, const packing *p, size_t first_k, size_t end_k) {
     uint32_t *places[2];
-    size_t    widths[2], n_words = ag__gemm_words(gemm, p->k), lanes = gemm->lanes, k = end_k - first_k;
+    size_t    widths[2], n_k_groups = ag__gemm_k_groups(gemm, p->k), lanes = gemm->lanes, k = end_k - first_k;
     size_t    n_in_twos = p->k_runs_along_rows ? 0 : p->n & ~(2 * lanes - 1);
     for (size_t first = 0, width, which = 0; first < p->n_padded; first += width) {
         width = p->is_left ? left_panel_rows(gemm) : right_panel_width(gemm, p->n_padded - first);
         for (size_t col = first; col < first + width; col += lanes, which ^= 1) {
             size_t count = col < p->n ? ag__min(lanes, p->n - col) : 0, source = count ? col : 0;
-            places[which] = p->to + first * n_words + ag__gemm_words(gemm, first_k) * width + (col - first);
+            places[which] =
+                p->to + first * n_k_groups + ag__gemm_k_groups(gemm, first_k) * width + (col - first);
             widths[which] = width;
             if (p->k_runs_along_rows)
                 gemm->pack_transposed(places[which], width, ag__rows_from(p->from, source, first_k), k,
@@ -61,8 +62,8 @@ static void pack(const ag__gemm_isa *gemm, packing p) {
 
 ag__left ag__gemm_left_packed(const ag__gemm_isa *gemm, const void *packed, size_t k) {
     size_t width = left_panel_rows(gemm);
-    return (ag__left){packed, WORD_BYTES, width * WORD_BYTES, width,
-                      width * ag__gemm_words(gemm, k) * WORD_BYTES};
+    return (ag__left){packed, K_GROUP_BYTES, width * K_GROUP_BYTES, width,
+                      width * ag__gemm_k_groups(gemm, k) * K_GROUP_BYTES};
 }
 
 ag__left ag__gemm_pack_left(const ag__gemm_isa *gemm, void *to, ag__rows from, bool transposed, size_t m,
@@ -92,21 +93,23 @@ static void pack_ahead(const ag__gemm_isa *gemm, const ag__block *block, size_t 
     *n_packed = end;
 }
 
-/* Keeps each region's share of rows asked for level with the share of tiles begun. */
-static void look_ahead(const ag__block *block, size_t *n_asked, size_t n_begun, size_t n_tiles) {
+/* Spreads the prefetches evenly: once a fraction of the tiles has begun, that fraction of each region's rows
+ * has been prefetched. */
+static void prefetch_ahead(const ag__block *block, size_t *n_prefetched, size_t n_begun, size_t n_tiles) {
     for (size_t i = 0; i < block->n_ahead; i++) {
         const ag__region *region = &block->ahead[i];
-        for (; n_asked[i] < region->n_rows && n_asked[i] * n_tiles < region->n_rows * n_begun; n_asked[i]++)
-            ag__prefetch_row(region, n_asked[i]);
+        for (; n_prefetched[i] < region->n_rows && n_prefetched[i] * n_tiles < region->n_rows * n_begun;
+             n_prefetched[i]++)
+            ag__prefetch_row(region, n_prefetched[i]);
     }
 }
 
-/* A strip of A stays in the first cache while the panels of B stream past it from the second. */
+/* A few rows of A stay in the L1 cache while the panels of B stream past them from L2. */
 void ag__gemm_block(const ag__gemm_isa *gemm, const ag__block *block) {
-    const ag__left *a               = &block->a;
-    ag__tile        tile            = {.a_row_bytes = a->row_bytes, .a_word_bytes = a->word_bytes};
-    tile.n_words                    = ag__gemm_words(gemm, block->k);
-    size_t n_asked[AG__MAX_REGIONS] = {0}, n_begun = 0, n_tiles = 0, n_packed = 0;
+    const ag__left *a                    = &block->a;
+    ag__tile        tile                 = {.a_row_bytes = a->row_bytes, .a_k_group_bytes = a->k_group_bytes};
+    tile.n_k_groups                      = ag__gemm_k_groups(gemm, block->k);
+    size_t n_prefetched[AG__MAX_REGIONS] = {0}, n_begun = 0, n_tiles = 0, n_packed = 0;
     if (block->n_ahead)
         n_tiles =
             ag__ceil_div(block->m, gemm->tile_rows) * ag__ceil_div(block->n, gemm->max_vectors * gemm->lanes);
@@ -118,13 +121,13 @@ void ag__gemm_block(const ag__gemm_isa *gemm, const ag__block *block) {
         tile.n_rows = ag__min(gemm->tile_rows, block->m - row);
         for (size_t col = 0; col < block->n; col += tile.n_cols) {
             tile.n_cols = ag__min(right_panel_width(gemm, block->n - col), block->n - col);
-            tile.b      = (const uint32_t *)block->b + col * tile.n_words;
+            tile.b      = (const uint32_t *)block->b + col * tile.n_k_groups;
             tile.c      = ag__rows_from(block->c, row, col);
             tile.addend = ag__rows_from(block->addend, row, col);
 
-            look_ahead(block, n_asked, ++n_begun, n_tiles);
+            prefetch_ahead(block, n_prefetched, ++n_begun, n_tiles);
             gemm->tile(&tile);
-            pack_ahead(gemm, block, &n_packed, n_asked[0] & ~(size_t)1);
+            pack_ahead(gemm, block, &n_packed, n_prefetched[0] & ~(size_t)1);
         }
     }
     if (block->pack_next_into) pack_ahead(gemm, block, &n_packed, block->ahead[0].n_rows);

@@ -1,4 +1,4 @@
-/* Matrix products over packed operands: the layers between the microkernel and the threads. */
+/* GEMM over packed operands: the layers between the microkernel and the threads. */
 #ifndef AG_CPU_GEMM_H
 #define AG_CPU_GEMM_H
 
@@ -9,18 +9,18 @@ enum { AG__MAX_REGIONS = 12 };
 /* The left operand, as the microkernel reads it. */
 typedef struct ag__left {
     const char *data;
-    size_t      row_bytes, word_bytes;
+    size_t      row_bytes, k_group_bytes;
     size_t      panel_rows, panel_bytes; /* rows come in panels */
 } ag__left;
 
-static inline size_t ag__gemm_words(const ag__gemm_isa *gemm, size_t k) {
+static inline size_t ag__gemm_k_groups(const ag__gemm_isa *gemm, size_t k) {
     return gemm->depth == 2 ? (k + 1) / 2 : k;
 }
 
 /* The room that an operand with n rows (left) or columns (right) takes once packed. */
 size_t ag__gemm_packed_bytes(const ag__gemm_isa *gemm, size_t k, size_t n);
 
-/* A[m][k] where it lies. It has the product's element type, and whole words and tiles can be read. */
+/* A[m][k] where it lies. It has the matmul's element type, and whole k-groups and tiles can be read. */
 ag__left ag__gemm_left_in_place(const ag__gemm_isa *gemm, ag__rows a);
 /* `from` is [m][k], or [k][m] if transposed. */
 ag__left ag__gemm_pack_left(const ag__gemm_isa *gemm, void *to, ag__rows from, bool transposed, size_t m,
@@ -36,7 +36,7 @@ typedef struct ag__block {
     const void *b; /* packed, with n as its n_padded */
     size_t      m, n, k;
     ag__rows    c, addend;
-    /* What will be needed next. A few of its rows are asked for before each tile. */
+    /* What will be needed next. A few of its rows are prefetched before each tile. */
     const ag__region *ahead;
     size_t            n_ahead;
     /* If set, ahead[0] is the next left operand, transposed, and is packed as it arrives. Its lines lie so

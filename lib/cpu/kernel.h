@@ -17,8 +17,8 @@ const char *ag__cpu_isa_at(size_t index);
 
 typedef enum ag__cpu_mode {
     AG__CPU_EXACT, /* fp32 throughout */
-    AG__CPU_BF16,  /* products take bf16 operands and sum in fp32; temporaries are bf16 */
-    AG__CPU_CBLAS  /* fp32, with the products done by cblas_sgemm */
+    AG__CPU_BF16,  /* matmuls take bf16 operands and sum in fp32; temporaries are bf16 */
+    AG__CPU_CBLAS  /* fp32, with the matmuls done by cblas_sgemm */
 } ag__cpu_mode;
 
 typedef struct ag__cpu_kernel ag__cpu_kernel;

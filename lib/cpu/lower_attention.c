@@ -1,6 +1,6 @@
-/* Causal attention. A task is one head of one window, a block of queries at a time, each against only the
+/* Causal attention. A task is one head of one sequence, a block of queries at a time, each against only the
  * keys that it can see. Scores are held as [key][query], so the softmax runs down the vectors' lanes.
- * The backward pass makes the probabilities again, and so memory grows linearly with the window. */
+ * The backward pass makes the probabilities again, and so memory grows linearly with the sequence. */
 #include "cpu/compiler.h"
 #include "cpu/gemm.h"
 
@@ -11,10 +11,10 @@ enum { BLOCK = AG__QUERY_BLOCK };
 
 /* Offsets into a thread's workspace. */
 typedef struct layout {
-    size_t k, v;               /* [d][keys], in the product's element type */
+    size_t k, v;               /* [d][keys], in the matmul's element type */
     size_t k_packed, v_packed; /* as left operands, [keys][d] */
     size_t scores, dp;         /* [keys][BLOCK], fp32 */
-    size_t p, ds;              /* [keys][BLOCK], in the product's element type */
+    size_t p, ds;              /* [keys][BLOCK], in the matmul's element type */
     size_t right;              /* the right operand of the moment */
     size_t dk, dv;             /* [keys][d], fp32 */
 } layout;
@@ -64,23 +64,23 @@ static ag__rows rows_at(const head *h, size_t view_index, size_t row, size_t que
     return ag__rows_from(ag__rows_of(h->job, view_index), row, h->col + query);
 }
 
-static void ask_for(const head *h, size_t view_index, size_t row, bool is_written) {
+static void prefetch_rows(const head *h, size_t view_index, size_t row, bool is_written) {
     ag__prefetch(rows_at(h, view_index, row, 0), h->a->head_dim, h->a->seq, is_written);
 }
 
-static void ask_for_head(const head *h) {
-    ask_for(h, K, h->kv_row, false);
-    ask_for(h, V, h->kv_row, false);
-    ask_for(h, Q, h->row, false);
-    ask_for(h, DY, h->row, false);
-    ask_for(h, OUT, h->row, true);
+static void prefetch_head(const head *h) {
+    prefetch_rows(h, K, h->kv_row, false);
+    prefetch_rows(h, V, h->kv_row, false);
+    prefetch_rows(h, Q, h->row, false);
+    prefetch_rows(h, DY, h->row, false);
+    prefetch_rows(h, OUT, h->row, true);
 }
 
 static ag__rows by_key(const head *h, size_t offset, size_t width, ag__dtype dtype) {
     return (ag__rows){h->workspace + offset, width * ag__dtype_bytes(dtype), dtype};
 }
 
-/* The cached columns, then the window's own, then a zero to fill the last word. */
+/* The cached columns, then the sequence's own, then a zero to fill the last k-group. */
 static ag__rows gather_keys(const head *h, size_t offset, size_t view_index, size_t past_index) {
     const attention *a   = h->a;
     ag__rows         all = {h->workspace + offset, a->key_pitch_bytes, a->gemm->dtype};
@@ -112,8 +112,8 @@ static void score(const head *h, size_t offset, ag__left keys, size_t n_keys, ag
 }
 
 /* out[d][query] = values[d][key] weights[key][query] */
-static void mix(const head *h, ag__rows out, ag__rows values, ag__rows weights, size_t n_keys,
-                size_t n_queries) {
+static void weighted_sum(const head *h, ag__rows out, ag__rows values, ag__rows weights, size_t n_keys,
+                         size_t n_queries) {
     ag__block block = {
         .b = h->workspace + h->a->at.right, .m = h->a->head_dim, .n = n_queries, .k = n_keys, .c = out};
     block.a = ag__gemm_left_in_place(h->a->gemm, values);
@@ -123,8 +123,8 @@ static void mix(const head *h, ag__rows out, ag__rows values, ag__rows weights, 
 }
 
 /* sums[key][d] += weights[key][query] x[d][query]^T */
-static void spread(const head *h, ag__rows sums, ag__rows weights, ag__rows x, size_t n_keys,
-                   size_t n_queries) {
+static void accumulate_by_key(const head *h, ag__rows sums, ag__rows weights, ag__rows x, size_t n_keys,
+                              size_t n_queries) {
     size_t    d     = h->a->head_dim;
     ag__block block = {
         .b = h->workspace + h->a->at.right, .m = n_keys, .n = d, .k = n_queries, .c = sums, .addend = sums};
@@ -137,7 +137,7 @@ static float *floats_at(const head *h, size_t offset) {
     return (float *)(void *)(h->workspace + offset);
 }
 
-/* Leaves them at `scores` in fp32, and returns the copy that products take. */
+/* Leaves them at `scores` in fp32, and returns the copy that matmuls take. */
 static ag__rows probabilities(const head *h, ag__left keys, size_t query, size_t n_queries) {
     size_t   n_keys = h->n_past + query + n_queries;
     ag__rows p      = by_key(h, h->a->at.p, BLOCK, h->a->gemm->dtype);
@@ -149,13 +149,13 @@ static ag__rows probabilities(const head *h, ag__left keys, size_t query, size_t
 static void run_forward(const ag__job *job, size_t task, size_t thread) {
     head             h = head_of(job, task, thread);
     const attention *a = h.a;
-    ask_for_head(&h);
+    prefetch_head(&h);
     ag__left keys   = pack_keys(&h, a->at.k_packed, gather_keys(&h, a->at.k, K, PAST_K));
     ag__rows values = gather_keys(&h, a->at.v, V, PAST_V);
     for (size_t query = 0; query < a->seq; query += BLOCK) {
         size_t   count = ag__min(BLOCK, a->seq - query);
         ag__rows p     = probabilities(&h, keys, query, count);
-        mix(&h, rows_at(&h, OUT, h.row, query), values, p, h.n_past + query + count, count);
+        weighted_sum(&h, rows_at(&h, OUT, h.row, query), values, p, h.n_past + query + count, count);
     }
 }
 
@@ -170,7 +170,7 @@ static ag__rows zeroed_sums(const head *h, size_t offset) {
 static void run_backward(const ag__job *job, size_t task, size_t thread) {
     head             h = head_of(job, task, thread);
     const attention *a = h.a;
-    ask_for_head(&h);
+    prefetch_head(&h);
     ag__rows k      = gather_keys(&h, a->at.k, K, PAST_K);
     ag__left keys   = pack_keys(&h, a->at.k_packed, k);
     ag__left values = pack_keys(&h, a->at.v_packed, rows_at(&h, V, h.kv_row, 0));
@@ -181,13 +181,13 @@ static void run_backward(const ag__job *job, size_t task, size_t thread) {
     for (size_t query = 0; query < a->seq; query += BLOCK) {
         size_t   count = ag__min(BLOCK, a->seq - query), n_keys = query + count;
         ag__rows dy = rows_at(&h, DY, h.row, query);
-        if (n_keys == a->seq) ask_for(&h, DK, row, true), ask_for(&h, DV, row, true);
+        if (n_keys == a->seq) prefetch_rows(&h, DK, row, true), prefetch_rows(&h, DV, row, true);
         ag__rows p = probabilities(&h, keys, query, count);
         score(&h, a->at.dp, values, n_keys, dy, count);
         job->isa->softmax_backward(ds, floats_at(&h, a->at.scores), floats_at(&h, a->at.dp), n_keys, h.scale);
-        mix(&h, rows_at(&h, OUT, h.row, query), k, ds, n_keys, count);
-        spread(&h, dv, p, dy, n_keys, count);
-        spread(&h, dk, ds, rows_at(&h, Q, h.row, query), n_keys, count);
+        weighted_sum(&h, rows_at(&h, OUT, h.row, query), k, ds, n_keys, count);
+        accumulate_by_key(&h, dv, p, dy, n_keys, count);
+        accumulate_by_key(&h, dk, ds, rows_at(&h, Q, h.row, query), n_keys, count);
     }
 
     job->isa->transpose(rows_at(&h, DK, row, 0), dk, a->seq, a->head_dim);

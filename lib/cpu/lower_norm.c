@@ -1,16 +1,16 @@
-/* RMSNorm and RoPE. A task is one group of channels on a strip of tokens. */
+/* RMSNorm and RoPE. A task is one group of channels on a tile of tokens. */
 #include "cpu/compiler.h"
 
 enum { MIN_TASK_ELEMENTS = 4096 };
 
-typedef struct strips {
+typedef struct tiling {
     size_t group, n_groups, groups_per_task, n_group_tasks;
     size_t n_cols, width;
     float  number;
-} strips;
+} tiling;
 
-static strips cut_strips(const ag__op *op, const ag__view *x, size_t group, size_t width) {
-    strips s = {
+static tiling make_tiling(const ag__op *op, const ag__view *x, size_t group, size_t width) {
+    tiling s = {
         .group = group, .n_groups = x->shape.dim[1] / group, .n_cols = x->shape.dim[3], .width = width};
     s.groups_per_task = ag__ceil_div(MIN_TASK_ELEMENTS, group * ag__min(width, s.n_cols));
     s.n_group_tasks   = ag__ceil_div(s.n_groups, s.groups_per_task);
@@ -18,29 +18,29 @@ static strips cut_strips(const ag__op *op, const ag__view *x, size_t group, size
     return s;
 }
 
-static size_t count_tasks(const strips *s) {
+static size_t count_tasks(const tiling *s) {
     return s->n_group_tasks * ag__ceil_div(s->n_cols, s->width);
 }
 
-typedef struct strip {
+typedef struct tile {
     size_t first_group, end_group, col, n_cols;
-} strip;
+} tile;
 
-static strip strip_of(const strips *s, size_t task) {
+static tile tile_of(const tiling *s, size_t task) {
     size_t first = task % s->n_group_tasks * s->groups_per_task, col = task / s->n_group_tasks * s->width;
-    return (strip){first, ag__min(first + s->groups_per_task, s->n_groups), col,
-                   ag__min(s->width, s->n_cols - col)};
+    return (tile){first, ag__min(first + s->groups_per_task, s->n_groups), col,
+                  ag__min(s->width, s->n_cols - col)};
 }
 
 /* ---- RMSNorm ---- */
 
-enum { X, GAIN, DY, ADDEND, OUT, DGAIN_SHARES, N_NORM_VIEWS };
+enum { X, GAIN, DY, ADDEND, OUT, DGAIN_PARTIALS, N_NORM_VIEWS };
 
 static void run_norm(const ag__job *job, size_t task, size_t thread) {
     (void)thread;
-    const strips *s      = job->params;
-    strip         own    = strip_of(s, task);
-    float        *shares = (float *)(void *)ag__address(job, DGAIN_SHARES);
+    const tiling *s        = job->params;
+    tile          own      = tile_of(s, task);
+    float        *partials = (float *)(void *)ag__address(job, DGAIN_PARTIALS);
     for (size_t group = own.first_group; group < own.end_group; group++) {
         size_t   row  = group * s->group;
         ag__norm norm = {
@@ -49,7 +49,7 @@ static void run_norm(const ag__job *job, size_t task, size_t thread) {
             .addend  = ag__rows_from(ag__rows_of(job, ADDEND), row, own.col),
             .out     = ag__rows_from(ag__rows_of(job, OUT), row, own.col),
             .gain    = (const float *)(void *)ag__address(job, GAIN),
-            .dgain   = shares ? shares + (own.col / s->width * s->n_groups + group) * s->group : NULL,
+            .dgain   = partials ? partials + (own.col / s->width * s->n_groups + group) * s->group : NULL,
             .n_rows  = s->group,
             .n_cols  = own.n_cols,
             .epsilon = s->number,
@@ -67,30 +67,31 @@ void ag__lower_norm(ag__compiler *c, const ag__op *op, ag__id result) {
     views[ADDEND] = ag__addend(c, result);
     if (op->code != AG__OP_RMS_NORM_DGAIN) views[OUT] = ag__place(c, result, AG__ANY_ROWS);
 
-    size_t width    = ag__round_up(ag__ceil_div(views[X].shape.dim[3], c->cpu->n_threads), 32);
-    strips s        = cut_strips(op, &views[X], views[GAIN].shape.dim[1], ag__min(width, AG__NORM_COLS));
-    size_t n_shares = s.n_groups * ag__ceil_div(s.n_cols, s.width);
-    ag__id dgain    = op->code == AG__OP_RMS_NORM         ? 0
-                      : op->code == AG__OP_RMS_NORM_DGAIN ? result
-                                                          : ag__sibling(c, op, AG__OP_RMS_NORM_DGAIN);
-    if (dgain) views[DGAIN_SHARES] = ag__temporary_view(c, ag__shape4(1, n_shares, 1, s.group), AG__F32);
+    size_t width      = ag__round_up(ag__ceil_div(views[X].shape.dim[3], c->cpu->n_threads), 32);
+    tiling s          = make_tiling(op, &views[X], views[GAIN].shape.dim[1], ag__min(width, AG__NORM_COLS));
+    size_t n_partials = s.n_groups * ag__ceil_div(s.n_cols, s.width);
+    ag__id dgain      = op->code == AG__OP_RMS_NORM         ? 0
+                        : op->code == AG__OP_RMS_NORM_DGAIN ? result
+                                                            : ag__sibling(c, op, AG__OP_RMS_NORM_DGAIN);
+    if (dgain) views[DGAIN_PARTIALS] = ag__temporary_view(c, ag__shape4(1, n_partials, 1, s.group), AG__F32);
     ag__add_step(c, run_norm, count_tasks(&s), views, N_NORM_VIEWS, &s, sizeof s);
-    if (dgain) ag__sum_into(c, ag__place(c, dgain, AG__DENSE_FLOATS), views[DGAIN_SHARES], n_shares, s.group);
+    if (dgain)
+        ag__sum_into(c, ag__place(c, dgain, AG__DENSE_FLOATS), views[DGAIN_PARTIALS], n_partials, s.group);
 }
 
 /* ---- RoPE ---- */
 
-enum { UNTURNED, COSINE, SINE, TURNED, N_ROPE_VIEWS };
+enum { ROPE_X, COSINE, SINE, ROPE_Y, N_ROPE_VIEWS };
 
 static void run_rope(const ag__job *job, size_t task, size_t thread) {
     (void)thread;
-    const strips *s   = job->params;
-    strip         own = strip_of(s, task);
-    ag__prefetch(ag__rows_from(ag__rows_of(job, TURNED), own.first_group * s->group, own.col),
+    const tiling *s   = job->params;
+    tile          own = tile_of(s, task);
+    ag__prefetch(ag__rows_from(ag__rows_of(job, ROPE_Y), own.first_group * s->group, own.col),
                  own.n_cols > 1 ? (own.end_group - own.first_group) * s->group : 0, own.n_cols, true);
     for (size_t head = own.first_group; head < own.end_group; head++)
-        job->isa->rope(ag__rows_from(ag__rows_of(job, TURNED), head * s->group, own.col),
-                       ag__rows_from(ag__rows_of(job, UNTURNED), head * s->group, own.col),
+        job->isa->rope(ag__rows_from(ag__rows_of(job, ROPE_Y), head * s->group, own.col),
+                       ag__rows_from(ag__rows_of(job, ROPE_X), head * s->group, own.col),
                        ag__rows_from(ag__rows_of(job, COSINE), 0, own.col),
                        ag__rows_from(ag__rows_of(job, SINE), 0, own.col), s->number, s->group / 2,
                        own.n_cols);
@@ -98,11 +99,11 @@ static void run_rope(const ag__job *job, size_t task, size_t thread) {
 
 void ag__lower_rope(ag__compiler *c, const ag__op *op, ag__id result) {
     ag__view views[N_ROPE_VIEWS];
-    for (size_t i = 0; i < TURNED; i++)
+    for (size_t i = 0; i < ROPE_Y; i++)
         views[i] = ag__as_rows(c, ag__need(c, op->operands[i]));
-    views[TURNED] = ag__place(c, result, AG__ANY_ROWS);
+    views[ROPE_Y] = ag__place(c, result, AG__ANY_ROWS);
     size_t n_cols = op->shape.dim[3],
            width  = ag__round_up(ag__ceil_div(n_cols, ag__column_parts(c, n_cols)), 32);
-    strips s      = cut_strips(op, &views[UNTURNED], 2 * views[COSINE].shape.dim[1], width);
+    tiling s      = make_tiling(op, &views[ROPE_X], 2 * views[COSINE].shape.dim[1], width);
     ag__add_step(c, run_rope, count_tasks(&s), views, N_ROPE_VIEWS, &s, sizeof s);
 }

@@ -1,12 +1,12 @@
-/* Sums, softmax and peaks, on dense fp32 seen as [outer][count][inner]. */
+/* Sums, softmax and largest magnitudes, on dense fp32 seen as [outer][count][inner]. */
 #include "cpu/compiler.h"
 
 enum { FROM, TO, N_VIEWS };
-enum { TASK_ELEMENTS = 16384, STRIP = 2048 };
+enum { TASK_ELEMENTS = 16384, TILE_COLS = 2048 };
 
 typedef struct lines {
     size_t n_outer, count, inner;
-    size_t outer_per_task, n_strips;
+    size_t outer_per_task, n_tiles;
     void (*run)(const ag__job *job, const struct lines *l, float *to, const float *from, size_t width);
     size_t result_count; /* 1 or count */
 } lines;
@@ -29,7 +29,7 @@ static void softmax_lines(const ag__job *job, const lines *l, float *to, const f
         job->isa->softmax(memcpy(to, from, l->count * sizeof *to), l->count);
         return;
     }
-    float    shift[STRIP], ones[STRIP];
+    float    shift[TILE_COLS], ones[TILE_COLS];
     ag__rows x = {(char *)from, l->inner * sizeof *from, AG__F32};
     job->isa->log_sum_exp(shift, x, l->count, width);
     for (size_t i = 0; i < width; i++)
@@ -40,19 +40,19 @@ static void softmax_lines(const ag__job *job, const lines *l, float *to, const f
 static void run_lines(const ag__job *job, size_t task, size_t thread) {
     (void)thread;
     const lines *l     = job->params;
-    size_t       first = task / l->n_strips * l->outer_per_task, col = task % l->n_strips * STRIP;
+    size_t       first = task / l->n_tiles * l->outer_per_task, col = task % l->n_tiles * TILE_COLS;
     const float *from = (const float *)(void *)ag__address(job, FROM);
     float       *to   = (float *)(void *)ag__address(job, TO);
     for (size_t outer = first; outer < ag__min(first + l->outer_per_task, l->n_outer); outer++)
         l->run(job, l, to + outer * l->result_count * l->inner + col,
-               from + outer * l->count * l->inner + col, ag__min(STRIP, l->inner - col));
+               from + outer * l->count * l->inner + col, ag__min(TILE_COLS, l->inner - col));
 }
 
 static void add_lines(ag__compiler *c, ag__view to, ag__view from, lines l) {
     l.n_outer        = ag__shape_size(&from.shape) / (l.count * l.inner);
-    l.n_strips       = ag__ceil_div(l.inner, STRIP);
-    l.outer_per_task = ag__ceil_div(TASK_ELEMENTS, l.count * ag__min(l.inner, STRIP));
-    ag__add_step(c, run_lines, ag__ceil_div(l.n_outer, l.outer_per_task) * l.n_strips, (ag__view[]){from, to},
+    l.n_tiles        = ag__ceil_div(l.inner, TILE_COLS);
+    l.outer_per_task = ag__ceil_div(TASK_ELEMENTS, l.count * ag__min(l.inner, TILE_COLS));
+    ag__add_step(c, run_lines, ag__ceil_div(l.n_outer, l.outer_per_task) * l.n_tiles, (ag__view[]){from, to},
                  N_VIEWS, &l, sizeof l);
 }
 
@@ -60,16 +60,16 @@ void ag__sum_into(ag__compiler *c, ag__view to, ag__view from, size_t count, siz
     add_lines(c, to, from, (lines){.count = count, .inner = inner, .run = sum_lines, .result_count = 1});
 }
 
-static void peak_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
+static void abs_max_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
     (void)width;
-    *to = job->isa->peak(from, l->count);
+    *to = job->isa->abs_max(from, l->count);
 }
 
-/* The peak of each row, then of those. */
-static void lower_peak(ag__compiler *c, ag__view x, ag__id result) {
+/* The largest magnitude in each row, then the largest of those. */
+static void lower_abs_max(ag__compiler *c, ag__view x, ag__id result) {
     size_t   n_rows = ag__shape_rows(&x.shape);
     ag__view by_row = ag__temporary_view(c, (ag__shape){1, {n_rows}}, AG__F32);
-    lines    l      = {.count = ag__shape_width(&x.shape), .inner = 1, .run = peak_lines, .result_count = 1};
+    lines    l = {.count = ag__shape_width(&x.shape), .inner = 1, .run = abs_max_lines, .result_count = 1};
     add_lines(c, by_row, x, l);
     l.count = n_rows;
     add_lines(c, ag__place(c, result, AG__DENSE_FLOATS), by_row, l);
@@ -78,7 +78,7 @@ static void lower_peak(ag__compiler *c, ag__view x, ag__id result) {
 void ag__lower_reduction(ag__compiler *c, const ag__op *op, ag__id result) {
     ag__view x = ag__as_floats(c, ag__need(c, op->operands[0]));
     if (op->code == AG__OP_PEAK) {
-        lower_peak(c, x, result);
+        lower_abs_max(c, x, result);
         return;
     }
     size_t count = x.shape.dim[op->attrs.axis],

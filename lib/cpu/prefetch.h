@@ -1,4 +1,4 @@
-/* Asking for memory ahead. Rows of a tile are too short for a processor to guess at, and a line that
+/* Software prefetch. Rows of a tile are too short for the hardware's prefetcher, and a line that
  * another core holds takes longer to get than one from main memory. */
 #ifndef AG_CPU_PREFETCH_H
 #define AG_CPU_PREFETCH_H

@@ -46,7 +46,7 @@ static ag__id causal_mask(ag__func *func, sizes n) {
         (ag__op){.code = AG__OP_CONST, .shape = shape, .data = mask, .data_dtype = AG__F16, .name = NAME});
 }
 
-/* Scaled before the product, whose ceiling in fp16 is 32768. */
+/* Scaled before the matmul, whose ceiling in fp16 is 32768. */
 static ag__id scaled_query(ag__func *func, const ag__op *op, sizes n) {
     return fold(func, n, ag__scale(func, op->operands[0], 1 / sqrt((double)n.head_dim)), n.group);
 }

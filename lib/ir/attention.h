@@ -1,4 +1,4 @@
-/* Causal attention and its gradients, spelt in proven ops.
+/* Causal attention and its gradients, decomposed into proven ops.
  *
  * Heads are folded to [1, kv heads x batch, S x g, d], where g query heads share a key head and row
  * s g + j is position s of the j-th. So no key is repeated, dK and dV come out summed over the group,

@@ -12,10 +12,10 @@ enum { MAX_CHANNELS = 65536 };
 
 /* ---- Linear layers ---- */
 
-/* A product keeps its layer's name, for messages about overflow. */
-static ag__id named(ag__func *to, const ag__op *op, ag__id product) {
-    if (product) to->ops.items[product].name = op->name;
-    return product;
+/* A matmul keeps its layer's name, for messages about overflow. */
+static ag__id named(ag__func *to, const ag__op *op, ag__id result) {
+    if (result) to->ops.items[result].name = op->name;
+    return result;
 }
 
 /* [1,R,1,C] as the matrix [1,1,R,C], and back. */
@@ -24,8 +24,8 @@ static ag__id as_matrix(ag__func *to, ag__id x) {
     return ag__reshape(to, x, ag__shape4(1, 1, shape.dim[1], shape.dim[3]));
 }
 
-static ag__id product(ag__func *to, const ag__op *op, ag__id x, bool transpose_x, ag__id y,
-                      bool transpose_y) {
+static ag__id layer_matmul(ag__func *to, const ag__op *op, ag__id x, bool transpose_x, ag__id y,
+                           bool transpose_y) {
     x = as_matrix(to, x);
     return ag__reshape(to, named(to, op, ag__matmul(to, x, transpose_x, as_matrix(to, y), transpose_y)),
                        op->shape);
@@ -46,7 +46,7 @@ static const uint16_t *transposed_in_f16(ag__func *to, const ag__op *weight) {
 static ag__id linear(ag__func *to, const ag__op *op, bool transposed) {
     ag__op weight = *ag__op_at(to, op->operands[0]);
     if (weight.code != AG__OP_CONST || !weight.data)
-        return product(to, op, op->operands[0], transposed, op->operands[1], false);
+        return layer_matmul(to, op, op->operands[0], transposed, op->operands[1], false);
     if (transposed) {
         weight.data       = transposed_in_f16(to, &weight);
         weight.data_dtype = AG__F16;
@@ -165,7 +165,7 @@ static ag__id hyperbolic_tangent(ag__func *to, ag__id x) {
     return ag__sub(to, twice, ag__scalar(to, 1));
 }
 
-/* Only the exponent -0.5 is proven, so small whole powers become products. */
+/* Only the exponent -0.5 is proven, so small whole powers become multiplications. */
 static ag__id power(ag__func *to, ag__id x, double exponent) {
     if (exponent == 1) return x;
     if (exponent == 2 || exponent == 3 || exponent == 4) return ag__mul(to, power(to, x, exponent - 1), x);
@@ -184,7 +184,7 @@ static ag__id expand_op(ag__func *to, const ag__op *op) {
     case AG__OP_RESHAPE: return ag__reshape(to, x, op->shape);
     case AG__OP_LINEAR: return linear(to, op, false);
     case AG__OP_LINEAR_DX: return linear(to, op, true);
-    case AG__OP_LINEAR_DW: return product(to, op, y, false, x, true);
+    case AG__OP_LINEAR_DW: return layer_matmul(to, op, y, false, x, true);
     case AG__OP_RMS_NORM: return rms_norm(to, op);
     case AG__OP_RMS_NORM_DX: return rms_norm_dx(to, op);
     case AG__OP_RMS_NORM_DGAIN: return rms_norm_dgain(to, op);
@@ -219,9 +219,9 @@ static ag__id expand_value(ag__func *to, const ag__func *from, ag__id value, ag_
 /* [1,rows,1,width] is the proven form. Where the rows are too many for that, the axes stay. */
 static ag__shape port_shape(const ag__shape *shape, size_t width) {
     if (ag__shape_rows(shape) <= MAX_CHANNELS) return ag__shape4(1, ag__shape_rows(shape), 1, width);
-    ag__shape kept          = *shape;
-    kept.dim[kept.rank - 1] = width;
-    return kept;
+    ag__shape padded            = *shape;
+    padded.dim[padded.rank - 1] = width;
+    return padded;
 }
 
 typedef struct port_name {

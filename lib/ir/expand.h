@@ -1,4 +1,4 @@
-/* Expansion: the form of a kernel that the ANE is given. */
+/* Decomposes a kernel into the primitive ops that the ANE is given. */
 #ifndef AG_IR_EXPAND_H
 #define AG_IR_EXPAND_H
 

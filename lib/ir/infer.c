@@ -32,10 +32,10 @@ static const char *infer_scalar(ag__op *op, const ag__shape *in) {
     return give(op, 1, 1);
 }
 
-/* NumPy's rule, on all but the last `n_kept` axes of shapes aligned at their ends. */
-static bool broadcast(ag__shape *out, const ag__shape *a, const ag__shape *b, size_t n_kept) {
+/* NumPy's rule, on all but the last `n_excluded` axes of shapes aligned at their ends. */
+static bool broadcast(ag__shape *out, const ag__shape *a, const ag__shape *b, size_t n_excluded) {
     ag__shape result = {.rank = ag__max(a->rank, b->rank)};
-    for (size_t from_end = n_kept + 1; from_end <= result.rank; from_end++) {
+    for (size_t from_end = n_excluded + 1; from_end <= result.rank; from_end++) {
         size_t x = from_end <= a->rank ? a->dim[a->rank - from_end] : 1;
         size_t y = from_end <= b->rank ? b->dim[b->rank - from_end] : 1;
         if (x != y && x != 1 && y != 1) return false;
@@ -179,7 +179,7 @@ static const char *infer_attention_kv(ag__op *op, const ag__shape *in) {
 }
 
 static const char *infer_cached_attention(ag__op *op, const ag__shape *in) {
-    if (op->attrs.batch != 1) return "a cache serves one window";
+    if (op->attrs.batch != 1) return "a cache serves one sequence";
     if (!ag__shape_equal(&in[3], &in[4]) || in[3].dim[1] != in[1].dim[1] || in[5].dim[1] != 1 ||
         in[5].dim[3] != in[3].dim[3])
         return "the cache does not match the keys and the mask";

@@ -122,7 +122,7 @@ bool ag__func_equal(const ag__func *a, const ag__func *b) {
     return ports_equal(&a->inputs, &b->inputs) && ports_equal(&a->outputs, &b->outputs);
 }
 
-/* Multiply-adds for each element of the result. Attention's backward pass has four products, twice
+/* Multiply-adds for each element of the result. Attention's backward pass has four matmuls, twice
  * its forward pass; making the probabilities again is not counted. */
 static double op_depth(const ag__func *func, const ag__op *op) {
     ag__shape x = ag__shape_of(func, op->operands[0]);

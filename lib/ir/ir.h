@@ -107,7 +107,7 @@ ag_status ag__func_status(const ag__func *func);
 ag__id ag__func_fail(ag__func *func, ag_status status, const char *format, ...) AG__PRINTF(3);
 /* The same ops and ports, whatever their names. Tensor constants are equal if their data is shared. */
 bool ag__func_equal(const ag__func *a, const ag__func *b);
-/* Multiply-adds times two, in the products and the unmasked part of attention. */
+/* Multiply-adds times two, in the matmuls and the unmasked part of attention. */
 double ag__func_flops(const ag__func *func);
 
 /* Valid until the next op is made. */

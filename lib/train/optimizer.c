@@ -22,7 +22,7 @@ struct ag__optimizer {
     float       *memory;
     AG__LIST(chunk) chunks;
     ag__adamw settings;
-    float     kept_of_matrices;
+    float     matrix_decay_factor;
 };
 
 static size_t array_elements(const ag__param *param) {
@@ -123,7 +123,7 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
     const ag__moments   *moments   = &optimizer->moments[own->param];
     ag__dtype            dtype     = runtime->device->traits.precision;
     ag__adamw            settings  = optimizer->settings;
-    if (param->is_matrix) settings.kept = optimizer->kept_of_matrices;
+    if (param->is_matrix) settings.decay_factor = optimizer->matrix_decay_factor;
 
     /* As many rows at once as lie end to end in the device's copy. */
     for (size_t row = own->first_row, end = row + own->n_rows, n_rows; row < end; row += n_rows) {
@@ -145,15 +145,15 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
 
 ag_status ag__optimizer_update(ag__optimizer *optimizer, const ag_trainer_options *options, uint64_t count,
                                double learning_rate, double gradient_scale) {
-    optimizer->kept_of_matrices = (float)(1 - learning_rate * options->weight_decay);
-    optimizer->settings         = (ag__adamw){
-                .gradient_scale = (float)gradient_scale,
-                .beta1          = (float)options->beta1,
-                .beta2          = (float)options->beta2,
-                .epsilon        = EPSILON,
-                .kept           = 1,
-                .step_size      = (float)(learning_rate / (1 - pow(options->beta1, (double)count))),
-                .unbias         = (float)(1 / sqrt(1 - pow(options->beta2, (double)count))),
+    optimizer->matrix_decay_factor = (float)(1 - learning_rate * options->weight_decay);
+    optimizer->settings            = (ag__adamw){
+                   .gradient_scale  = (float)gradient_scale,
+                   .beta1           = (float)options->beta1,
+                   .beta2           = (float)options->beta2,
+                   .epsilon         = EPSILON,
+                   .decay_factor    = 1,
+                   .step_size       = (float)(learning_rate / (1 - pow(options->beta1, (double)count))),
+                   .bias_correction = (float)(1 / sqrt(1 - pow(options->beta2, (double)count))),
     };
     AG__TRY(ag__runtime_begin_update(optimizer->runtime));
     ag__pool_run(optimizer->runtime->device->host->pool, optimizer->chunks.count, update_chunk, optimizer);

@@ -90,7 +90,7 @@ INLINE float vec_largest(vec x) {
     return largest;
 }
 
-static float peak(const float *x, size_t count) {
+static float abs_max(const float *x, size_t count) {
     vec largest = {0};
     EACH_VECTOR(count, {
         vec magnitude = (vec)((ivec)X & 0x7fffffff);
@@ -114,12 +114,12 @@ static void softmax(float *out, size_t count) {
 #undef GIVE
 
 static void log_sum_exp(float *out, ag__rows x, size_t n_rows, size_t n_cols) {
-    enum { STRIP = 512 };
+    enum { TILE_COLS = 512 };
     for (size_t first = 0; first < n_cols;
-         first += STRIP, x = ag__rows_from(x, 0, STRIP * (first < n_cols))) {
-        size_t count = ag__min(STRIP, n_cols - first);
-        vec    largest[STRIP / LANES], total[STRIP / LANES];
-        for (size_t v = 0; v < STRIP / LANES; v++)
+         first += TILE_COLS, x = ag__rows_from(x, 0, TILE_COLS * (first < n_cols))) {
+        size_t count = ag__min(TILE_COLS, n_cols - first);
+        vec    largest[TILE_COLS / LANES], total[TILE_COLS / LANES];
+        for (size_t v = 0; v < TILE_COLS / LANES; v++)
             largest[v] = vec_set(-0x1p127f), total[v] = vec_set(0);
         for (size_t row = 0; row < n_rows; row++)
             EACH_VECTOR(count, largest[at / LANES] = vec_max(largest[at / LANES], vec_read(x, row, at, n)));
@@ -152,8 +152,8 @@ static void adamw(const ag__adamw *settings, float *weights, const float *gradie
         vec g         = vec_get(gradient + at, n) * s.gradient_scale;
         vec m         = flushed(vec_fma(vec_get(first + at, n), vec_set(s.beta1), g * (1 - s.beta1)));
         vec v         = flushed(vec_fma(vec_get(second + at, n), vec_set(s.beta2), g * g * (1 - s.beta2)));
-        vec direction = m / vec_fma(vec_sqrt(v), vec_set(s.unbias), vec_set(s.epsilon));
-        vec weight    = vec_fma(direction, vec_set(-s.step_size), vec_get(weights + at, n) * s.kept);
+        vec direction = m / vec_fma(vec_sqrt(v), vec_set(s.bias_correction), vec_set(s.epsilon));
+        vec weight    = vec_fma(direction, vec_set(-s.step_size), vec_get(weights + at, n) * s.decay_factor);
         vec_put(first + at, n, m);
         vec_put(second + at, n, v);
         vec_put(weights + at, n, weight);

@@ -1,5 +1,5 @@
-/* Packing, the GEMM microkernel and matrix-vector products. `paired` is always a constant: it picks
- * words of two bf16 over words of one fp32. */
+/* Packing, the GEMM microkernel and GEMV. `paired` is always a constant: it picks
+ * k-groups of two bf16 over k-groups of one fp32. */
 
 INLINE vec multiply_add(bool paired, vec a, vec b, vec c) {
 #ifdef VEC_HAS_PAIRS
@@ -14,9 +14,9 @@ INLINE vec multiply_add(bool paired, vec a, vec b, vec c) {
 INLINE void pack(bool paired, uint32_t *to, size_t width, ag__rows from, size_t n_k, size_t n) {
     if (paired) from.dtype = AG__BF16;
     for (size_t k = 0; k < n_k; k += paired ? 2 : 1, to += width) {
-        uvec words = (uvec)vec_read(from, k, 0, n);
-        if (paired) words = words >> 16 | (k + 1 < n_k ? (uvec)vec_read(from, k + 1, 0, n) : (uvec){0});
-        vec_store(to, AG__F32, LANES, (vec)words);
+        uvec k_groups = (uvec)vec_read(from, k, 0, n);
+        if (paired) k_groups = k_groups >> 16 | (k + 1 < n_k ? (uvec)vec_read(from, k + 1, 0, n) : (uvec){0});
+        vec_store(to, AG__F32, LANES, (vec)k_groups);
     }
 }
 
@@ -38,8 +38,8 @@ INLINE void pack_two(bool paired, uint32_t *const to[2], const size_t width[2], 
     }
 }
 
-/* A vector of words from one row, which has n elements left. */
-INLINE vec words_along(bool paired, const char *from, ag__dtype dtype, size_t n) {
+/* A vector of k-groups from one row, which has n elements left. */
+INLINE vec k_groups_along(bool paired, const char *from, ag__dtype dtype, size_t n) {
     if (!paired) return vec_load(from, dtype, n);
     return n >= 2 * LANES ? vec_load(from, AG__F32, LANES) : vec_load_bytes(from, 2 * n);
 }
@@ -52,7 +52,7 @@ INLINE void pack_transposed(bool paired, uint32_t *to, size_t width, ag__rows fr
         const char *source = ag__element(from, 0, k);
         UNROLL
         for (size_t i = 0; i < LANES; i++)
-            block[i] = words_along(paired, source + i * from.pitch_bytes, from.dtype, depth * LANES);
+            block[i] = k_groups_along(paired, source + i * from.pitch_bytes, from.dtype, depth * LANES);
         vec_transpose(block);
         UNROLL
         for (size_t i = 0; i < LANES; i++)
@@ -61,7 +61,7 @@ INLINE void pack_transposed(bool paired, uint32_t *to, size_t width, ag__rows fr
     for (; k < n_k; k += depth * LANES, to += LANES * width) {
         vec edge[LANES] = {{0}};
         for (size_t i = 0; i < n; i++)
-            edge[i] = words_along(paired, ag__element(from, i, k), from.dtype, n_k - k);
+            edge[i] = k_groups_along(paired, ag__element(from, i, k), from.dtype, n_k - k);
         vec_transpose(edge);
         for (size_t i = 0; i < LANES && k + i * depth < n_k; i++)
             vec_store(to + i * width, AG__F32, LANES, edge[i]);
@@ -92,19 +92,19 @@ INLINE void multiply_tile(bool paired, const size_t n_vectors, const ag__tile *t
 
     const char     *a         = tile->a;
     const uint32_t *b         = tile->b;
-    const size_t    row_bytes = tile->a_row_bytes, word_bytes = tile->a_word_bytes;
-    for (size_t k = tile->n_words; k > 0; k--, a += word_bytes, b += n_vectors * LANES) {
+    const size_t    row_bytes = tile->a_row_bytes, k_group_bytes = tile->a_k_group_bytes;
+    for (size_t k = tile->n_k_groups; k > 0; k--, a += k_group_bytes, b += n_vectors * LANES) {
         vec columns[MAX_VECTORS];
         UNROLL
         for (size_t v = 0; v < n_vectors; v++)
             columns[v] = vec_load(b + v * LANES, AG__F32, LANES);
         UNROLL
         for (size_t i = 0; i < TILE_ROWS; i++) {
-            float word;
-            memcpy(&word, a + i * row_bytes, sizeof word);
+            float k_group;
+            memcpy(&k_group, a + i * row_bytes, sizeof k_group);
             UNROLL
             for (size_t v = 0; v < n_vectors; v++)
-                sums[i][v] = multiply_add(paired, vec_set(word), columns[v], sums[i][v]);
+                sums[i][v] = multiply_add(paired, vec_set(k_group), columns[v], sums[i][v]);
         }
     }
 
@@ -176,7 +176,7 @@ DEFINE_GEMM(gemm_bf16, AG__BF16, true);
 
 /* ---- One column: bound by the memory that A comes from ---- */
 
-/* Row after row, so that A is one stream, which is asked for well ahead. */
+/* Row after row, so that A is one stream, which is prefetched well ahead. */
 INLINE float dot(ag__rows row, const float *x, size_t count) {
     enum { AHEAD_BYTES = 8192 };
     vec    sums[4] = {{0}};

@@ -22,20 +22,21 @@ static inline ag__rows ag__rows_from(ag__rows rows, size_t row, size_t col) {
     return rows;
 }
 
-/* ---- Products. Operands are 32-bit words: one fp32, or two bf16 that are neighbours along k. ---- */
+/* ---- GEMM. Operands are packed in k-groups of 32 bits: one fp32, or two bf16 that are adjacent along k.
+ * ---- */
 
 /* C = A B + addend, on at most `tile_rows` rows and `max_vectors` vectors. */
 typedef struct ag__tile {
-    const char     *a; /* word k of row i is at a + i a_row_bytes + k a_word_bytes; all tile_rows are read */
-    size_t          a_row_bytes, a_word_bytes;
-    const uint32_t *b; /* [n_words][n_cols rounded up to whole vectors] */
-    size_t          n_words, n_rows, n_cols;
+    const char *a; /* group k of row i is at a + i a_row_bytes + k a_k_group_bytes; all tile_rows are read */
+    size_t      a_row_bytes, a_k_group_bytes;
+    const uint32_t *b; /* [n_k_groups][n_cols rounded up to whole vectors] */
+    size_t          n_k_groups, n_rows, n_cols;
     ag__rows        c, addend; /* the addend may be absent, or be c */
 } ag__tile;
 
 typedef struct ag__gemm_isa {
     ag__dtype dtype;
-    size_t    depth; /* elements in a word */
+    size_t    depth; /* elements in a k-group */
     size_t    tile_rows, lanes, max_vectors;
     /* One vector of a panel [k / depth][width]: n columns of from[k][n], then zeros. The fp32 form reads any
      * element type, the bf16 form only its own. */
@@ -74,16 +75,16 @@ enum { AG__NORM_COLS = 128, AG__QUERY_BLOCK = 32 };
 typedef struct ag__norm {
     ag__rows     x, dy, addend, out; /* out is y or dx; in the backward pass it may be absent */
     const float *gain;
-    float       *dgain; /* gets this strip's share; may be NULL */
+    float       *dgain; /* gets the partial sum over these tokens; may be NULL */
     size_t       n_rows, n_cols;
     float        epsilon;
 } ag__norm;
 
 typedef struct ag__adamw {
     float gradient_scale, beta1, beta2, epsilon;
-    float kept;      /* 1 - learning rate x decay */
-    float step_size; /* learning rate / (1 - beta1^t) */
-    float unbias;    /* 1 / sqrt(1 - beta2^t) */
+    float decay_factor;    /* 1 - learning rate x decay */
+    float step_size;       /* learning rate / (1 - beta1^t) */
+    float bias_correction; /* 1 / sqrt(1 - beta2^t) */
 } ag__adamw;
 
 typedef struct ag__isa {
@@ -97,13 +98,13 @@ typedef struct ag__isa {
     void (*convert)(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count);
     void (*transpose)(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols); /* of `from` */
     /* The workspace has AG__REGISTER_BYTES for each instruction. */
-    void (*map)(const ag__instruction *code, size_t length, const ag__strided *operands, size_t n_rows,
-                size_t n_cols, void *workspace);
+    void (*elementwise)(const ag__instruction *code, size_t length, const ag__strided *operands,
+                        size_t n_rows, size_t n_cols, void *workspace);
 
     void (*add)(float *sums, const float *x, size_t count);
     float (*sum)(const float *x, size_t count);
     double (*sum_squares)(const float *x, size_t count);
-    float (*peak)(const float *x, size_t count); /* the largest magnitude; NaN counts as infinity */
+    float (*abs_max)(const float *x, size_t count); /* the largest magnitude; NaN counts as infinity */
     void (*softmax)(float *x, size_t count);
     void (*log_sum_exp)(float *out, ag__rows x, size_t n_rows, size_t n_cols); /* of each column */
     /* out[row][col] = exp(x[row][col] - shift[col]) factor[col] */

@@ -1,7 +1,7 @@
 /* RMSNorm, RoPE and attention's softmax. Tokens lie along the vectors, so no sum crosses lanes. */
 
-/* While a norm sums one row, it asks for a later row of what it sums, and for this row of what comes next. */
-INLINE void ask_for_norm(const ag__norm *norm, size_t row) {
+/* While a norm sums one row, it prefetches a later row of what it sums, and this row of what comes next. */
+INLINE void prefetch_norm(const ag__norm *norm, size_t row) {
     size_t later = ag__min(row + 12, norm->n_rows - 1);
     ag__prefetch(ag__rows_from(norm->x, later, 0), 1, norm->n_cols, false);
     ag__prefetch(ag__rows_from(norm->dy, later, 0), 1, norm->n_cols, false);
@@ -37,7 +37,7 @@ static void norm_forward(const ag__norm *given) {
     }
     vec r[AG__NORM_COLS / LANES] = {{0}};
     for (size_t row = 0; row < norm.n_rows; row++) {
-        ask_for_norm(&norm, row);
+        prefetch_norm(&norm, row);
         EACH_VECTOR(norm.n_cols, {
             vec x         = vec_read(norm.x, row, at, n);
             r[at / LANES] = vec_fma(x, x, r[at / LANES]);
@@ -55,20 +55,20 @@ static void norm_forward(const ag__norm *given) {
 /* With r = 1 / rms and g = gain dy:  dx = r (g - x r^2 mean(g x)),  dgain = sum of dy x r */
 static void norm_backward(const ag__norm *given) {
     const ag__norm norm                     = *given;
-    vec            r[AG__NORM_COLS / LANES] = {{0}}, pull[AG__NORM_COLS / LANES] = {{0}};
+    vec            r[AG__NORM_COLS / LANES] = {{0}}, projection[AG__NORM_COLS / LANES] = {{0}};
     for (size_t row = 0; row < norm.n_rows; row++) {
         float gain = norm.gain[row];
-        ask_for_norm(&norm, row);
+        prefetch_norm(&norm, row);
         EACH_VECTOR(norm.n_cols, {
-            vec x            = vec_read(norm.x, row, at, n);
-            r[at / LANES]    = vec_fma(x, x, r[at / LANES]);
-            pull[at / LANES] = vec_fma(vec_read(norm.dy, row, at, n) * gain, x, pull[at / LANES]);
+            vec x                  = vec_read(norm.x, row, at, n);
+            r[at / LANES]          = vec_fma(x, x, r[at / LANES]);
+            projection[at / LANES] = vec_fma(vec_read(norm.dy, row, at, n) * gain, x, projection[at / LANES]);
         });
     }
     for (size_t v = 0; v < AG__NORM_COLS / LANES; v++) {
-        r[v]    = vec_select(vec_iota() + (float)(v * LANES) < (float)norm.n_cols, inverse_rms(&norm, r[v]),
-                             vec_set(0));
-        pull[v] = pull[v] * r[v] * r[v] / -(float)norm.n_rows;
+        r[v] = vec_select(vec_iota() + (float)(v * LANES) < (float)norm.n_cols, inverse_rms(&norm, r[v]),
+                          vec_set(0));
+        projection[v] = projection[v] * r[v] * r[v] / -(float)norm.n_rows;
     }
     for (size_t row = 0; row < norm.n_rows; row++) {
         float gain  = norm.gain[row];
@@ -76,7 +76,7 @@ static void norm_backward(const ag__norm *given) {
         EACH_VECTOR(norm.n_cols, {
             vec x  = vec_read(norm.x, row, at, n);
             vec dy = vec_read(norm.dy, row, at, n);
-            vec dx = vec_fma(x, pull[at / LANES], dy * gain) * r[at / LANES];
+            vec dx = vec_fma(x, projection[at / LANES], dy * gain) * r[at / LANES];
             dgain  = vec_fma(dy * x, r[at / LANES], dgain);
             if (norm.addend.data) dx += vec_read(norm.addend, row, at, n);
             if (norm.out.data) vec_write(norm.out, row, at, n, dx);

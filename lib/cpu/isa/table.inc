@@ -3,9 +3,9 @@
 #include "cpu/prefetch.h"
 
 #include "cpu/isa/arrays.inc"
+#include "cpu/isa/elementwise.inc"
 #include "cpu/isa/gemm.inc"
 #include "cpu/isa/layers.inc"
-#include "cpu/isa/map.inc"
 
 const ag__isa ISA_TABLE = {
     .name     = ISA_NAME,
@@ -17,11 +17,11 @@ const ag__isa ISA_TABLE = {
     .gemv_transposed  = gemv_transposed,
     .convert          = convert,
     .transpose        = transpose,
-    .map              = map,
+    .elementwise      = elementwise,
     .add              = add,
     .sum              = sum,
     .sum_squares      = sum_squares,
-    .peak             = peak,
+    .abs_max          = abs_max,
     .softmax          = softmax,
     .log_sum_exp      = log_sum_exp,
     .scaled_exp       = scaled_exp,

@@ -51,7 +51,7 @@ static void a_narrow_output_costs_the_other_users_no_precision(void **state) {
     expect_agrees(func, AG__CPU_EXACT);
 }
 
-/* Neither axis of the square is contiguous, so each product copies it, and to the same place. */
+/* Neither axis of the square is contiguous, so each matmul copies it, and to the same place. */
 static void an_operand_is_packed_again_when_it_is_transposed(void **state) {
     (void)state;
     ag__func *func = new_function();
@@ -63,7 +63,7 @@ static void an_operand_is_packed_again_when_it_is_transposed(void **state) {
     expect_agrees(func, AG__CPU_EXACT);
 }
 
-/* Each product narrows x to bf16 behind its weight. So with the right two weights, the second copy begins
+/* Each matmul narrows x to bf16 behind its weight. So with the right two weights, the second copy begins
  * where the first copy's last block did. */
 static void a_block_is_not_mistaken_for_another_at_its_address(void **state) {
     (void)state;

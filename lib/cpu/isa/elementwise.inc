@@ -1,11 +1,11 @@
 /* The interpreter of element-wise programs. An instruction works on a few vectors, so that the processor
  * overlaps one's loads with another's arithmetic. Lanes past the end are computed, and never stored. */
 
-enum { MAP_VECTORS = 8, MAP_ELEMENTS = MAP_VECTORS * LANES };
+enum { BLOCK_VECTORS = 8, BLOCK_ELEMENTS = BLOCK_VECTORS * LANES };
 
 #define EACH_OF_BLOCK \
     UNROLL            \
-    for (size_t v = 0; v < MAP_VECTORS; v++)
+    for (size_t v = 0; v < BLOCK_VECTORS; v++)
 
 static void load_any(vec *to, const ag__strided *from, const char *first, size_t count) {
     size_t bytes = ag__dtype_bytes(from->rows.dtype);
@@ -25,7 +25,7 @@ static void load_any(vec *to, const ag__strided *from, const char *first, size_t
 }
 
 static void store_any(const ag__strided *to, char *first, const vec *from, size_t count) {
-    vec sums[MAP_VECTORS];
+    vec sums[BLOCK_VECTORS];
     if (to->adds) {
         load_any(sums, to, first, count);
         EACH_OF_BLOCK sums[v] += from[v];
@@ -39,7 +39,7 @@ static void store_any(const ag__strided *to, char *first, const vec *from, size_
 }
 
 INLINE bool is_whole_block(const ag__strided *operand, ag__dtype dtype, size_t count) {
-    return count == MAP_ELEMENTS && operand->rows.dtype == dtype &&
+    return count == BLOCK_ELEMENTS && operand->rows.dtype == dtype &&
            operand->step_bytes == ag__dtype_bytes(dtype) && !operand->adds;
 }
 
@@ -47,20 +47,20 @@ INLINE char *block_at(const ag__strided *operand, size_t row, size_t col) {
     return operand->rows.data + row * operand->rows.pitch_bytes + col * operand->step_bytes;
 }
 
-/* Into the first cache. */
-INLINE void ask_for_next_row(const ag__strided *operand, const char *first, size_t element_bytes) {
+/* Into the L1 cache. */
+INLINE void prefetch_next_row(const ag__strided *operand, const char *first, size_t element_bytes) {
     UNROLL
-    for (size_t line = 0; line < MAP_ELEMENTS * element_bytes; line += AG__LINE_BYTES)
+    for (size_t line = 0; line < BLOCK_ELEMENTS * element_bytes; line += AG__LINE_BYTES)
         __builtin_prefetch(first + operand->rows.pitch_bytes + line);
 }
 
 INLINE void load_block(vec *to, const ag__strided *from, size_t row, size_t col, size_t count) {
     const char *first = block_at(from, row, col);
     if (is_whole_block(from, AG__BF16, count)) {
-        ask_for_next_row(from, first, 2);
+        prefetch_next_row(from, first, 2);
         EACH_OF_BLOCK to[v] = vec_load(first + v * LANES * 2, AG__BF16, LANES);
     } else if (is_whole_block(from, AG__F32, count)) {
-        ask_for_next_row(from, first, 4);
+        prefetch_next_row(from, first, 4);
         EACH_OF_BLOCK to[v] = vec_load(first + v * LANES * 4, AG__F32, LANES);
     } else {
         load_any(to, from, first, count);
@@ -97,7 +97,7 @@ static void power(vec *restrict out, const vec *x, float exponent) {
     else if (exponent == -0.5f)
         GIVE(1.0f / vec_sqrt(x[v]));
     else
-        for (size_t i = 0; i < MAP_ELEMENTS; i++)
+        for (size_t i = 0; i < BLOCK_ELEMENTS; i++)
             out[i / LANES][i % LANES] = powf(x[i / LANES][i % LANES], exponent);
 }
 
@@ -117,12 +117,12 @@ INLINE void compute_block(const ag__instruction *op, vec *restrict out, const ve
     }
 }
 
-static void map(const ag__instruction *code, size_t length, const ag__strided *operands, size_t n_rows,
-                size_t n_cols, void *workspace) {
-    vec(*registers)[MAP_VECTORS] = workspace;
+static void elementwise(const ag__instruction *code, size_t length, const ag__strided *operands,
+                        size_t n_rows, size_t n_cols, void *workspace) {
+    vec(*registers)[BLOCK_VECTORS] = workspace;
     for (size_t row = 0; row < n_rows; row++)
-        for (size_t col = 0; col < n_cols; col += MAP_ELEMENTS) {
-            size_t count = ag__min(MAP_ELEMENTS, n_cols - col);
+        for (size_t col = 0; col < n_cols; col += BLOCK_ELEMENTS) {
+            size_t count = ag__min(BLOCK_ELEMENTS, n_cols - col);
             for (size_t i = 0; i < length; i++) {
                 const ag__instruction *op = &code[i];
                 if (op->code == AG__OP_INPUT)

@@ -1,5 +1,5 @@
 /* Element-wise ops. All those of one shape that can run now become one step: a short program that is
- * interpreted a block at a time, so that its values stay in the first cache. */
+ * interpreted a block at a time, so that its values stay in the L1 cache. */
 #include "cpu/compiler.h"
 
 #include <stdlib.h>
@@ -9,7 +9,7 @@ enum { SHORT_ROW = 512, TASK_ELEMENTS = 16384, MAX_REGISTERS = 96, MAX_VIEWS = 2
 typedef struct program {
     size_t          n_rows, n_cols, rows_per_task, cols_per_task, n_row_tasks;
     size_t          length, n_views, first_stored; /* views are loaded, then stored */
-    size_t          lead_view;                     /* in a follower, the product's result */
+    size_t          result_view;                   /* in an epilogue, the matmul's result */
     ag__instruction code[MAX_REGISTERS];
 } program;
 
@@ -30,7 +30,8 @@ static ag__strided operand_at(const ag__job *job, size_t view_index, size_t row,
                              ag__accumulates(job, view_index)};
 }
 
-void ag__map_strip(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols, size_t thread) {
+void ag__elementwise_tile(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
+                          size_t thread) {
     const program   *p      = job->params;
     const ag__shape *shape  = &job->views[0].shape;
     size_t           height = shape->rank > 1 ? shape->dim[shape->rank - 2] : 1;
@@ -39,52 +40,52 @@ void ag__map_strip(const ag__job *job, size_t row, size_t n_rows, size_t col, si
         count = ag__min(end - row, height - row % height);
         for (size_t i = 0; i < p->n_views; i++)
             operands[i] = operand_at(job, i, row, col);
-        job->isa->map(p->code, p->length, operands, count, n_cols, ag__workspace(job, thread));
+        job->isa->elementwise(p->code, p->length, operands, count, n_cols, ag__workspace(job, thread));
     }
 }
 
-size_t ag__map_regions(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
-                       ag__region *out) {
+size_t ag__elementwise_regions(const ag__job *job, size_t row, size_t n_rows, size_t col, size_t n_cols,
+                               ag__region *out) {
     const program *p     = job->params;
     size_t         count = 0;
     for (size_t i = 0; i < p->n_views; i++) {
         const ag__view *view = &job->views[i];
-        if (i == p->lead_view || !view->stride[0] || view->stride[1] != 1) continue;
+        if (i == p->result_view || !view->stride[0] || view->stride[1] != 1) continue;
         ag__rows rows = {ag__address(job, i), view->stride[0] * ag__dtype_bytes(view->dtype), view->dtype};
         out[count++]  = ag__region_of(ag__rows_from(rows, row, col), n_rows, n_cols, i >= p->first_stored);
     }
     return count;
 }
 
-static void run_map(const ag__job *job, size_t task, size_t thread) {
+static void run_elementwise(const ag__job *job, size_t task, size_t thread) {
     const program *p = job->params;
     size_t row = task % p->n_row_tasks * p->rows_per_task, col = task / p->n_row_tasks * p->cols_per_task;
     size_t n_rows = ag__min(p->rows_per_task, p->n_rows - row),
            n_cols = ag__min(p->cols_per_task, p->n_cols - col);
-    if (job->views[0].shape.rank != 2 || p->n_views > AG__MAX_FOLLOWER_VIEWS || n_cols > SHORT_ROW) {
-        ag__map_strip(job, row, n_rows, col, n_cols, thread);
+    if (job->views[0].shape.rank != 2 || p->n_views > AG__MAX_EPILOGUE_VIEWS || n_cols > SHORT_ROW) {
+        ag__elementwise_tile(job, row, n_rows, col, n_cols, thread);
         return;
     }
-    /* Short rows are asked for a few ahead. */
+    /* Short rows are prefetched a few rows ahead. */
     enum { AHEAD = 4 };
-    ag__region regions[AG__MAX_FOLLOWER_VIEWS];
-    size_t     n_regions = ag__map_regions(job, row, n_rows, col, n_cols, regions);
+    ag__region regions[AG__MAX_EPILOGUE_VIEWS];
+    size_t     n_regions = ag__elementwise_regions(job, row, n_rows, col, n_cols, regions);
     for (size_t done = 0; done < n_rows; done += AHEAD) {
         for (size_t r = 0; r < n_regions; r++)
             for (size_t next = done + AHEAD; next < ag__min(done + 2 * AHEAD, p->n_rows - row); next++)
                 ag__prefetch_row(&regions[r], next);
-        ag__map_strip(job, row + done, ag__min(AHEAD, n_rows - done), col, n_cols, thread);
+        ag__elementwise_tile(job, row + done, ag__min(AHEAD, n_rows - done), col, n_cols, thread);
     }
 }
 
 /* ---- Compiling ---- */
 
-typedef struct draft {
+typedef struct program_builder {
     program  program;
     ag__id   value_of[MAX_REGISTERS];
     ag__view views[MAX_VIEWS];
     size_t   n_views;
-} draft;
+} program_builder;
 
 /* Drops axes of extent 1, and joins neighbours that step evenly in every view. */
 static void simplify_axes(ag__view *views, size_t n_views, bool keep_last_apart) {
@@ -107,44 +108,44 @@ static bool is_same_memory(const ag__view *a, const ag__view *b) {
     return a->home == b->home && a->index == b->index && a->home != AG__IN_CONSTANT;
 }
 
-/* If the last step is a product whose result is read element for element, makes the views matrices like it
- * and has it lead. */
-static bool follow_product(ag__compiler *c, program *p, ag__view *views) {
+/* Makes the program the epilogue of the last step, if that is a matmul whose result the program reads
+ * element for element. The views then become matrices of the result's shape. */
+static bool fuse_as_epilogue(ag__compiler *c, program *p, ag__view *views) {
     ag__step *last = c->kernel->steps.count ? &c->kernel->steps.items[c->kernel->steps.count - 1] : NULL;
-    if (!last || !last->lead || p->n_views > AG__MAX_FOLLOWER_VIEWS) return false;
-    ag__view  lead  = *last->lead, matrices[AG__MAX_FOLLOWER_VIEWS];
-    ag__shape shape = {2, {ag__shape_rows(&lead.shape), ag__shape_width(&lead.shape)}};
-    size_t    found = p->n_views;
-    if (ag__shape_size(&views[0].shape) != ag__shape_size(&shape) || !ag__view_reshape(&lead, &shape))
+    if (!last || !last->fusable_result || p->n_views > AG__MAX_EPILOGUE_VIEWS) return false;
+    ag__view  result = *last->fusable_result, matrices[AG__MAX_EPILOGUE_VIEWS];
+    ag__shape shape  = {2, {ag__shape_rows(&result.shape), ag__shape_width(&result.shape)}};
+    size_t    found  = p->n_views;
+    if (ag__shape_size(&views[0].shape) != ag__shape_size(&shape) || !ag__view_reshape(&result, &shape))
         return false;
     for (size_t i = 0; i < p->n_views; i++) {
         matrices[i] = views[i];
         if (!ag__view_reshape(&matrices[i], &shape)) return false;
-        if (!is_same_memory(&views[i], &lead)) continue;
-        if (i >= p->first_stored || views[i].offset_bytes != lead.offset_bytes ||
-            matrices[i].stride[0] != lead.stride[0] || matrices[i].stride[1] != lead.stride[1])
+        if (!is_same_memory(&views[i], &result)) continue;
+        if (i >= p->first_stored || views[i].offset_bytes != result.offset_bytes ||
+            matrices[i].stride[0] != result.stride[0] || matrices[i].stride[1] != result.stride[1])
             return false;
         found = i;
     }
     if (found == p->n_views) return false;
     memcpy(views, matrices, p->n_views * sizeof *views);
-    p->lead_view              = found;
-    return last->has_follower = true;
+    p->result_view            = found;
+    return last->has_epilogue = true;
 }
 
 static void add_program(ag__compiler *c, program *p, ag__view *views, size_t n_views) {
-    p->lead_view = p->n_views = n_views;
+    p->result_view = p->n_views = n_views;
     size_t parts =
         ag__shape_rows(&views[0].shape) > 1 ? ag__column_parts(c, ag__shape_width(&views[0].shape)) : 1;
-    if (!follow_product(c, p, views)) simplify_axes(views, n_views, parts > 1);
+    if (!fuse_as_epilogue(c, p, views)) simplify_axes(views, n_views, parts > 1);
     p->n_rows          = ag__shape_rows(&views[0].shape);
     p->n_cols          = ag__shape_width(&views[0].shape);
     p->cols_per_task   = ag__min(ag__round_up(ag__ceil_div(p->n_cols, parts), 32), TASK_ELEMENTS);
     p->rows_per_task   = TASK_ELEMENTS / p->cols_per_task;
     p->n_row_tasks     = ag__ceil_div(p->n_rows, p->rows_per_task);
     c->workspace_bytes = ag__max(c->workspace_bytes, p->length * AG__REGISTER_BYTES);
-    ag__add_step(c, run_map, p->n_row_tasks * ag__ceil_div(p->n_cols, p->cols_per_task), views, n_views, p,
-                 sizeof *p);
+    ag__add_step(c, run_elementwise, p->n_row_tasks * ag__ceil_div(p->n_cols, p->cols_per_task), views,
+                 n_views, p, sizeof *p);
 }
 
 void ag__copy(ag__compiler *c, ag__view to, ag__view from) {
@@ -156,8 +157,8 @@ void ag__copy(ag__compiler *c, ag__view to, ag__view from) {
 static bool is_candidate(const ag__compiler *c, ag__id id, const ag__shape *shape) {
     const ag__op    *op    = ag__op_at(c->func, id);
     const ag__value *value = &c->values[id];
-    return value->n_uses && !value->view.home && !value->absorbed && ag__op_is(op->code, AG__ELEMENTWISE) &&
-           ag__shape_equal(&op->shape, shape);
+    return value->n_uses && !value->view.home && !value->fused_operand &&
+           ag__op_is(op->code, AG__ELEMENTWISE) && ag__shape_equal(&op->shape, shape);
 }
 
 /* Computes what the chain that ends in `id` reads from outside itself. */
@@ -173,13 +174,13 @@ static void need_sources(ag__compiler *c, ag__id id, const ag__shape *shape, boo
     }
 }
 
-static int register_of(const draft *d, ag__id id) {
+static int register_of(const program_builder *d, ag__id id) {
     for (size_t i = 0; i < d->program.length; i++)
         if (d->value_of[i] == id) return (int)i;
     return -1;
 }
 
-static uint8_t append(draft *d, ag__id id, ag__instruction op) {
+static uint8_t append(program_builder *d, ag__id id, ag__instruction op) {
     op.stored_in                       = -1;
     d->value_of[d->program.length]     = id;
     d->program.code[d->program.length] = op;
@@ -187,13 +188,13 @@ static uint8_t append(draft *d, ag__id id, ag__instruction op) {
 }
 
 /* SiLU and its slope share it. */
-static uint8_t sigmoid_of(draft *d, uint8_t x) {
+static uint8_t sigmoid_of(program_builder *d, uint8_t x) {
     for (size_t i = 0; i < d->program.length; i++)
         if (d->program.code[i].code == AG__OP_SIGMOID && d->program.code[i].x == x) return (uint8_t)i;
     return append(d, 0, (ag__instruction){.code = AG__OP_SIGMOID, .x = x, .y = x});
 }
 
-static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
+static void add_if_ready(ag__compiler *c, program_builder *d, ag__id id) {
     const ag__op *op = ag__op_at(c->func, id);
     for (size_t i = 0; i < op->n_operands; i++)
         if (!c->values[op->operands[i]].view.home && register_of(d, op->operands[i]) < 0) return;
@@ -211,8 +212,8 @@ static void add_if_ready(ag__compiler *c, draft *d, ag__id id) {
     append(d, id, (ag__instruction){op->code, (float)op->attrs.number, operands[0], operands[1], 0});
 }
 
-/* Stores the results that are used outside the program. The others are finished with. */
-static void add_stores(ag__compiler *c, draft *d) {
+/* Stores the results that are used outside the program. The others are never stored. */
+static void add_stores(ag__compiler *c, program_builder *d) {
     size_t n_inner_uses[MAX_REGISTERS] = {0};
     d->program.first_stored            = d->n_views;
     for (size_t i = d->program.length; i-- > 0;) {
@@ -230,10 +231,10 @@ static void add_stores(ag__compiler *c, draft *d) {
     }
 }
 
-void ag__lower_map(ag__compiler *c, ag__id id) {
-    ag__shape shape    = ag__shape_of(c->func, id);
-    bool     *in_chain = calloc(id + 1, sizeof *in_chain);
-    draft    *d        = malloc(sizeof *d);
+void ag__lower_elementwise(ag__compiler *c, ag__id id) {
+    ag__shape        shape    = ag__shape_of(c->func, id);
+    bool            *in_chain = calloc(id + 1, sizeof *in_chain);
+    program_builder *d        = malloc(sizeof *d);
     if (in_chain && d) {
         need_sources(c, id, &shape, in_chain);
     } else {

@@ -102,8 +102,7 @@ ag__id ag__sibling(const ag__compiler *c, const ag__op *op, ag__opcode code) {
         const ag__value *value = &c->values[id];
         if (other->code == code && value->n_uses && !value->view.home &&
             memcmp(other->operands, op->operands, op->n_operands * sizeof op->operands[0]) == 0 &&
-            other->attrs.number == op->attrs.number && other->attrs.heads == op->attrs.heads &&
-            other->attrs.batch == op->attrs.batch)
+            ag__attrs_equal(&other->attrs, &op->attrs))
             return id;
     }
     return 0;
@@ -168,6 +167,7 @@ static lower_fn lowering_of(ag__opcode code) {
     case AG__OP_SLICE: return lower_view;
     case AG__OP_CONCAT: return lower_concat;
     case AG__OP_REDUCE_SUM:
+    case AG__OP_REDUCE_MEAN:
     case AG__OP_SOFTMAX:
     case AG__OP_PEAK: return ag__lower_reduction;
     case AG__OP_MATMUL:

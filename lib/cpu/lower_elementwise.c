@@ -198,7 +198,7 @@ static void add_if_ready(ag__compiler *c, program_builder *d, ag__id id) {
     const ag__op *op = ag__op_at(c->func, id);
     for (size_t i = 0; i < op->n_operands; i++)
         if (!c->values[op->operands[i]].view.home && register_of(d, op->operands[i]) < 0) return;
-    uint8_t operands[2] = {0};
+    uint8_t operands[3] = {0};
     for (size_t i = 0; i < op->n_operands; i++) {
         if (register_of(d, op->operands[i]) < 0) {
             append(d, op->operands[i], (ag__instruction){.code = AG__OP_INPUT, .x = (uint8_t)d->n_views});
@@ -209,7 +209,8 @@ static void add_if_ready(ag__compiler *c, program_builder *d, ag__id id) {
     if (op->n_operands == 1)
         operands[1] = op->code == AG__OP_SILU || op->code == AG__OP_SILU_SLOPE ? sigmoid_of(d, operands[0])
                                                                                : operands[0];
-    append(d, id, (ag__instruction){op->code, (float)op->attrs.number, operands[0], operands[1], 0});
+    append(d, id,
+           (ag__instruction){op->code, (float)op->attrs.number, operands[0], operands[1], operands[2], 0});
 }
 
 /* Stores the results that are used outside the program. The others are never stored. */
@@ -221,7 +222,8 @@ static void add_stores(ag__compiler *c, program_builder *d) {
         ag__id           id = d->value_of[i];
         if (op->code == AG__OP_INPUT || id == 0) continue;
         n_inner_uses[op->x]++;
-        if (ag__op_at(c->func, id)->n_operands == 2) n_inner_uses[op->y]++;
+        if (ag__op_at(c->func, id)->n_operands > 1) n_inner_uses[op->y]++;
+        if (ag__op_at(c->func, id)->n_operands > 2) n_inner_uses[op->z]++;
         if (c->values[id].n_uses == n_inner_uses[i]) {
             c->values[id].n_uses = 0;
             continue;
@@ -244,7 +246,7 @@ void ag__lower_elementwise(ag__compiler *c, ag__id id) {
     /* A chain that is too long for one program takes several. */
     while (d && !c->values[id].view.home) {
         d->program.length = d->n_views = 0;
-        for (ag__id other = 1; other < c->func->ops.count && d->program.length + 3 <= MAX_REGISTERS;
+        for (ag__id other = 1; other < c->func->ops.count && d->program.length + 4 <= MAX_REGISTERS;
              other++) {
             const ag__op *op = ag__op_at(c->func, other);
             if (op->code == AG__OP_CONST) ag__need(c, other);

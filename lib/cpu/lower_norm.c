@@ -1,12 +1,12 @@
-/* RMSNorm and RoPE. A task is one group of channels on a tile of tokens. */
+/* RMSNorm, LayerNorm and RoPE. A task is one group of channels on a tile of tokens. */
 #include "cpu/compiler.h"
 
 enum { MIN_TASK_ELEMENTS = 4096 };
 
 typedef struct tiling {
-    size_t group, n_groups, groups_per_task, n_group_tasks;
-    size_t n_cols, width;
-    float  number;
+    size_t    group, n_groups, groups_per_task, n_group_tasks;
+    size_t    n_cols, width;
+    ag__attrs attrs;
 } tiling;
 
 static tiling make_tiling(const ag__op *op, const ag__view *x, size_t group, size_t width) {
@@ -14,7 +14,7 @@ static tiling make_tiling(const ag__op *op, const ag__view *x, size_t group, siz
         .group = group, .n_groups = x->shape.dim[1] / group, .n_cols = x->shape.dim[3], .width = width};
     s.groups_per_task = ag__ceil_div(MIN_TASK_ELEMENTS, group * ag__min(width, s.n_cols));
     s.n_group_tasks   = ag__ceil_div(s.n_groups, s.groups_per_task);
-    s.number          = (float)op->attrs.number;
+    s.attrs           = op->attrs;
     return s;
 }
 
@@ -32,7 +32,7 @@ static tile tile_of(const tiling *s, size_t task) {
                   ag__min(s->width, s->n_cols - col)};
 }
 
-/* ---- RMSNorm ---- */
+/* ---- The norms ---- */
 
 enum { X, GAIN, DY, ADDEND, OUT, DGAIN_PARTIALS, N_NORM_VIEWS };
 
@@ -44,15 +44,17 @@ static void run_norm(const ag__job *job, size_t task, size_t thread) {
     for (size_t group = own.first_group; group < own.end_group; group++) {
         size_t   row  = group * s->group;
         ag__norm norm = {
-            .x       = ag__rows_from(ag__rows_of(job, X), row, own.col),
-            .dy      = ag__rows_from(ag__rows_of(job, DY), row, own.col),
-            .addend  = ag__rows_from(ag__rows_of(job, ADDEND), row, own.col),
-            .out     = ag__rows_from(ag__rows_of(job, OUT), row, own.col),
-            .gain    = (const float *)(void *)ag__address(job, GAIN),
-            .dgain   = partials ? partials + (own.col / s->width * s->n_groups + group) * s->group : NULL,
-            .n_rows  = s->group,
-            .n_cols  = own.n_cols,
-            .epsilon = s->number,
+            .x           = ag__rows_from(ag__rows_of(job, X), row, own.col),
+            .dy          = ag__rows_from(ag__rows_of(job, DY), row, own.col),
+            .addend      = ag__rows_from(ag__rows_of(job, ADDEND), row, own.col),
+            .out         = ag__rows_from(ag__rows_of(job, OUT), row, own.col),
+            .gain        = (const float *)(void *)ag__address(job, GAIN),
+            .dgain       = partials ? partials + (own.col / s->width * s->n_groups + group) * s->group : NULL,
+            .n_rows      = s->group,
+            .n_cols      = own.n_cols,
+            .epsilon     = (float)s->attrs.number,
+            .gain_offset = (float)s->attrs.gain_offset,
+            .is_centered = s->attrs.centered,
         };
         (norm.dy.data ? job->isa->norm_backward : job->isa->norm)(&norm);
     }
@@ -89,12 +91,16 @@ static void run_rope(const ag__job *job, size_t task, size_t thread) {
     tile          own = tile_of(s, task);
     ag__prefetch(ag__rows_from(ag__rows_of(job, ROPE_Y), own.first_group * s->group, own.col),
                  own.n_cols > 1 ? (own.end_group - own.first_group) * s->group : 0, own.n_cols, true);
-    for (size_t head = own.first_group; head < own.end_group; head++)
-        job->isa->rope(ag__rows_from(ag__rows_of(job, ROPE_Y), head * s->group, own.col),
-                       ag__rows_from(ag__rows_of(job, ROPE_X), head * s->group, own.col),
-                       ag__rows_from(ag__rows_of(job, COSINE), 0, own.col),
-                       ag__rows_from(ag__rows_of(job, SINE), 0, own.col), s->number, s->group / 2,
+    size_t n_pairs = job->views[COSINE].shape.dim[1];
+    for (size_t head = own.first_group; head < own.end_group; head++) {
+        ag__rows x = ag__rows_from(ag__rows_of(job, ROPE_X), head * s->group, own.col);
+        ag__rows y = ag__rows_from(ag__rows_of(job, ROPE_Y), head * s->group, own.col);
+        job->isa->rope(y, x, ag__rows_from(ag__rows_of(job, COSINE), 0, own.col),
+                       ag__rows_from(ag__rows_of(job, SINE), 0, own.col), (float)s->attrs.number, n_pairs,
                        own.n_cols);
+        for (size_t row = 2 * n_pairs; row < s->group; row++) /* the channels that are not rotated */
+            job->isa->convert(ag__element(y, row, 0), y.dtype, ag__element(x, row, 0), x.dtype, own.n_cols);
+    }
 }
 
 void ag__lower_rope(ag__compiler *c, const ag__op *op, ag__id result) {
@@ -104,6 +110,7 @@ void ag__lower_rope(ag__compiler *c, const ag__op *op, ag__id result) {
     views[ROPE_Y] = ag__place(c, result, AG__ANY_ROWS);
     size_t n_cols = op->shape.dim[3],
            width  = ag__round_up(ag__ceil_div(n_cols, ag__column_parts(c, n_cols)), 32);
-    tiling s      = make_tiling(op, &views[ROPE_X], 2 * views[COSINE].shape.dim[1], width);
+    tiling s      = make_tiling(op, &views[ROPE_X],
+                                ag__rope_head_dim(op, op->shape.dim[1], views[COSINE].shape.dim[1]), width);
     ag__add_step(c, run_rope, count_tasks(&s), views, N_ROPE_VIEWS, &s, sizeof s);
 }

@@ -1,4 +1,4 @@
-/* Sums, softmax and largest magnitudes, on dense fp32 seen as [outer][count][inner]. */
+/* Sums, means, softmax and largest magnitudes, on dense fp32 seen as [outer][count][inner]. */
 #include "cpu/compiler.h"
 
 enum { FROM, TO, N_VIEWS };
@@ -22,6 +22,11 @@ static void sum_lines(const ag__job *job, const lines *l, float *to, const float
     if (!adds) memcpy(to, from, width * sizeof *to);
     for (size_t i = !adds; i < l->count; i++)
         job->isa->add(to, from + i * l->inner, width);
+}
+
+static void mean_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
+    sum_lines(job, l, to, from, width);
+    job->isa->scale(to, 1 / (float)l->count, width);
 }
 
 static void softmax_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
@@ -86,6 +91,8 @@ void ag__lower_reduction(ag__compiler *c, const ag__op *op, ag__id result) {
     ag__view to  = ag__place(c, result, AG__DENSE_FLOATS);
     if (op->code == AG__OP_REDUCE_SUM)
         ag__sum_into(c, to, x, count, inner);
+    else if (op->code == AG__OP_REDUCE_MEAN)
+        add_lines(c, to, x, (lines){.count = count, .inner = inner, .run = mean_lines, .result_count = 1});
     else
         add_lines(c, to, x,
                   (lines){.count = count, .inner = inner, .run = softmax_lines, .result_count = count});

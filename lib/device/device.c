@@ -6,6 +6,7 @@ ag__device_traits ag__ane_traits(void) {
 
 bool ag__device_supports(const ag__device_traits *traits, const ag__op *op) {
     if (ag__op_is(op->code, AG__HOST_ONLY)) return false;
+    if (traits->primitives_only && ag__op_is(op->code, AG__NO_ANE_FORM)) return false;
     return !traits->max_extent || op->shape.rank != 4 || op->shape.dim[1] <= traits->max_extent;
 }
 

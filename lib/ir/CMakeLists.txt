@@ -1,6 +1,7 @@
 target_sources(anegrad_objects PRIVATE
   attention.c
   expand.c
+  gelu.c
   gradient.c
   infer.c
   ir.c

@@ -1,6 +1,7 @@
 #include "ir/expand.h"
 
 #include "ir/attention.h"
+#include "ir/gelu.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -9,6 +10,12 @@
 enum { MAX_CHANNELS = 65536 };
 
 /* In this file `op` is an op of the source whose operands are already values of `to`. */
+
+/* A power of two to divide `count` terms by, so that their sum overflows no sooner than their mean. It stops
+ * at 2^14, whose inverse is the smallest normal number in fp16. */
+static double sum_headroom(size_t count) {
+    return fmin(exp2(ceil(log2((double)count))), 0x1p14);
+}
 
 /* ---- Linear layers ---- */
 
@@ -56,7 +63,7 @@ static ag__id linear(ag__func *to, const ag__op *op, bool transposed) {
     return named(to, op, ag__binary(to, AG__OP_CONV, op->operands[1], ag__emit(to, weight)));
 }
 
-/* ---- RMSNorm ---- */
+/* ---- RMSNorm and LayerNorm ---- */
 
 /* A norm's values are [1,G,1,N] for the whole token, or [1,H,G,N] for each head. */
 typedef struct norm {
@@ -71,6 +78,16 @@ static ag__id group_sum(ag__func *to, const norm *n, ag__id x) {
     if (n->shape.dim[2] == 1 && n->shape.dim[1] == n->group) return ag__along(to, AG__OP_REDUCE_SUM, x, 1);
     ag__id sum = ag__along(to, AG__OP_REDUCE_SUM, ag__swap_axes(to, x, 2, 3), 3);
     return ag__reshape(to, sum, ag__shape4(1, n->shape.dim[1], 1, n->shape.dim[3]));
+}
+
+static ag__id group_mean(ag__func *to, const norm *n, ag__id x) {
+    double headroom = sum_headroom(n->group);
+    return ag__scale(to, group_sum(to, n, ag__scale(to, x, 1 / headroom)), headroom / (double)n->group);
+}
+
+static ag__id gain_of(ag__func *to, const ag__op *op, const norm *n) {
+    ag__id gain = ag__reshape(to, op->operands[1], n->gain_shape);
+    return op->attrs.gain_offset != 0 ? ag__add(to, gain, ag__scalar(to, op->attrs.gain_offset)) : gain;
 }
 
 static ag__id square(ag__func *to, ag__id x) {
@@ -88,7 +105,8 @@ static norm normalise(ag__func *to, const ag__op *op) {
         n.shape      = ag__shape4(1, x_shape.dim[1] / n.group, n.group, x_shape.dim[3]);
         n.gain_shape = ag__shape4(1, 1, n.group, 1);
     }
-    ag__id x     = ag__reshape(to, op->operands[0], n.shape);
+    ag__id x = ag__reshape(to, op->operands[0], n.shape);
+    if (op->attrs.centered) x = ag__sub(to, x, group_mean(to, &n, x));
     ag__id rough = group_sum(to, &n, square(to, ag__scale(to, x, 0x1p-8)));
     ag__id k     = ag__scale(to, ag__pow(to, ag__add(to, rough, ag__scalar(to, 0x1p-12)), -0.5), 0.25);
 
@@ -103,16 +121,17 @@ static norm normalise(ag__func *to, const ag__op *op) {
 
 static ag__id rms_norm(ag__func *to, const ag__op *op) {
     norm n = normalise(to, op);
-    return ag__reshape(to, ag__mul(to, n.unit, ag__reshape(to, op->operands[1], n.gain_shape)), op->shape);
+    return ag__reshape(to, ag__mul(to, n.unit, gain_of(to, op, &n)), op->shape);
 }
 
-/* dx = (g - unit mean(g unit)) / rms, with g = gain dy */
+/* dx = (g - unit mean(g unit)) / rms, with g = gain dy. LayerNorm subtracts mean(g) too. */
 static ag__id rms_norm_dx(ag__func *to, const ag__op *op) {
-    norm   n    = normalise(to, op);
-    ag__id dy   = ag__reshape(to, op->operands[2], n.shape);
-    ag__id g    = ag__mul(to, dy, ag__reshape(to, op->operands[1], n.gain_shape));
-    ag__id mean = ag__scale(to, group_sum(to, &n, ag__mul(to, g, n.unit)), 1 / (double)n.group);
-    ag__id dx   = ag__mul(to, ag__sub(to, g, ag__mul(to, n.unit, mean)), n.inverse_rms);
+    norm   n          = normalise(to, op);
+    ag__id dy         = ag__reshape(to, op->operands[2], n.shape);
+    ag__id g          = ag__mul(to, dy, gain_of(to, op, &n));
+    ag__id along_unit = ag__scale(to, group_sum(to, &n, ag__mul(to, g, n.unit)), 1 / (double)n.group);
+    if (op->attrs.centered) g = ag__sub(to, g, group_mean(to, &n, g));
+    ag__id dx = ag__mul(to, ag__sub(to, g, ag__mul(to, n.unit, along_unit)), n.inverse_rms);
     return ag__reshape(to, dx, op->shape);
 }
 
@@ -130,19 +149,22 @@ static ag__id rms_norm_dgain(ag__func *to, const ag__op *op) {
 /* The halves are cut on axis 2: a slice on the last axis has a ceiling of 4094 on some chips. */
 static ag__id rope(ag__func *to, const ag__op *op) {
     size_t half = ag__shape_of(to, op->operands[1]).dim[1], n_tokens = op->shape.dim[3];
+    size_t head_dim = ag__rope_head_dim(op, op->shape.dim[1], half);
     ag__id x =
-        ag__reshape(to, op->operands[0], ag__shape4(1, op->shape.dim[1] / (2 * half), 2 * half, n_tokens));
+        ag__reshape(to, op->operands[0], ag__shape4(1, op->shape.dim[1] / head_dim, head_dim, n_tokens));
     ag__id cosine = as_matrix(to, op->operands[1]);
     ag__id sine   = ag__scale(to, as_matrix(to, op->operands[2]), op->attrs.number);
     ag__id low    = ag__slice(to, x, 2, 0, half);
     ag__id high   = ag__slice(to, x, 2, half, half);
 
-    ag__id halves[2];
-    halves[0] = ag__mul(to, low, cosine);
-    halves[0] = ag__sub(to, halves[0], ag__mul(to, high, sine));
-    halves[1] = ag__mul(to, high, cosine);
-    halves[1] = ag__add(to, halves[1], ag__mul(to, low, sine));
-    return ag__reshape(to, ag__concat(to, halves, 2, 2), op->shape);
+    ag__id parts[3];
+    parts[0]       = ag__mul(to, low, cosine);
+    parts[0]       = ag__sub(to, parts[0], ag__mul(to, high, sine));
+    parts[1]       = ag__mul(to, high, cosine);
+    parts[1]       = ag__add(to, parts[1], ag__mul(to, low, sine));
+    size_t n_parts = 2;
+    if (head_dim > 2 * half) parts[n_parts++] = ag__slice(to, x, 2, 2 * half, head_dim - 2 * half);
+    return ag__reshape(to, ag__concat(to, parts, n_parts, 2), op->shape);
 }
 
 static ag__id attention_gradient(ag__func *to, const ag__op *op) {
@@ -172,6 +194,13 @@ static ag__id power(ag__func *to, ag__id x, double exponent) {
     return ag__pow(to, x, exponent);
 }
 
+static ag__id mean(ag__func *to, ag__id x, size_t axis) {
+    size_t count    = ag__shape_of(to, x).dim[axis];
+    double headroom = sum_headroom(count);
+    ag__id sum      = ag__along(to, AG__OP_REDUCE_SUM, ag__scale(to, x, 1 / headroom), axis);
+    return ag__scale(to, sum, headroom / (double)count);
+}
+
 static ag__id expand_op(ag__func *to, const ag__op *op) {
     ag__id x = op->operands[0], y = op->operands[1];
     switch (op->code) {
@@ -181,6 +210,11 @@ static ag__id expand_op(ag__func *to, const ag__op *op) {
     case AG__OP_TANH: return hyperbolic_tangent(to, x);
     case AG__OP_SILU: return ag__mul(to, x, ag__unary(to, AG__OP_SIGMOID, x));
     case AG__OP_SILU_SLOPE: return silu_slope(to, x);
+    case AG__OP_GELU:
+    case AG__OP_GELU_SLOPE:
+    case AG__OP_GELU_TANH:
+    case AG__OP_GELU_TANH_SLOPE: return ag__gelu_decompose(to, op->code, x);
+    case AG__OP_REDUCE_MEAN: return mean(to, x, op->attrs.axis);
     case AG__OP_RESHAPE: return ag__reshape(to, x, op->shape);
     case AG__OP_LINEAR: return linear(to, op, false);
     case AG__OP_LINEAR_DX: return linear(to, op, true);

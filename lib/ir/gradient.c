@@ -14,6 +14,39 @@ static ag__id filled(ag__func *func, ag__shape shape, double number) {
     return ag__emit(func, (ag__op){.code = AG__OP_CONST, .shape = shape, .attrs.number = number});
 }
 
+/* x > y ? above : otherwise */
+static ag__id if_greater(ag__func *func, ag__id x, ag__id y, ag__id above, ag__id otherwise) {
+    return ag__ternary(func, AG__OP_SELECT, ag__sub(func, x, y), above, otherwise);
+}
+
+/* At a corner these follow PyTorch: relu and abs give 0, a tie in maximum or minimum gives each side half,
+ * and clamp passes the gradient of a value that equals a bound. */
+static ag__id comparison(ag__func *func, const ag__op *op, size_t index, ag__id dy) {
+    const ag__id *in   = op->operands;
+    ag__id        zero = ag__scalar(func, 0);
+    switch (op->code) {
+    case AG__OP_RELU: return ag__ternary(func, AG__OP_SELECT, in[0], dy, zero);
+    case AG__OP_ABS: {
+        ag__id negated = ag__scale(func, dy, -1);
+        return ag__ternary(func, AG__OP_SELECT, in[0], dy, if_greater(func, zero, in[0], negated, zero));
+    }
+    case AG__OP_SELECT:
+        if (index == 0) return filled(func, op->shape, 0);
+        return ag__ternary(func, AG__OP_SELECT, in[0], index == 1 ? dy : zero, index == 1 ? zero : dy);
+    case AG__OP_CLAMP: { /* min(max(x, low), high) */
+        ag__id raised = ag__binary(func, AG__OP_MAXIMUM, in[0], in[1]);
+        if (index == 2) return if_greater(func, raised, in[2], dy, zero);
+        ag__id passed = if_greater(func, raised, in[2], zero, dy);
+        return if_greater(func, in[1], in[0], index ? passed : zero, index ? zero : passed);
+    }
+    default: { /* this operand is the result where in[first] is the greater */
+        size_t first = op->code == AG__OP_MAXIMUM ? index : !index;
+        ag__id tied  = if_greater(func, in[!first], in[first], zero, ag__scale(func, dy, 0.5));
+        return if_greater(func, in[first], in[!first], dy, tied);
+    }
+    }
+}
+
 /* Before the sum over broadcast axes. */
 static ag__id elementwise(ag__func *func, const ag__op *op, ag__id y, size_t index, ag__id dy) {
     ag__id x = op->operands[0];
@@ -37,6 +70,15 @@ static ag__id elementwise(ag__func *func, const ag__op *op, ag__id y, size_t ind
         return ag__mul(func, dy, ag__sub(func, ag__scalar(func, 1), squared));
     }
     case AG__OP_SILU: return ag__mul(func, dy, ag__unary(func, AG__OP_SILU_SLOPE, x));
+    case AG__OP_GELU: return ag__mul(func, dy, ag__unary(func, AG__OP_GELU_SLOPE, x));
+    case AG__OP_GELU_TANH: return ag__mul(func, dy, ag__unary(func, AG__OP_GELU_TANH_SLOPE, x));
+    case AG__OP_LOG: return ag__binary(func, AG__OP_DIV, dy, x);
+    case AG__OP_RELU:
+    case AG__OP_ABS:
+    case AG__OP_MAXIMUM:
+    case AG__OP_MINIMUM:
+    case AG__OP_CLAMP:
+    case AG__OP_SELECT: return comparison(func, op, index, dy);
     default: return dy; /* a copy or a sum */
     }
 }
@@ -116,6 +158,8 @@ ag__id ag__gradient(ag__func *func, const ag__op *op, ag__id y, size_t index, ag
     case AG__OP_SLICE: return slice(func, op, dy);
     case AG__OP_CONCAT: return concat(func, op, index, dy);
     case AG__OP_REDUCE_SUM: return ag__mul(func, dy, filled(func, shape, 1));
+    case AG__OP_REDUCE_MEAN:
+        return ag__mul(func, dy, filled(func, shape, 1 / (double)shape.dim[op->attrs.axis]));
     case AG__OP_SOFTMAX: return softmax(func, op, y, dy);
     case AG__OP_MATMUL: return unbroadcast(func, matmul(func, op, index, dy), shape);
     case AG__OP_LINEAR:

@@ -46,9 +46,11 @@ static bool broadcast(ag__shape *out, const ag__shape *a, const ag__shape *b, si
 }
 
 static const char *infer_broadcast(ag__op *op, const ag__shape *in) {
-    return broadcast(&op->shape, &in[0], &in[op->n_operands - 1], 0)
-               ? NULL
-               : "the extents on each axis must be equal, or one of them 1";
+    op->shape = in[0];
+    for (size_t i = 1; i < op->n_operands; i++)
+        if (!broadcast(&op->shape, &op->shape, &in[i], 0))
+            return "the extents on each axis must be equal, or one of them 1";
+    return NULL;
 }
 
 static const char *infer_reshape(ag__op *op, const ag__shape *in) {
@@ -154,7 +156,10 @@ static const char *infer_norm_dgain(ag__op *op, const ag__shape *in) {
 static const char *infer_rope(ag__op *op, const ag__shape *in) {
     if (!are_activations(op, in)) return NOT_ACTIVATIONS;
     if (!ag__shape_equal(&in[1], &in[2]) || in[0].dim[3] != in[1].dim[3]) return "the token counts differ";
-    if (in[0].dim[1] % (2 * in[1].dim[1])) return "the head size must divide the channels";
+    if (in[0].dim[1] % (op->attrs.heads ? op->attrs.heads : 2 * in[1].dim[1]))
+        return "the head size must divide the channels";
+    if (2 * in[1].dim[1] > ag__rope_head_dim(op, in[0].dim[1], in[1].dim[1]))
+        return "more channels are rotated than a head has";
     return infer_first(op, in);
 }
 

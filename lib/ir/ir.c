@@ -94,16 +94,16 @@ ag__id ag__func_fail(ag__func *func, ag_status status, const char *format, ...) 
     return 0;
 }
 
-static bool attrs_equal(const ag__attrs *a, const ag__attrs *b) {
-    return a->number == b->number && a->axis == b->axis && memcmp(a->index, b->index, sizeof a->index) == 0 &&
-           a->transpose_x == b->transpose_x && a->transpose_y == b->transpose_y && a->heads == b->heads &&
-           a->batch == b->batch;
+/* As bytes, so that no new attribute can be overlooked. */
+bool ag__attrs_equal(const ag__attrs *a, const ag__attrs *b) {
+    return memcmp((const char *)a, (const char *)b, sizeof *a) == 0;
 }
 
 static bool ops_equal(const ag__op *a, const ag__op *b) {
     return a->code == b->code && a->n_operands == b->n_operands &&
            memcmp(a->operands, b->operands, a->n_operands * sizeof a->operands[0]) == 0 &&
-           attrs_equal(&a->attrs, &b->attrs) && ag__shape_equal(&a->shape, &b->shape) && a->data == b->data;
+           ag__attrs_equal(&a->attrs, &b->attrs) && ag__shape_equal(&a->shape, &b->shape) &&
+           a->data == b->data;
 }
 
 static bool ports_equal(const ag__ports *a, const ag__ports *b) {
@@ -237,6 +237,10 @@ ag__id ag__unary(ag__func *func, ag__opcode code, ag__id x) {
 
 ag__id ag__binary(ag__func *func, ag__opcode code, ag__id x, ag__id y) {
     return ag__emit(func, (ag__op){.code = code, .n_operands = 2, .operands = {x, y}});
+}
+
+ag__id ag__ternary(ag__func *func, ag__opcode code, ag__id x, ag__id y, ag__id z) {
+    return ag__emit(func, (ag__op){.code = code, .n_operands = 3, .operands = {x, y, z}});
 }
 
 ag__id ag__add(ag__func *func, ag__id x, ag__id y) {

@@ -30,7 +30,9 @@ enum ag__op_property {
     AG__VARIADIC    = 4,
     AG__PROVEN      = 8,  /* one of the 14 ops that have trained on hardware */
     AG__COMPOSITE   = 16, /* not a MIL op */
-    AG__HOST_ONLY   = 32  /* has no form for the ANE */
+    AG__HOST_ONLY   = 32, /* no device runs it */
+    AG__NO_ANE_FORM = 64, /* the CPU device runs it, but it cannot be decomposed into proven ops */
+    AG__ALONG_AXIS  = 128 /* combines the elements along attrs.axis */
 };
 
 const char *ag__op_name(ag__opcode code);
@@ -64,7 +66,11 @@ typedef struct ag__attrs {
     size_t index[AG__MAX_RANK];
     size_t transpose_x, transpose_y;
     size_t heads, batch;
+    size_t centered;
+    double gain_offset;
 } ag__attrs;
+
+bool ag__attrs_equal(const ag__attrs *a, const ag__attrs *b);
 
 typedef struct ag__op {
     ag__opcode  code;
@@ -77,6 +83,11 @@ typedef struct ag__op {
     const char *name;  /* for messages; may be NULL. In the function's arena, or borrowed */
     uint32_t    label; /* the function's `label` when the op was made */
 } ag__op;
+
+/* The channels in each head of a ROPE op, whose tables have `n_pairs` rows. */
+static inline size_t ag__rope_head_dim(const ag__op *op, size_t channels, size_t n_pairs) {
+    return op->attrs.heads ? channels / op->attrs.heads : 2 * n_pairs;
+}
 
 /* A tensor in memory: ag__shape_rows() rows of ag__shape_width() elements, `pitch` elements apart. */
 typedef struct ag__port {
@@ -141,12 +152,13 @@ ag__id ag__scalar(ag__func *func, double number);
 ag__id ag__constant(ag__func *func, ag__shape shape, const void *borrowed_data, ag__dtype dtype);
 ag__id ag__unary(ag__func *func, ag__opcode code, ag__id x);
 ag__id ag__binary(ag__func *func, ag__opcode code, ag__id x, ag__id y);
+ag__id ag__ternary(ag__func *func, ag__opcode code, ag__id x, ag__id y, ag__id z);
 ag__id ag__add(ag__func *func, ag__id x, ag__id y);
 ag__id ag__sub(ag__func *func, ag__id x, ag__id y);
 ag__id ag__mul(ag__func *func, ag__id x, ag__id y);
 ag__id ag__scale(ag__func *func, ag__id x, double factor);
 ag__id ag__pow(ag__func *func, ag__id x, double exponent);
-ag__id ag__along(ag__func *func, ag__opcode code, ag__id x, size_t axis); /* a sum or a softmax */
+ag__id ag__along(ag__func *func, ag__opcode code, ag__id x, size_t axis); /* a sum, mean or softmax */
 ag__id ag__reshape(ag__func *func, ag__id x, ag__shape shape);
 ag__id ag__swap_axes(ag__func *func, ag__id x, size_t axis_a, size_t axis_b);
 ag__id ag__slice(ag__func *func, ag__id x, size_t axis, size_t begin, size_t size);

@@ -2,6 +2,7 @@
 
 #define OP(id, text) .code = AG__OP_##id, .operands = (text)
 #define SIZES(...) .sweep = ((const size_t[]){__VA_ARGS__, 0})
+#define LAYER_NORM .attrs = {.number = 1e-5, .centered = 1}
 #define HEADS(n_heads, n_windows) .attrs = {.heads = (n_heads), .batch = (n_windows)}
 
 /* Either side of each vector (4, 8, 16), of each tile's width (up to 3 vectors) and of its height. */
@@ -48,6 +49,33 @@ const op_case CASES[] = {
     {OP(SILU, "(2,19)!")},
     {OP(SILU_SLOPE, "(4,n)"), .sweep = VECTORS},
     {OP(SILU_SLOPE, "(2,19)!")},
+    {OP(GELU, "(4,n)"), .sweep = VECTORS},
+    {OP(GELU, "(8,33)*")},
+    {OP(GELU, "(2,19)!")},
+    {OP(GELU_SLOPE, "(4,n)"), .sweep = VECTORS},
+    {OP(GELU_SLOPE, "(8,33)*")},
+    {OP(GELU_SLOPE, "(2,19)!")},
+    {OP(GELU_TANH, "(4,n)"), .sweep = VECTORS},
+    {OP(GELU_TANH, "(8,33)*")},
+    {OP(GELU_TANH, "(2,19)!")},
+    {OP(GELU_TANH_SLOPE, "(4,n)"), .sweep = VECTORS},
+    {OP(GELU_TANH_SLOPE, "(8,33)*")},
+    {OP(GELU_TANH_SLOPE, "(2,19)!")},
+    {OP(LOG, "(9,n)+"), .sweep = VECTORS},
+    {OP(LOG, "(2,19)!")},
+    {OP(RELU, "(2,n)"), .sweep = VECTORS},
+    {OP(RELU, "(2,19)!")},
+    {OP(ABS, "(2,n)"), .sweep = VECTORS},
+    {OP(ABS, "(2,19)!")},
+    {OP(MAXIMUM, "(3,n) (3,1)"), .sweep = VECTORS},
+    {OP(MAXIMUM, "(18,1)! (1,18)!")},
+    {OP(MINIMUM, "(1,n) (3,n)"), .sweep = VECTORS},
+    {OP(MINIMUM, "(18,1)! (1,18)!")},
+    {OP(CLAMP, "(3,n) (1,n) (3,1)+"), .sweep = VECTORS},
+    {OP(CLAMP, "(2,19)! (1,1) (1,1)=")},
+    {OP(SELECT, "(3,n) (1,n) (3,1)"), .sweep = VECTORS},
+    {OP(SELECT, "(1,9) (3,9) (3,9)=")},
+    {OP(SELECT, "(18,1)! (1,18)! (18,18)")},
 
     {OP(RESHAPE, "(6,10) > [2,3,5,2]")},
     {OP(RESHAPE, "(6,10) > [4,15]")},
@@ -63,6 +91,9 @@ const op_case CASES[] = {
     {OP(REDUCE_SUM, "(n,7)"), .attrs.axis = 1, SIZES(1, 700)},
     {OP(REDUCE_SUM, "(7,n)"), .attrs.axis = 3, SIZES(4099)},
     {OP(REDUCE_SUM, "[2,3,4,5]"), .attrs.axis = 2},
+    {OP(REDUCE_MEAN, "(5,n)"), .attrs.axis = 3, .sweep = VECTORS},
+    {OP(REDUCE_MEAN, "(5,n)"), .attrs.axis = 1, SIZES(3, 17, 257)},
+    {OP(REDUCE_MEAN, "[2,3,4,5]"), .attrs.axis = 2},
     {OP(SOFTMAX, "(3,n)"), .attrs.axis = 3, .sweep = VECTORS},
     {OP(SOFTMAX, "(3,n)"), .attrs.axis = 1, SIZES(1, 17, 255, 256, 257)},
     {OP(SOFTMAX, "(5,19)*"), .attrs.axis = 3},
@@ -107,6 +138,14 @@ const op_case CASES[] = {
     {OP(RMS_NORM_DGAIN, "(96,n)* (32,1) (96,n)"), .attrs.number = 1e-6, SIZES(1, 65)},
     {OP(RMS_NORM_DGAIN, "(9,5) (3,1) (9,5)"), .attrs.number = 0},
     {OP(RMS_NORM_DGAIN, "(3,5)+ (1,1) (3,5)+"), .attrs.number = 1},
+    {OP(RMS_NORM, "(6,n) (3,1)"), .attrs = {.number = 1e-5, .gain_offset = 1}, SIZES(1, 17)},
+    {OP(RMS_NORM_DX, "(14,17) (7,1) (14,17)"), .attrs = {.number = 1e-5, .gain_offset = 1}},
+    {OP(RMS_NORM, "(14,n)+ (7,1)"), LAYER_NORM, SIZES(1, 15, 17, 129)},
+    {OP(RMS_NORM, "(n,1) (n,1)"), LAYER_NORM, SIZES(1, 7, 16, 33)},
+    {OP(RMS_NORM_DX, "(14,n)+ (7,1) (14,n)"), LAYER_NORM, SIZES(1, 15, 17, 129)},
+    {OP(RMS_NORM_DX, "(9,5)* (9,1) (9,5)+"), LAYER_NORM},
+    {OP(RMS_NORM_DGAIN, "(14,n)+ (7,1) (14,n)"), LAYER_NORM, SIZES(1, 15, 17, 129)},
+    {OP(ROPE, "(21,n) (2,n) (2,n)"), .attrs = {.number = 1, .heads = 3}, SIZES(1, 16, 33)},
     {OP(ROPE, "(12,n) (3,n) (3,n)"), .attrs.number = 1, .sweep = VECTORS},
     {OP(ROPE, "(4n,1) (n,1) (n,1)"), .attrs.number = -1, .sweep = VECTORS},
     {OP(ROPE, "(4,n) (1,n) (1,n)"), .attrs.number = 1, SIZES(577)},
@@ -162,19 +201,25 @@ tolerance tolerance_of(ag__opcode code, ag__cpu_mode mode) {
     tolerance t      = {.cancels = true};
     switch (code) {
     case AG__OP_POW: /* up to three roundings */
-    case AG__OP_ROPE: t = (tolerance){4 * FP32, code == AG__OP_ROPE}; break;
+    case AG__OP_ROPE: t = (tolerance){4 * FP32, .cancels = code == AG__OP_ROPE}; break;
     case AG__OP_EXP: /* a series within 2.5e-7, and its roundings */
     case AG__OP_SIGMOID:
-    case AG__OP_SILU: t = (tolerance){5e-7, false}; break;
-    case AG__OP_TANH: t = (tolerance){2e-6, false}; break;    /* the same, over tanh(0.25) */
-    case AG__OP_SOFTMAX: t = (tolerance){2e-5, false}; break; /* an exponent near 100 is rounded */
+    case AG__OP_LOG:
+    case AG__OP_SILU: t = (tolerance){5e-7, .cancels = false}; break;
+    case AG__OP_TANH: t = (tolerance){2e-6, .cancels = false}; break;    /* the same, over tanh(0.25) */
+    case AG__OP_SOFTMAX: t = (tolerance){2e-5, .cancels = false}; break; /* an exponent near 100 is rounded */
     case AG__OP_SILU_SLOPE: /* a few roundings and a series, or a short sum */
+    case AG__OP_GELU:
+    case AG__OP_GELU_SLOPE:
+    case AG__OP_GELU_TANH:
+    case AG__OP_GELU_TANH_SLOPE:
     case AG__OP_RMS_NORM:
     case AG__OP_RMS_NORM_DX:
     case AG__OP_RMS_NORM_DGAIN:
     case AG__OP_SCATTER:
     case AG__OP_LOG_SUM_EXP:
     case AG__OP_LOSS_DX: t.relative = 2e-6; break;
+    case AG__OP_REDUCE_MEAN:
     case AG__OP_REDUCE_SUM: t.relative = 1e-5; break; /* sqrt(4099) roundings, at three deviations */
     case AG__OP_MATMUL:                               /* the same; in bf16 both operands are rounded too */
     case AG__OP_CONV:
@@ -186,7 +231,7 @@ tolerance tolerance_of(ag__opcode code, ag__cpu_mode mode) {
     case AG__OP_ATTENTION_DK:
     case AG__OP_ATTENTION_DV:
     case AG__OP_CACHED_ATTENTION: t.relative = 1e-5 + 12 * stored; break;
-    default: t = (tolerance){FP32, false}; /* moves, or rounds once */
+    default: t = (tolerance){FP32, .cancels = false}; /* moves, or rounds once */
     }
     t.relative += stored;
     return t;

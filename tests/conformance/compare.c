@@ -18,6 +18,7 @@ void expect_close(const char *what, const double *actual, const double *expected
     /* Half a unit in the last place. Devices may flush what is near the bottom of fp32's range. */
     double rounding = dtype == AG__BF16 ? 0x1p-8 : dtype == AG__F16 ? 0x1p-11 : 0;
     double slack    = dtype == AG__F16 ? 0x1p-25 : 0x1p-120;
+    slack += allowed.absolute;
     if (allowed.cancels) slack += allowed.relative * root_mean_square(expected, count);
     for (size_t i = 0; i < count; i++) {
         double bound = (allowed.relative + rounding) * fabs(expected[i]) + slack;

@@ -10,6 +10,7 @@
 typedef struct tolerance {
     double relative;
     bool   cancels;
+    double absolute;
 } tolerance;
 
 /* The allowance for storing a result in `dtype` comes on top. `what` names the case in a failure. */

@@ -38,7 +38,21 @@ static double sigmoid(double x) {
     return 1 / (1 + exp(-x));
 }
 
-static double scalar(const ag__op *op, double x, double y) {
+static double normal_cdf(double x) {
+    return erfc(-x / sqrt(2)) / 2;
+}
+
+static double gelu_tanh(double x, bool is_slope) {
+    double t = tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x));
+    if (!is_slope) return x * (1 + t) / 2;
+    return (1 + t) / 2 + x / 2 * (1 - t * t) * sqrt(2 / M_PI) * (1 + 3 * 0.044715 * x * x);
+}
+
+static double maximum(double x, double y) {
+    return isnan(x) || isnan(y) ? NAN : fmax(x, y);
+}
+
+static double scalar(const ag__op *op, double x, double y, double z) {
     switch (op->code) {
     case AG__OP_COPY: return x;
     case AG__OP_ADD: return x + y;
@@ -51,6 +65,17 @@ static double scalar(const ag__op *op, double x, double y) {
     case AG__OP_TANH: return tanh(x);
     case AG__OP_SILU: return x * sigmoid(x);
     case AG__OP_SILU_SLOPE: return sigmoid(x) * (1 + x * sigmoid(-x));
+    case AG__OP_LOG: return log(x);
+    case AG__OP_GELU: return x * normal_cdf(x);
+    case AG__OP_GELU_SLOPE: return normal_cdf(x) + x * exp(-x * x / 2) / sqrt(2 * M_PI);
+    case AG__OP_GELU_TANH: return gelu_tanh(x, false);
+    case AG__OP_GELU_TANH_SLOPE: return gelu_tanh(x, true);
+    case AG__OP_RELU: return maximum(x, 0);
+    case AG__OP_ABS: return fabs(x);
+    case AG__OP_MAXIMUM: return maximum(x, y);
+    case AG__OP_MINIMUM: return -maximum(-x, -y);
+    case AG__OP_CLAMP: return -maximum(-maximum(x, y), -z);
+    case AG__OP_SELECT: return x > 0 ? y : z;
     default: FAIL("%s has no reference", ag__op_name(op->code));
     }
 }
@@ -59,6 +84,7 @@ static void elementwise(const ag__op *op, const tensor *in, tensor out) {
     EACH (i, out.size) {
         position p  = position_of(&out, i);
         out.data[i] = scalar(op, *element(&in[0], p, out.shape.rank),
+                             *element(&in[op->n_operands > 1], p, out.shape.rank),
                              *element(&in[op->n_operands - 1], p, out.shape.rank));
     }
 }
@@ -100,6 +126,8 @@ static void along(const ag__op *op, tensor x, tensor out) {
         position p = position_of(&x, i);
         if (op->code == AG__OP_REDUCE_SUM)
             *element(&out, p, x.shape.rank) += x.data[i];
+        else if (op->code == AG__OP_REDUCE_MEAN)
+            *element(&out, p, x.shape.rank) += x.data[i] / (double)count;
         else if (p.on[op->attrs.axis] == 0)
             softmax(out.data + i, x.data + i, count, stride);
     }
@@ -140,21 +168,26 @@ static void linear(ag__opcode code, tensor a, tensor b, tensor out) {
 /* One token's channels from `first` on. */
 static void norm_group(const ag__op *op, const tensor *in, tensor out, size_t first, size_t col) {
     tensor x = in[0], gain = in[1], dy = in[op->n_operands - 1];
-    double squares = 0, pull = 0, count = (double)gain.size;
+    double count = (double)gain.size, mean = 0, variance = 0, mean_g = 0, mean_g_unit = 0;
+    double unit[gain.size], g[gain.size];
+    EACH (i, op->attrs.centered ? gain.size : 0)
+        mean += AT(x, first + i, col) / count;
     EACH (i, gain.size)
-        squares += AT(x, first + i, col) * AT(x, first + i, col);
-    double rms = sqrt(squares / count + op->attrs.number);
-    EACH (i, op->code == AG__OP_RMS_NORM_DX ? gain.size : 0)
-        pull += gain.data[i] * AT(dy, first + i, col) * AT(x, first + i, col);
+        variance += pow(AT(x, first + i, col) - mean, 2) / count;
+    double deviation = sqrt(variance + op->attrs.number);
     EACH (i, gain.size) {
-        double unit = AT(x, first + i, col) / rms;
+        unit[i] = (AT(x, first + i, col) - mean) / deviation;
+        g[i]    = (op->attrs.gain_offset + gain.data[i]) * (op->n_operands == 3 ? AT(dy, first + i, col) : 1);
+        mean_g += op->attrs.centered ? g[i] / count : 0;
+        mean_g_unit += g[i] * unit[i] / count;
+    }
+    EACH (i, gain.size) {
         if (op->code == AG__OP_RMS_NORM)
-            AT(out, first + i, col) = unit * gain.data[i];
+            AT(out, first + i, col) = unit[i] * g[i];
         else if (op->code == AG__OP_RMS_NORM_DGAIN)
-            out.data[i] += unit * AT(dy, first + i, col);
+            out.data[i] += unit[i] * AT(dy, first + i, col);
         else
-            AT(out, first + i, col) =
-                (gain.data[i] * AT(dy, first + i, col) - unit * pull / count / rms) / rms;
+            AT(out, first + i, col) = (g[i] - mean_g - unit[i] * mean_g_unit) / deviation;
     }
 }
 
@@ -165,12 +198,16 @@ static void norm(const ag__op *op, const tensor *in, tensor out) {
 }
 
 static void rope(const ag__op *op, const tensor *in, tensor out) {
-    size_t half = in[1].shape.dim[1];
+    size_t half     = in[1].shape.dim[1],
+           head_dim = op->attrs.heads ? out.shape.dim[1] / op->attrs.heads : 2 * half;
     EACH (row, out.shape.dim[1])
         EACH (col, out.shape.dim[3]) {
-            double partner    = row / half % 2 ? AT(in[0], row - half, col) : -AT(in[0], row + half, col);
-            AT(out, row, col) = AT(in[0], row, col) * AT(in[1], row % half, col) +
-                                partner * op->attrs.number * AT(in[2], row % half, col);
+            size_t channel    = row % head_dim;
+            AT(out, row, col) = AT(in[0], row, col);
+            if (channel >= 2 * half) continue;
+            double partner    = channel >= half ? AT(in[0], row - half, col) : -AT(in[0], row + half, col);
+            AT(out, row, col) = AT(in[0], row, col) * AT(in[1], channel % half, col) +
+                                partner * op->attrs.number * AT(in[2], channel % half, col);
         }
 }
 
@@ -270,6 +307,7 @@ static void compute(const ag__op *op, const tensor *in, tensor out) {
     case AG__OP_SLICE:
     case AG__OP_CONCAT: rearrange(op, in, out); break;
     case AG__OP_REDUCE_SUM:
+    case AG__OP_REDUCE_MEAN:
     case AG__OP_SOFTMAX: along(op, in[0], out); break;
     case AG__OP_MATMUL: matmul(op, in[0], in[1], out); break;
     case AG__OP_CONV: conv(in[0], in[1], out); break;

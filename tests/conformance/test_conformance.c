@@ -60,7 +60,8 @@ static void try_on_cpus(const op_case *c, size_t n, const variant *v, size_t tur
     size_t  period = v == VARIANTS ? 1 : count_elements(it.func) > LARGE ? 7 : n_sizes(c) > 3 ? 5 : 1;
     for (size_t i = turn % period; i < 3 * n_cpus; i += period) {
         cpu_trial trial = {cpus[i / 3], i % 3, tolerance_of(c->code, i % 3), prior, v->result == ACCUMULATED};
-        if (v->result != STORED) trial.allowed = (tolerance){2 * trial.allowed.relative + 0x1p-23, true};
+        if (v->result != STORED)
+            trial.allowed = (tolerance){2 * trial.allowed.relative + 0x1p-23, .cancels = true};
         expect_cpu_agrees(it.name, &it.reference, &trial);
     }
     free(prior);
@@ -84,9 +85,14 @@ static void op_agrees_with_the_reference(void **state) {
 
 /* ---- Expansion ---- */
 
+static bool expands_to_a_fit(ag__opcode code) {
+    return code == AG__OP_GELU || code == AG__OP_GELU_SLOPE || code == AG__OP_GELU_TANH ||
+           code == AG__OP_GELU_TANH_SLOPE;
+}
+
 static void expect_expands(const instance *it, ag__opcode code) {
     ag__func *expanded;
-    if (code == AG__OP_EXP || ag__op_is(code, AG__HOST_ONLY)) {
+    if (ag__op_is(code, AG__HOST_ONLY | AG__NO_ANE_FORM)) {
         assert_fails(ag__expand(it->func, &expanded), AG_ERR_UNSUPPORTED, ag__op_name(code), "unproven-op");
         return;
     }
@@ -96,8 +102,12 @@ static void expect_expands(const instance *it, ag__opcode code) {
         if (used != AG__OP_INPUT && !ag__op_is(used, AG__PROVEN))
             FAIL("%s expands to %s", it->name, ag__op_name(used));
     }
-    /* Both sides are in double, and differ in the order of their steps. */
-    expect_expansion_agrees(it->name, &it->reference, expanded, (tolerance){1e-9, true});
+    /* Both sides are in double, and differ in the order of their steps. GELU's form alone is a fit, for
+     * finite values, which must be closer than fp16 rounds a number near 1. */
+    if (!expands_to_a_fit(code))
+        expect_expansion_agrees(it->name, &it->reference, expanded, (tolerance){1e-9, .cancels = true});
+    else if (!strchr(it->name, '!'))
+        expect_expansion_agrees(it->name, &it->reference, expanded, (tolerance){.absolute = 0x1p-11});
     ag__func_destroy(expanded);
 }
 

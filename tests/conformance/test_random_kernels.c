@@ -156,12 +156,12 @@ static void expect_text_agrees(const model *m, const reference *r) {
     ag__mil_bundle   bundle;
     ag__mil_program *program;
     assert_ok(ag__expand(r->func, &expanded));
-    expect_expansion_agrees(m->name, r, expanded, (tolerance){1e-9, true});
+    expect_expansion_agrees(m->name, r, expanded, (tolerance){1e-9, .cancels = true});
     assert_ok(ag__mil_emit((const ag__func *[]){expanded}, 1, NULL, &bundle));
     assert_ok(ag__mil_parse(bundle.text, bundle.length, &program));
     assert_ok(ag__mil_import(program->functions, &bundle.files, &imported));
     /* The text's constants, such as a norm's sqrt(8), are rounded to fp16. */
-    expect_expansion_agrees(m->name, r, imported, (tolerance){5e-3, true});
+    expect_expansion_agrees(m->name, r, imported, (tolerance){5e-3, .cancels = true});
     ag__func_destroy(imported);
     ag__mil_program_destroy(program);
     ag__mil_bundle_free(&bundle);

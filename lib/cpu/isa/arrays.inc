@@ -59,6 +59,10 @@ static void add(float *out, const float *x, size_t count) {
     GIVE(vec_get(out + at, n) + X);
 }
 
+static void scale_all(float *out, float factor, size_t count) {
+    GIVE(vec_get(out + at, n) * factor);
+}
+
 static float sum(const float *x, size_t count) {
     vec total = {0};
     EACH_VECTOR(count, total += X);
@@ -93,7 +97,7 @@ INLINE float vec_largest(vec x) {
 static float abs_max(const float *x, size_t count) {
     vec largest = {0};
     EACH_VECTOR(count, {
-        vec magnitude = (vec)((ivec)X & 0x7fffffff);
+        vec magnitude = vec_abs(X);
         largest       = vec_max(largest, vec_select(magnitude < INFINITY, magnitude, vec_set(INFINITY)));
     });
     return vec_largest(largest);

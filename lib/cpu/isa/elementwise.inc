@@ -101,7 +101,26 @@ static void power(vec *restrict out, const vec *x, float exponent) {
             out[i / LANES][i % LANES] = powf(x[i / LANES][i % LANES], exponent);
 }
 
-INLINE void compute_block(const ag__instruction *op, vec *restrict out, const vec *x, const vec *y) {
+/* The normal distribution's CDF, plus x times its density. */
+INLINE vec gelu_slope(vec x) {
+    return vec_fma(x * 0.39894228f, vec_gaussian(x), vec_normal_cdf(x));
+}
+
+/* (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2 is sigmoid(x (GELU_LINEAR + GELU_CUBIC x^2)). */
+#define GELU_LINEAR 1.59576912f
+#define GELU_CUBIC 0.0713548163f
+
+INLINE vec gelu_tanh_gate(vec x) {
+    return vec_sigmoid(x * vec_fma(x * x, vec_set(GELU_CUBIC), vec_set(GELU_LINEAR)));
+}
+
+INLINE vec gelu_tanh_slope(vec x) {
+    vec s = gelu_tanh_gate(x);
+    return vec_fma(x * s * (1.0f - s), vec_fma(x * x, vec_set(3 * GELU_CUBIC), vec_set(GELU_LINEAR)), s);
+}
+
+INLINE void compute_block(const ag__instruction *op, vec *restrict out, const vec *x, const vec *y,
+                          const vec *z) {
     switch (op->code) {
     case AG__OP_ADD: GIVE(x[v] + y[v]); break;
     case AG__OP_SUB: GIVE(x[v] - y[v]); break;
@@ -113,6 +132,17 @@ INLINE void compute_block(const ag__instruction *op, vec *restrict out, const ve
     case AG__OP_SIGMOID: GIVE(vec_sigmoid(x[v])); break;
     case AG__OP_TANH: GIVE(vec_tanh(x[v])); break;
     case AG__OP_SILU_SLOPE: GIVE(vec_fma(x[v] * y[v], 1.0f - y[v], y[v])); break;
+    case AG__OP_RELU: GIVE(vec_where_less(x[v], 0, 0, x[v])); break;
+    case AG__OP_ABS: GIVE(vec_abs(x[v])); break;
+    case AG__OP_MAXIMUM: GIVE(vec_maximum(x[v], y[v])); break;
+    case AG__OP_MINIMUM: GIVE(vec_minimum(x[v], y[v])); break;
+    case AG__OP_CLAMP: GIVE(vec_minimum(vec_maximum(x[v], y[v]), z[v])); break;
+    case AG__OP_SELECT: GIVE(vec_select(x[v] > 0, y[v], z[v])); break;
+    case AG__OP_LOG: GIVE(vec_log(x[v])); break;
+    case AG__OP_GELU: GIVE(x[v] * vec_normal_cdf(x[v])); break;
+    case AG__OP_GELU_SLOPE: GIVE(gelu_slope(x[v])); break;
+    case AG__OP_GELU_TANH: GIVE(x[v] * gelu_tanh_gate(x[v])); break;
+    case AG__OP_GELU_TANH_SLOPE: GIVE(gelu_tanh_slope(x[v])); break;
     default: GIVE(x[v]); break;
     }
 }
@@ -128,7 +158,7 @@ static void elementwise(const ag__instruction *code, size_t length, const ag__st
                 if (op->code == AG__OP_INPUT)
                     load_block(registers[i], &operands[op->x], row, col, count);
                 else
-                    compute_block(op, registers[i], registers[op->x], registers[op->y]);
+                    compute_block(op, registers[i], registers[op->x], registers[op->y], registers[op->z]);
                 if (op->stored_in >= 0) store_block(&operands[op->stored_in], row, col, registers[i], count);
             }
         }

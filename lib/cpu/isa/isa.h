@@ -57,7 +57,7 @@ enum { AG__REGISTER_BYTES = 512 };
 typedef struct ag__instruction {
     ag__opcode code;
     float      number;
-    uint8_t    x, y;
+    uint8_t    x, y, z;
     int16_t    stored_in; /* an operand, or -1 */
 } ag__instruction;
 
@@ -77,7 +77,8 @@ typedef struct ag__norm {
     const float *gain;
     float       *dgain; /* gets the partial sum over these tokens; may be NULL */
     size_t       n_rows, n_cols;
-    float        epsilon;
+    float        epsilon, gain_offset;
+    bool         is_centered; /* LayerNorm */
 } ag__norm;
 
 typedef struct ag__adamw {
@@ -102,6 +103,7 @@ typedef struct ag__isa {
                         size_t n_rows, size_t n_cols, void *workspace);
 
     void (*add)(float *sums, const float *x, size_t count);
+    void (*scale)(float *x, float factor, size_t count);
     float (*sum)(const float *x, size_t count);
     double (*sum_squares)(const float *x, size_t count);
     float (*abs_max)(const float *x, size_t count); /* the largest magnitude; NaN counts as infinity */

@@ -1,4 +1,4 @@
-/* RMSNorm, RoPE and attention's softmax. Tokens lie along the vectors, so no sum crosses lanes. */
+/* RMSNorm, LayerNorm, RoPE and attention's softmax. Tokens lie along the vectors, so no sum crosses lanes. */
 
 /* While a norm sums one row, it prefetches a later row of what it sums, and this row of what comes next. */
 INLINE void prefetch_norm(const ag__norm *norm, size_t row) {
@@ -15,74 +15,115 @@ INLINE vec inverse_rms(const ag__norm *norm, vec squares) {
 
 /* One dense token, as in decoding: here the channels lie along the vectors. */
 static void norm_token(const ag__norm *norm) {
-    vec squares = {0};
+    vec sums = {0}, squares = {0};
+    if (norm->is_centered) EACH_VECTOR(norm->n_rows, sums += vec_read(norm->x, at, 0, n));
+    float mean = vec_sum(sums) / (float)norm->n_rows;
     EACH_VECTOR(norm->n_rows, {
-        vec x   = vec_read(norm->x, at, 0, n);
+        vec x   = vec_select(vec_iota() < (float)n, vec_read(norm->x, at, 0, n) - mean, vec_set(0));
         squares = vec_fma(x, x, squares);
     });
     vec r = inverse_rms(norm, vec_set(vec_sum(squares)));
-    EACH_VECTOR(norm->n_rows, vec_write(norm->out, at, 0, n,
-                                        vec_read(norm->x, at, 0, n) * r * vec_get(norm->gain + at, n)));
+    EACH_VECTOR(norm->n_rows, {
+        vec gain = vec_get(norm->gain + at, n) + norm->gain_offset;
+        vec_write(norm->out, at, 0, n, (vec_read(norm->x, at, 0, n) - mean) * r * gain);
+    });
 }
 
 INLINE bool is_dense_column(ag__rows rows) {
     return rows.pitch_bytes == ag__dtype_bytes(rows.dtype);
 }
 
-static void norm_forward(const ag__norm *given) {
-    const ag__norm norm = *given;
-    if (norm.n_cols == 1 && is_dense_column(norm.x) && is_dense_column(norm.out)) {
-        norm_token(given);
-        return;
+enum { NORM_VECTORS = AG__NORM_COLS / LANES };
+
+/* The mean of each token, in a pass of its own: taking it from the sum of squares would cancel. */
+static void token_means(const ag__norm *norm, vec mean[NORM_VECTORS]) {
+    for (size_t row = 0; row < norm->n_rows; row++) {
+        prefetch_norm(norm, row);
+        EACH_VECTOR(norm->n_cols, mean[at / LANES] += vec_read(norm->x, row, at, n));
     }
-    vec r[AG__NORM_COLS / LANES] = {{0}};
+    for (size_t v = 0; v < NORM_VECTORS; v++)
+        mean[v] /= (float)norm->n_rows;
+}
+
+/* `is_centered` is a constant wherever these are inlined, so RMSNorm pays nothing for LayerNorm. */
+#define CENTERED_X \
+    (is_centered ? vec_read(norm.x, row, at, n) - mean[at / LANES] : vec_read(norm.x, row, at, n))
+
+INLINE void norm_tokens(bool is_centered, const ag__norm *given) {
+    const ag__norm norm            = *given;
+    vec            r[NORM_VECTORS] = {{0}}, mean[NORM_VECTORS] = {{0}};
+    if (is_centered) token_means(given, mean);
     for (size_t row = 0; row < norm.n_rows; row++) {
-        prefetch_norm(&norm, row);
+        if (!is_centered) prefetch_norm(&norm, row);
         EACH_VECTOR(norm.n_cols, {
-            vec x         = vec_read(norm.x, row, at, n);
+            vec x         = CENTERED_X;
             r[at / LANES] = vec_fma(x, x, r[at / LANES]);
         });
     }
-    for (size_t v = 0; v < AG__NORM_COLS / LANES; v++)
+    for (size_t v = 0; v < NORM_VECTORS; v++)
         r[v] = inverse_rms(&norm, r[v]);
     for (size_t row = 0; row < norm.n_rows; row++) {
-        float gain = norm.gain[row];
-        EACH_VECTOR(norm.n_cols,
-                    vec_write(norm.out, row, at, n, vec_read(norm.x, row, at, n) * r[at / LANES] * gain));
+        float gain = norm.gain[row] + norm.gain_offset;
+        EACH_VECTOR(norm.n_cols, vec_write(norm.out, row, at, n, CENTERED_X * r[at / LANES] * gain));
     }
 }
 
-/* With r = 1 / rms and g = gain dy:  dx = r (g - x r^2 mean(g x)),  dgain = sum of dy x r */
-static void norm_backward(const ag__norm *given) {
-    const ag__norm norm                     = *given;
-    vec            r[AG__NORM_COLS / LANES] = {{0}}, projection[AG__NORM_COLS / LANES] = {{0}};
+static void norm_forward(const ag__norm *norm) {
+    if (norm->n_cols == 1 && is_dense_column(norm->x) && is_dense_column(norm->out))
+        norm_token(norm);
+    else if (norm->is_centered)
+        norm_tokens(true, norm);
+    else
+        norm_tokens(false, norm);
+}
+
+/* With r = 1 / rms and g = gain dy:  dx = r (g - x r^2 mean(g x)),  dgain = sum of dy x r.
+ * In LayerNorm x is centered first, and mean(g) is subtracted from g. */
+INLINE void norm_tokens_backward(bool is_centered, const ag__norm *given) {
+    const ag__norm norm            = *given;
+    vec            r[NORM_VECTORS] = {{0}}, projection[NORM_VECTORS] = {{0}};
+    vec            mean[NORM_VECTORS] = {{0}}, mean_g[NORM_VECTORS] = {{0}};
+    if (is_centered) token_means(given, mean);
     for (size_t row = 0; row < norm.n_rows; row++) {
-        float gain = norm.gain[row];
-        prefetch_norm(&norm, row);
+        float gain = norm.gain[row] + norm.gain_offset;
+        if (!is_centered) prefetch_norm(&norm, row);
         EACH_VECTOR(norm.n_cols, {
-            vec x                  = vec_read(norm.x, row, at, n);
+            vec x                  = CENTERED_X;
+            vec g                  = vec_read(norm.dy, row, at, n) * gain;
             r[at / LANES]          = vec_fma(x, x, r[at / LANES]);
-            projection[at / LANES] = vec_fma(vec_read(norm.dy, row, at, n) * gain, x, projection[at / LANES]);
+            projection[at / LANES] = vec_fma(g, x, projection[at / LANES]);
+            if (is_centered) mean_g[at / LANES] += g;
         });
     }
-    for (size_t v = 0; v < AG__NORM_COLS / LANES; v++) {
+    for (size_t v = 0; v < NORM_VECTORS; v++) {
         r[v] = vec_select(vec_iota() + (float)(v * LANES) < (float)norm.n_cols, inverse_rms(&norm, r[v]),
                           vec_set(0));
         projection[v] = projection[v] * r[v] * r[v] / -(float)norm.n_rows;
+        mean_g[v] /= (float)norm.n_rows;
     }
     for (size_t row = 0; row < norm.n_rows; row++) {
-        float gain  = norm.gain[row];
+        float gain  = norm.gain[row] + norm.gain_offset;
         vec   dgain = {0};
         EACH_VECTOR(norm.n_cols, {
-            vec x  = vec_read(norm.x, row, at, n);
+            vec x  = CENTERED_X;
             vec dy = vec_read(norm.dy, row, at, n);
-            vec dx = vec_fma(x, projection[at / LANES], dy * gain) * r[at / LANES];
+            vec g  = is_centered ? dy * gain - mean_g[at / LANES] : dy * gain;
+            vec dx = vec_fma(x, projection[at / LANES], g) * r[at / LANES];
             dgain  = vec_fma(dy * x, r[at / LANES], dgain);
             if (norm.addend.data) dx += vec_read(norm.addend, row, at, n);
             if (norm.out.data) vec_write(norm.out, row, at, n, dx);
         });
         if (norm.dgain) norm.dgain[row] = vec_sum(dgain);
     }
+}
+
+#undef CENTERED_X
+
+static void norm_backward(const ag__norm *norm) {
+    if (norm->is_centered)
+        norm_tokens_backward(true, norm);
+    else
+        norm_tokens_backward(false, norm);
 }
 
 static void rope(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,

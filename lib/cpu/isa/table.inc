@@ -19,6 +19,7 @@ const ag__isa ISA_TABLE = {
     .transpose        = transpose,
     .elementwise      = elementwise,
     .add              = add,
+    .scale            = scale_all,
     .sum              = sum,
     .sum_squares      = sum_squares,
     .abs_max          = abs_max,

@@ -132,3 +132,54 @@ INLINE vec vec_tanh(vec x) {
     series     = vec_fma(vec_fma(series, x2, vec_set(-1.0f / 3)), x2, vec_set(1));
     return vec_select(x2 < 0.0625f, series * x, 2.0f * vec_sigmoid(x + x) - 1.0f);
 }
+
+INLINE vec vec_abs(vec x) {
+    return (vec)((ivec)x & 0x7fffffff);
+}
+
+INLINE ivec vec_is_nan(vec x) {
+    return (ivec)vec_abs(x) > 0x7f800000;
+}
+
+/* Unlike vec_max, these give NaN if either operand is NaN. */
+INLINE vec vec_maximum(vec a, vec b) {
+    return vec_select((a > b) | vec_is_nan(a), a, b);
+}
+
+INLINE vec vec_minimum(vec a, vec b) {
+    return vec_select((a < b) | vec_is_nan(a), a, b);
+}
+
+/* x = 2^n m with m between sqrt(1/2) and sqrt(2). With s = (m - 1) / (m + 1), ln m = 2 atanh(s), which
+ * Taylor's series to s^9 gives within 3e-9. */
+INLINE vec vec_log(vec x) {
+    ivec is_subnormal = x < 0x1p-126f;
+    uvec bits         = (uvec)vec_select(is_subnormal, x * 0x1p23f, x);
+    ivec exponent     = (ivec)(bits - 0x3f3504f3) >> 23; /* the constant is sqrt(1/2) */
+    vec  m            = (vec)(bits - ((uvec)exponent << 23));
+    vec  n            = __builtin_convertvector(exponent - (is_subnormal & 23), vec);
+
+    vec s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
+    vec series = vec_fma(s2, vec_set(2.0f / 9), vec_set(2.0f / 7));
+    series     = vec_fma(vec_fma(series, s2, vec_set(2.0f / 5)), s2, vec_set(2.0f / 3));
+    vec result = vec_fma(n, vec_set(0.693147181f), s * vec_fma(series, s2, vec_set(2)));
+    vec edge   = vec_select(x == 0, vec_set(-INFINITY), vec_where_less(x, 0, NAN, x));
+    return vec_select((x > 0) & (x < INFINITY), result, edge);
+}
+
+INLINE vec vec_gaussian(vec x) {
+    return vec_exp(x * x * -0.5f);
+}
+
+/* The tail beyond |x| is e^(-x^2 / 2) times a polynomial in t = 1 / (1 + 0.28 |x|). The coefficients are a
+ * minimax fit, within 5e-8 of the tail's own size. */
+INLINE vec vec_normal_cdf(vec x) {
+    static const float FIT[] = {0.0223709441f, -0.0812890523f, 0.0654159917f, 0.0259276077f, 0.0496762744f,
+                                0.0936398296f, 0.100520953f,   0.112053771f,  0.111683706f};
+    vec                t = 1.0f / vec_fma(vec_abs(x), vec_set(0.28f), vec_set(1)), sum = vec_set(FIT[0]);
+    UNROLL
+    for (size_t i = 1; i < AG__COUNT(FIT); i++)
+        sum = vec_fma(sum, t, vec_set(FIT[i]));
+    vec tail = sum * t * vec_gaussian(x);
+    return vec_select(x < 0, tail, 1.0f - tail);
+}

@@ -23,6 +23,7 @@ add_subdirectory(model)
 add_subdirectory(inference)
 add_subdirectory(train)
 add_subdirectory(text)
+add_subdirectory(export)
 add_subdirectory(run)
 add_subdirectory(diagnose)
 

@@ -7,6 +7,7 @@ add_executable(anegrad_cli
   flags.c
   generate.c
   graph.c
+  guard.c
   inference.c
   json_output.c
   kernels.c

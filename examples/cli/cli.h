@@ -32,6 +32,11 @@ int  cli_exit_status(ag_status status);        /* prints ag_last_error() unless 
 void cli_log(void *user, const char *message); /* an ag_log_fn */
 void cli_divert_messages(ag_log_fn to);        /* errors go there, with a NULL user; NULL prints them again */
 
+/* For output that holds users' text. On stderr or a terminal, control codes other than line ends and tabs
+ * are escaped. Piped results stay exact. */
+void cli_write(FILE *stream, const char *text, size_t length);
+void cli_print(FILE *stream, const char *format, ...) CLI_PRINTF(2);
+
 /* Finds what a misspelt word was meant to be: set `word`, offer each candidate, then read `best`. */
 typedef struct cli_suggestion {
     const char *word;

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { PROBE_TOKENS = 16 };
 
@@ -23,17 +22,6 @@ typedef struct probe {
     size_t   n_ids, vocab_size;
     float   *before, *after; /* logits: [n_ids][vocab_size] */
 } probe;
-
-static int refuse_to_overwrite(const char *folder) {
-    static const char *const names[] = {"model.safetensors", "model.safetensors.index.json",
-                                        "adapter_config.json"};
-    for (size_t i = 0; i < CLI_COUNT(names); i++) {
-        char path[4096];
-        snprintf(path, sizeof path, "%s/%s", folder, names[i]);
-        if (access(path, F_OK) == 0) return cli_fail("%s is there already: export to a new folder", path);
-    }
-    return CLI_DONE;
-}
 
 static int make_probe(const ag_tokenizer *tokenizer, size_t vocab_size, probe *p) {
     ag_status status = ag_tokenizer_encode(tokenizer, probe_text, strlen(probe_text), 1, &p->ids, &p->n_ids);
@@ -66,8 +54,9 @@ static int write_folder(const cli_call *call, ag_device *device, const request *
     if (!exit_status) exit_status = cli_exit_status(ag_tokenizer_load(r->source.folder, &tokenizer));
     if (!exit_status) exit_status = make_probe(tokenizer, ag_model_vocab_size(model), p);
     if (!exit_status) exit_status = cli_exit_status(record_logits(model, p, p->before));
-    if (!exit_status) exit_status = cli_exit_status(ag_model_export(model, r->out, &r->options));
-    if (!exit_status) exit_status = cli_exit_status(ag_tokenizer_save(tokenizer, r->out));
+    ag_export_options options = r->options;
+    options.tokenizer         = tokenizer;
+    if (!exit_status) exit_status = cli_exit_status(ag_model_export(model, r->out, &options));
     ag_tokenizer_destroy(tokenizer);
     ag_model_destroy(model);
     return exit_status;
@@ -126,8 +115,7 @@ int cli_export(const cli_call *call) {
 
     ag_device *device = NULL;
     probe      p      = {0};
-    exit_status       = refuse_to_overwrite(r.out);
-    if (!exit_status) exit_status = cli_open_device(call, &device_options, &device);
+    exit_status       = cli_open_device(call, &device_options, &device);
     if (!exit_status) exit_status = write_folder(call, device, &r, &p);
     if (!exit_status) exit_status = reload(device, r.out, &p);
     if (!exit_status) exit_status = report(&r, &p);

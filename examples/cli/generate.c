@@ -32,7 +32,7 @@ static int continue_prompt(cli_inference *inference, const char *prompt, bool as
     size_t   n_ids;
     if (ag_tokenizer_encode(inference->tokenizer, prompt, strlen(prompt), 1, &ids, &n_ids) != AG_OK)
         return cli_fail("--prompt: %s", ag_last_error());
-    if (!as_json && isatty(STDOUT_FILENO)) fputs(prompt, stdout);
+    if (!as_json && isatty(STDOUT_FILENO)) cli_write(stdout, prompt, strlen(prompt));
     ag_generation result      = AG_INIT(ag_generation);
     int           exit_status = cli_inference_generate(inference, ids, n_ids, &result);
     if (exit_status == CLI_DONE || (exit_status == CLI_INTERRUPTED && !as_json))

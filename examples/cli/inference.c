@@ -20,7 +20,8 @@ void cli_inference_close(cli_inference *inference) {
 }
 
 static int on_text(void *stream, const char *text, size_t length) {
-    if (stream && (fwrite(text, 1, length, stream) < length || fflush(stream) != 0)) return 1;
+    if (stream) cli_write(stream, text, length);
+    if (stream && (fflush(stream) != 0 || ferror(stream))) return 1;
     return is_interrupted;
 }
 

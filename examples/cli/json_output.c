@@ -17,7 +17,7 @@ static void put_quoted(FILE *stream, const char *text, size_t length) {
             fputs("\\ufffd", stream);
         else if (code == '"' || code == '\\' || code == '\n')
             fprintf(stream, "\\%c", code == '\n' ? 'n' : code);
-        else if (code < ' ')
+        else if (code < ' ' || (code >= 0x7f && code < 0xa0)) /* terminals obey DEL and C1 too */
             fprintf(stream, "\\u%04x", code);
         else
             fwrite(text + at, 1, (size_t)taken, stream);

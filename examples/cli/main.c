@@ -1,5 +1,6 @@
 /* The anegrad command: finds the command that was asked for, and runs it. */
 #include "cli.h"
+#include "guard.h"
 
 #include <errno.h>
 #include <string.h>
@@ -93,6 +94,7 @@ static int dispatch(char **argv) {
 }
 
 int main(int argc, char **argv) {
+    cli_guard_process();
     if (argc < 2) {
         list_commands(stderr, NULL);
         return CLI_USAGE;

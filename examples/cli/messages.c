@@ -1,10 +1,12 @@
-/* Errors, notices, and suggestions for misspelt words. */
+/* Errors, notices, output that holds users' text, and suggestions for misspelt words. */
 #include "cli.h"
 
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { LONGEST_WORD = 63 };
+enum { LONGEST_WORD = 63, MESSAGE_BYTES = 16384 };
 
 static ag_log_fn diverted_to;
 
@@ -12,16 +14,39 @@ void cli_divert_messages(ag_log_fn to) {
     diverted_to = to;
 }
 
-static void print_line(const char *format, va_list arguments) {
-    if (diverted_to) {
-        char message[2048];
-        vsnprintf(message, sizeof message, format, arguments);
-        diverted_to(NULL, message);
+static void write_escaped(FILE *stream, const char *text, size_t length) {
+    char piece[4096];
+    for (size_t at = 0; at < length;) {
+        at += ag_escape(text + at, length - at, true, piece, sizeof piece);
+        fputs(piece, stream);
+    }
+}
+
+void cli_write(FILE *stream, const char *text, size_t length) {
+    if (stream == stderr || isatty(fileno(stream)))
+        write_escaped(stream, text, length);
+    else
+        fwrite(text, 1, length, stream);
+}
+
+void cli_print(FILE *stream, const char *format, ...) {
+    char   *text;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    if (length < 0) {
+        cli_log(NULL, "out of memory: some output is missing");
         return;
     }
-    fputs("anegrad: ", stderr);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
+    cli_write(stream, text, (size_t)length);
+    free(text);
+}
+
+static void print_line(const char *format, va_list arguments) {
+    char message[MESSAGE_BYTES];
+    vsnprintf(message, sizeof message, format, arguments);
+    (diverted_to ? diverted_to : cli_log)(NULL, message);
 }
 
 int cli_fail(const char *format, ...) {
@@ -50,7 +75,9 @@ int cli_exit_status(ag_status status) {
 
 void cli_log(void *user, const char *message) {
     (void)user;
-    fprintf(stderr, "anegrad: %s\n", message);
+    char escaped[MESSAGE_BYTES];
+    ag_escape(message, strlen(message), false, escaped, sizeof escaped);
+    fprintf(stderr, "anegrad: %s\n", escaped);
 }
 
 static size_t smaller(size_t a, size_t b) {

@@ -53,6 +53,19 @@ AG_API void ag_free(void *memory);
 /* Receives a notice that is not an error: one line, with no newline. Called on the caller's thread. */
 typedef void (*ag_log_fn)(void *user, const char *message);
 
+/* Asked often during long work, on the caller's thread. Non-zero stops the work. */
+typedef int (*ag_stop_fn)(void *user);
+
+/* Copies text so that a terminal shows it and does not obey it: a control code, or a byte that is not
+ * UTF-8, becomes an escape such as \x1b. Non-zero `keep_lines` leaves line ends and tabs alone. `out` gets
+ * as many whole characters as fit, and a NUL. Returns how many bytes of `text` that was. The library's own
+ * messages and notices are escaped already. */
+AG_API size_t ag_escape(const char *text, size_t length, int keep_lines, char *out, size_t size_bytes);
+
+/* The path of the model or data file that is mapped at `address`, or NULL. Reading a mapped file that
+ * another program has shortened raises SIGBUS, and a handler for that signal may call this. */
+AG_API const char *ag_mapped_file_at(const void *address);
+
 #ifdef __cplusplus
 }
 #endif

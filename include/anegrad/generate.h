@@ -9,6 +9,9 @@
 extern "C" {
 #endif
 
+/* What a run recorded that the tokenizer's model was tuned on: "chat", "raw", or NULL for no record. */
+AG_API const char *ag_tokenizer_prompt_format(const ag_tokenizer *tokenizer);
+
 typedef struct ag_generator ag_generator;
 
 /* Called for each new token with the whole characters that it completes, which may be none. Non-zero

@@ -38,7 +38,9 @@ AG_API ag_status ag_model_save(const ag_model *model, const char *folder);
 
 typedef struct ag_export_options {
     size_t      size;
-    const char *dtype; /* of the stored weights: "fp32", "bf16" or "fp16"; fp32 */
+    const char *dtype; /* of the stored weights: "fp32", "bf16" or "fp16". Default: "fp32". */
+    /* Saved with the model. The folder then holds exactly this model, or the export is refused. */
+    const struct ag_tokenizer *tokenizer;
 } ag_export_options;
 
 /* Writes a folder that transformers loads, with the adapter, if there is one, merged into the weights

@@ -2,11 +2,14 @@ target_sources(anegrad_objects PRIVATE
   dtype.c
   encoding.c
   error.c
+  escape.c
   exchange.c
   file.c
+  folder_save.c
   json.c
   json_parse.c
   machine.c
+  mapping.c
   memory.c
   options.c
   queue.c

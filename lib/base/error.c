@@ -1,6 +1,7 @@
 #include "base/error.h"
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -20,7 +21,7 @@ void ag__set_error(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    memcpy(message, text, strlen(text) + 1);
+    ag_escape(text, strlen(text), false, message, sizeof message);
 }
 
 void ag__prefix_error(const char *format, ...) {
@@ -34,10 +35,11 @@ void ag__prefix_error(const char *format, ...) {
 
 void ag__notice(const ag__log *log, const char *format, ...) {
     if (!log || !log->write) return;
-    char    text[AG__MESSAGE_BYTES];
+    char    text[AG__MESSAGE_BYTES], escaped[AG__MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    log->write(log->user, text);
+    ag_escape(text, strlen(text), false, escaped, sizeof escaped);
+    log->write(log->user, escaped);
 }

@@ -1,4 +1,5 @@
-/* Failing: a status goes up the stack, and its message waits in the thread for ag_last_error(). */
+/* Errors and notices. A failing call returns a status, and leaves its message in the thread for
+ * ag_last_error(). Control codes in both are escaped here, so a format may quote users' text as it is. */
 #ifndef AG_BASE_ERROR_H
 #define AG_BASE_ERROR_H
 

@@ -8,12 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#define FILE_ERROR(path, doing, number) \
-    AG__FAIL(AG_ERR_FILE, "%s: cannot %s: %s", path, doing, strerror(number))
 
 bool ag__is_file(const char *path) {
     struct stat info;
@@ -31,7 +27,7 @@ static ag_status read_all(int descriptor, const char *path, size_t limit_bytes, 
         ssize_t got = read(descriptor, chunk, sizeof chunk);
         if (got == 0) break;
         if (got < 0 && errno == EINTR) continue;
-        if (got < 0) return FILE_ERROR(path, "read", errno);
+        if (got < 0) return AG__FILE_ERROR(path, "read", errno);
         if ((size_t)got > limit_bytes - contents->length)
             return AG__FAIL(AG_ERR_FILE, "%s: larger than the limit of %zu bytes", path, limit_bytes);
         ag__string_append(contents, chunk, (size_t)got);
@@ -42,7 +38,7 @@ static ag_status read_all(int descriptor, const char *path, size_t limit_bytes, 
 ag_status ag__file_read(const char *path, size_t limit_bytes, char **data, size_t *size_bytes) {
     *data          = NULL;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return FILE_ERROR(path, "open", errno);
+    if (descriptor < 0) return AG__FILE_ERROR(path, "open", errno);
     ag__string contents = {0};
     ag_status  status   = read_all(descriptor, path, limit_bytes, &contents);
     close(descriptor);
@@ -54,36 +50,6 @@ ag_status ag__file_read(const char *path, size_t limit_bytes, char **data, size_
     return ag__string_finish(&contents, data);
 }
 
-static ag_status map_descriptor(int descriptor, const char *path, ag__mapping *mapping) {
-    struct stat info;
-    if (fstat(descriptor, &info) != 0) return FILE_ERROR(path, "read", errno);
-    if (!S_ISREG(info.st_mode)) return AG__FAIL(AG_ERR_FILE, "%s: not a regular file", path);
-    if (info.st_size == 0) return AG_OK;
-    void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (data == MAP_FAILED) return FILE_ERROR(path, "map", errno);
-    *mapping = (ag__mapping){data, (size_t)info.st_size};
-    return AG_OK;
-}
-
-ag_status ag__file_map(const char *path, ag__mapping *mapping) {
-    *mapping       = (ag__mapping){0};
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not block us */
-    if (descriptor < 0) return FILE_ERROR(path, "open", errno);
-    ag_status status = map_descriptor(descriptor, path, mapping);
-    close(descriptor);
-    return status;
-}
-
-void ag__file_unmap(ag__mapping *mapping) {
-    if (mapping->data) munmap((void *)mapping->data, mapping->size_bytes);
-    *mapping = (ag__mapping){0};
-}
-
-void ag__mapped_pages_release(const void *data, size_t size_bytes) {
-    size_t into_page = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
-    madvise((char *)data - into_page, into_page + size_bytes, MADV_DONTNEED);
-}
-
 ag_status ag__folder_make(const char *path) {
     if (!*path) return AG__FAIL(AG_ERR_FILE, "the folder's name is empty");
     char *prefix = ag__format("%s/", path);
@@ -92,11 +58,19 @@ ag_status ag__folder_make(const char *path) {
     for (char *slash = strchr(prefix + 1, '/'); slash && status == AG_OK; slash = strchr(slash + 1, '/')) {
         *slash     = '\0';
         int number = mkdir(prefix, 0777) == 0 ? 0 : errno;
-        if (number && !ag__is_folder(prefix)) status = FILE_ERROR(prefix, "make the folder", number);
+        if (number && !ag__is_folder(prefix)) status = AG__FILE_ERROR(prefix, "make the folder", number);
         *slash = '/';
     }
     free(prefix);
     return status;
+}
+
+/* The path that users know a file by: without the hidden folder that a save writes it in. */
+static ag_status write_error(const char *path, int number) {
+    const char *hidden = strstr(path, "/" AG__SAVING_FOLDER "/");
+    if (!hidden) return AG__FILE_ERROR(path, "write", number);
+    return AG__FAIL(AG_ERR_FILE, "%.*s%s: cannot write: %s", (int)(hidden - path), path,
+                    strchr(hidden + 1, '/'), strerror(number));
 }
 
 static void release(ag__writer *writer) {
@@ -115,7 +89,7 @@ ag_status ag__writer_open(ag__writer *writer, const char *path) {
     if (writer->descriptor >= 0) return AG_OK;
     int number = errno;
     release(writer);
-    return FILE_ERROR(path, "write", number);
+    return write_error(path, number);
 }
 
 void ag__writer_write(ag__writer *writer, const void *bytes, size_t size_bytes) {
@@ -131,7 +105,7 @@ void ag__writer_write(ag__writer *writer, const void *bytes, size_t size_bytes) 
     }
 }
 
-static int sync_to_disk(int descriptor) {
+int ag__sync_descriptor(int descriptor) {
 #ifdef F_FULLFSYNC /* fsync on macOS stops at the drive's cache */
     if (fcntl(descriptor, F_FULLFSYNC) == 0) return 0;
 #endif
@@ -144,16 +118,16 @@ static void sync_parent(char *path) {
     if (slash) slash[1] = '\0';
     int descriptor = open(slash ? path : ".", O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return;
-    sync_to_disk(descriptor);
+    ag__sync_descriptor(descriptor);
     close(descriptor);
 }
 
 ag_status ag__writer_commit(ag__writer *writer) {
     int number = writer->error_number;
-    if (!number && sync_to_disk(writer->descriptor) != 0) number = errno;
+    if (!number && ag__sync_descriptor(writer->descriptor) != 0) number = errno;
     if (close(writer->descriptor) != 0 && !number) number = errno;
     if (!number && rename(writer->partial_path, writer->path) != 0) number = errno;
-    ag_status status = number ? FILE_ERROR(writer->path, "write", number) : AG_OK;
+    ag_status status = number ? write_error(writer->path, number) : AG_OK;
     if (number)
         unlink(writer->partial_path);
     else

@@ -3,9 +3,14 @@
 #ifndef AG_BASE_FILE_H
 #define AG_BASE_FILE_H
 
-#include <anegrad/base.h>
+#include "base/error.h"
 
 #include <stdbool.h>
+#include <string.h>
+
+/* "<path>: cannot <doing>: <what the errno `number` means>" */
+#define AG__FILE_ERROR(path, doing, number) \
+    AG__FAIL(AG_ERR_FILE, "%s: cannot %s: %s", path, doing, strerror(number))
 
 bool ag__is_file(const char *path);
 bool ag__is_folder(const char *path);
@@ -21,11 +26,19 @@ typedef struct ag__mapping {
 
 ag_status ag__file_map(const char *path, ag__mapping *mapping);
 void      ag__file_unmap(ag__mapping *mapping);
+/* Fails if the file has been written to since it was mapped, so that what was read from it cannot be
+ * trusted. Deleting it, or renaming another over it, does no harm. It costs one stat. */
+ag_status ag__mapping_check(const ag__mapping *mapping);
 /* Lets the pages under a part of a mapping leave memory. They are read again if they are touched. */
 void ag__mapped_pages_release(const void *data, size_t size_bytes);
 
 /* Makes a folder and its missing parents. */
 ag_status ag__folder_make(const char *path);
+
+/* Flushes a file or folder to the disk itself. Returns as fsync does. */
+int ag__sync_descriptor(int descriptor);
+
+#define AG__SAVING_FOLDER ".anegrad-saving" /* see base/folder_save.h */
 
 /* Writes to "<path>.partial". The first error is kept for ag__writer_commit. */
 typedef struct ag__writer {

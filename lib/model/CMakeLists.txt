@@ -9,5 +9,4 @@ target_sources(anegrad_objects PRIVATE
   model.c
   params.c
   rope.c
-  save.c
 )

@@ -1,6 +1,8 @@
 /* LoRA adapters in PEFT's format. A layer computes W x + (alpha / rank) B A x. */
 #include "model/weights.h"
 
+#include "base/folder_save.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -97,6 +99,7 @@ static ag_status list_targets(const ag__safetensors *file, char **targets) {
 }
 
 ag_status ag__adapter_open(ag_model *model, const char *folder, ag__lora *lora, char **targets) {
+    ag__folder_save_recover(folder);
     const ag__safetensors *file;
     char                  *config_path  = ag__format("%s/" AG__ADAPTER_CONFIG_FILE, folder);
     char                  *weights_path = ag__format("%s/" AG__ADAPTER_WEIGHTS_FILE, folder);

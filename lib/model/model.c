@@ -2,6 +2,7 @@
 #include "model/weights.h"
 
 #include "base/encoding.h"
+#include "base/folder_save.h"
 #include "base/options.h"
 
 #include <math.h>
@@ -96,6 +97,7 @@ static ag_status from_folder(ag_model *model, const char *folder, const ag_model
         return AG__FAIL(AG_ERR_FILE,
                         "%s: %s; a model is a folder on disk with config.json and safetensors files", folder,
                         ag__is_file(folder) ? "not a folder" : "no such folder");
+    ag__folder_save_recover(folder);
     char *path       = ag__format("%s/config.json", folder),
          *adapter    = ag__format("%s/" AG__ADAPTER_CONFIG_FILE, folder);
     model->is_loaded = true;

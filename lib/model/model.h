@@ -34,4 +34,8 @@ ag_status ag__model_prepare(ag_model *model);
  * a mapped file's. */
 ag_status ag__model_make_trainable(ag_model *model);
 
+/* Fails, naming the file, if one that a parameter is still mapped from has been changed. Call it before
+ * keeping or reporting a result. */
+ag_status ag__model_check_files(const ag_model *model);
+
 #endif

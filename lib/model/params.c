@@ -112,6 +112,21 @@ ag_status ag__model_make_trainable(ag_model *model) {
     return prepare(model, true);
 }
 
+static bool maps_from(const ag__graph *graph, const ag__mapping *file) {
+    for (const ag__param *param = graph->params.items; param < graph->params.items + graph->params.count;
+         param++)
+        if (param->is_mapped && (uintptr_t)param->data - (uintptr_t)file->data < file->size_bytes)
+            return true;
+    return false;
+}
+
+ag_status ag__model_check_files(const ag_model *model) {
+    for (size_t i = 0; i < model->files.count; i++)
+        if (maps_from(model->graph, &model->files.items[i].mapping))
+            AG__TRY(ag__mapping_check(&model->files.items[i].mapping));
+    return AG_OK;
+}
+
 const char *ag_model_param_name(const ag_model *model, size_t index) {
     return model && index < model->graph->params.count ? model->graph->params.items[index].name : NULL;
 }

@@ -1,4 +1,5 @@
 target_sources(anegrad_objects PRIVATE
   generator.c
   sampler.c
+  settings.c
 )

@@ -3,6 +3,7 @@
 
 #include "base/encoding.h"
 #include "base/file.h"
+#include "base/folder_save.h"
 #include "base/json.h"
 #include "base/random.h"
 
@@ -167,6 +168,7 @@ static ag_status check_no_other_tokenizer(ag_tokenizer *tokenizer, const char *f
 
 static ag_status load_folder(ag_tokenizer *tokenizer, const char *folder) {
     folder_file file;
+    ag__folder_save_recover(folder);
     AG__TRY(read_stop_ids(tokenizer, folder));
     AG__TRY(read_file(tokenizer, folder, "tokenizer.json", MAX_TOKENIZER_BYTES, &file));
     if (!file.text) {
@@ -260,18 +262,6 @@ void ag_tokenizer_destroy(ag_tokenizer *tokenizer) {
     free(tokenizer->after.items);
     free(tokenizer->stop_ids.items);
     free(tokenizer);
-}
-
-ag_status ag_tokenizer_save(const ag_tokenizer *tokenizer, const char *folder) {
-    AG__TRY(ag__folder_make(folder));
-    for (size_t i = 0; i < tokenizer->files.count; i++) {
-        const ag__kept_file *file = &tokenizer->files.items[i];
-        char                *path = ag__format("%s/%s", folder, file->name);
-        ag_status status = path ? ag__file_write(path, file->text, strlen(file->text)) : AG__NO_MEMORY();
-        free(path);
-        AG__TRY(status);
-    }
-    return AG_OK;
 }
 
 size_t ag_tokenizer_vocab_size(const ag_tokenizer *tokenizer) {

@@ -110,7 +110,7 @@ static void an_adapter_must_fit_its_model(void **state) {
 }
 
 static float exported_weight(const ag_model *model, const char *dtype) {
-    const ag_export_options options = {sizeof options, dtype};
+    const ag_export_options options = {sizeof options, .dtype = dtype};
     ag_model               *merged;
     notices[0] = '\0';
     assert_ok(ag_model_export(model, scratch_path("merged"), &options));

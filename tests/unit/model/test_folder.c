@@ -116,10 +116,10 @@ static void mixed_types_after_an_odd_header_are_aligned_for_use(void **state) {
     REQUIRE(values_of(model, half_norm)[0] == 1.875f);
     assert_memory_equal(values_of(model, EMBEDDING), values_of(expected, EMBEDDING), sizeof(float[37][48]));
 
-    const ag_export_options options = {sizeof options, "fp16"};
+    const ag_export_options options = {sizeof options, .dtype = "fp16"};
     assert_fails(ag_model_export(model, scratch_path("half"), &options), AG_ERR_UNSUPPORTED, FINAL_NORM,
                  "too large for fp16");
-    assert_int_equal(rmdir(scratch_path("half")), 0); /* nothing was left in it */
+    assert_false(ag__is_folder(scratch_path("half"))); /* nothing is left */
     ag_model_destroy(model);
     ag_model_destroy(expected);
 }

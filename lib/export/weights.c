@@ -1,8 +1,6 @@
-/* Writes a model's folder: whole for transformers, or the adapter alone for PEFT. Tensors stream out
- * piece by piece, and the config goes last, so a new folder never looks complete too early. */
-#include "model/weights.h"
-
-#include "base/options.h"
+/* Writes a model's weights or its adapter as safetensors. Tensors stream out piece by piece, so a save needs
+ * little memory. */
+#include "export/saving.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -10,17 +8,14 @@
 
 enum { PIECE_VALUES = 1 << 18 };
 
-/* Rounding that takes more than this share of an adapter's update, in the L2 norm, gets a notice. */
-static const double tolerable_loss = 0.1;
-
 typedef struct saving {
-    const ag_model *model;
-    const char     *folder;
-    bool            is_adapter; /* writes the adapter alone, and not merged into the rest */
-    ag__dtype       dtype;
-    ag__arena       arena;
-    ag__writer      writer;
-    double          update_squares, lost_squares; /* sums over the merged weights */
+    const ag_model         *model;
+    const ag__save_options *options;
+    bool                    is_adapter; /* writes the adapter alone, and not merged into the rest */
+    ag__dtype               dtype;
+    ag__arena               arena;
+    ag__writer              writer;
+    double                  update_squares, lost_squares; /* sums over the merged weights */
 } saving;
 
 static const char *join(saving *save, const char *first, size_t first_length, const char *second) {
@@ -30,11 +25,6 @@ static const char *join(saving *save, const char *first, size_t first_length, co
     memcpy(text, first, first_length);
     memcpy(text + first_length, second, second_length + 1);
     return text;
-}
-
-static ag_status path_of(saving *save, const char *slash_and_name, const char **path) {
-    *path = join(save, save->folder, strlen(save->folder), slash_and_name);
-    return *path ? AG_OK : AG__NO_MEMORY();
 }
 
 /* The LoRA factor `suffix` of a weight, in fp32; NULL if it has none. */
@@ -96,6 +86,8 @@ static ag_status write_rows(saving *save, const ag__param *param, const float *a
             merge_row(save, piece + i * cols, cols, a, b + (first + i) * save->model->graph->lora.rank,
                       piece + piece_rows * cols);
         status = check_range(param, piece, n_rows * cols, save->dtype);
+        if (save->options->should_stop && save->options->should_stop(save->options->should_stop_user))
+            status = AG__FAIL(AG_ERR_CANCELLED, "the save was stopped");
         ag__safetensors_append(&save->writer, save->dtype, piece, AG__F32, n_rows * cols);
     }
     free(piece);
@@ -115,10 +107,10 @@ static ag_status write_param(saving *save, const ag__param *param) {
     return status;
 }
 
-static ag_status write_header(saving *save) {
+static ag_status write_header(saving *save, const char *path) {
     const ag__graph   *graph   = save->model->graph;
     ag__stored_tensor *tensors = ag__arena_alloc(&save->arena, graph->params.count, sizeof *tensors);
-    const char        *prefix  = save->is_adapter ? AG__PEFT_PREFIX : "", *path;
+    const char        *prefix  = save->is_adapter ? AG__PEFT_PREFIX : "";
     size_t             count   = 0;
     if (!tensors) return AG__NO_MEMORY();
     for (size_t i = 0; i < graph->params.count; i++) {
@@ -129,54 +121,20 @@ static ag_status write_header(saving *save) {
         tensors[count].name  = join(save, prefix, strlen(prefix), param->name);
         if (!tensors[count++].name) return AG__NO_MEMORY();
     }
-    AG__TRY(path_of(save, save->is_adapter ? "/" AG__ADAPTER_WEIGHTS_FILE : "/" AG__WEIGHTS_FILE, &path));
     return ag__safetensors_begin(&save->writer, path, tensors, count, (const char *[]){"format", "pt", NULL});
 }
 
-static ag_status write_folder(saving *save, const cJSON *config) {
-    const ag_model *model = save->model;
-    const char     *path;
-    AG__TRY(ag__folder_make(save->folder));
-    AG__TRY(write_header(save));
-    for (size_t i = 0; i < model->graph->params.count && !save->writer.error_number; i++)
-        if (model->graph->params.items[i].is_adapter == save->is_adapter)
-            AG__TRY(write_param(save, &model->graph->params.items[i]));
-    AG__TRY(ag__writer_commit(&save->writer));
-    if (model->generation_config && !save->is_adapter) {
-        AG__TRY(path_of(save, "/generation_config.json", &path));
-        AG__TRY(ag__file_write(path, model->generation_config, strlen(model->generation_config)));
-    }
-    AG__TRY(path_of(save, save->is_adapter ? "/" AG__ADAPTER_CONFIG_FILE : "/config.json", &path));
-    return ag__json_write(path, config);
-}
-
-static ag_status run(saving *save) {
-    if (!save->model || !save->folder) return AG__FAIL(AG_ERR_INVALID, "the model or the folder is NULL");
-    cJSON    *config;
-    ag_status status = save->is_adapter ? ag__adapter_config(save->model, &config)
-                                        : ag__config_export(&save->model->config, save->dtype, &config);
-    if (status == AG_OK) status = write_folder(save, config);
-    ag__writer_discard(&save->writer);
-    ag__arena_free(&save->arena);
-    cJSON_Delete(config);
+ag_status ag__saving_write_weights(ag__saving *whole, const char *path) {
+    const ag__graph *graph = whole->model->graph;
+    saving    save   = {whole->model, &whole->options, whole->format == AG__SAVE_PEFT, .dtype = whole->dtype};
+    ag_status status = write_header(&save, path);
+    for (size_t i = 0; i < graph->params.count && status == AG_OK && !save.writer.error_number; i++)
+        if (graph->params.items[i].is_adapter == save.is_adapter)
+            status = write_param(&save, &graph->params.items[i]);
+    if (status == AG_OK) status = ag__writer_commit(&save.writer);
+    ag__writer_discard(&save.writer);
+    ag__arena_free(&save.arena);
+    whole->update_squares = save.update_squares;
+    whole->lost_squares   = save.lost_squares;
     return status;
-}
-
-ag_status ag_model_save(const ag_model *model, const char *folder) {
-    return run(&(saving){model, folder, .is_adapter = model && model->graph->lora.rank, .dtype = AG__F32});
-}
-
-ag_status ag_model_export(const ag_model *model, const char *folder, const ag_export_options *options) {
-    static const char *const dtypes[] = {[AG__F32] = "fp32", [AG__BF16] = "bf16", [AG__F16] = "fp16", NULL};
-    ag_export_options        current;
-    int                      dtype = AG__F32;
-    AG__TRY(ag__options_read(options, &current, sizeof current, "ag_export_options"));
-    AG__TRY(ag__options_choice("dtype", current.dtype, dtypes, &dtype));
-    saving save = {model, folder, .dtype = (ag__dtype)dtype};
-    AG__TRY(run(&save));
-    if (save.lost_squares > tolerable_loss * tolerable_loss * save.update_squares)
-        ag__notice(&model->device->log,
-                   "%s: rounding to %s erased much of the adapter's update: the error is %.0f%% of its size",
-                   folder, dtypes[dtype], 100 * sqrt(save.lost_squares / save.update_squares));
-    return AG_OK;
 }

@@ -1,0 +1,35 @@
+#include "text/generate/settings.h"
+
+#include "text/tokenizer/tokenizer.h"
+
+const char *ag__generation_config_text(const ag_tokenizer *tokenizer) {
+    for (size_t i = 0; i < tokenizer->files.count; i++)
+        if (strcmp(tokenizer->files.items[i].name, AG__GENERATION_CONFIG_FILE) == 0)
+            return tokenizer->files.items[i].text;
+    return NULL;
+}
+
+ag_status ag__generation_config_parse(const char *text, cJSON **out) {
+    const ag__json_source source = {AG__GENERATION_CONFIG_FILE, .allow_nul = true};
+    if (!text) text = "{}";
+    AG__TRY(ag__json_parse(&source, text, strlen(text), out));
+    if (cJSON_IsObject(*out)) return AG_OK;
+    cJSON_Delete(*out);
+    *out = NULL;
+    return AG__FAIL(AG_ERR_FILE, AG__GENERATION_CONFIG_FILE ": must hold a JSON object");
+}
+
+const char *ag_tokenizer_prompt_format(const ag_tokenizer *tokenizer) {
+    cJSON      *settings;
+    const char *text = tokenizer ? ag__generation_config_text(tokenizer) : NULL;
+    if (!text || !strstr(text, AG__PROMPT_FORMAT_KEY) ||
+        ag__generation_config_parse(text, &settings) != AG_OK)
+        return NULL;
+    const char *record = cJSON_GetStringValue(ag__json_get(settings, AG__PROMPT_FORMAT_KEY));
+    const char *format = !record                       ? NULL
+                         : strcmp(record, "chat") == 0 ? "chat"
+                         : strcmp(record, "raw") == 0  ? "raw"
+                                                       : NULL;
+    cJSON_Delete(settings);
+    return format;
+}

@@ -27,7 +27,7 @@ int cli_doctor(const cli_call *call) {
     ag_device_options options = {.size = sizeof options, .log = cli_log};
     printer           out     = {0};
     const cli_flag    flags[] = {
-           {"--threads", "N", "CPU threads (one per core)", .size = &options.threads, .max = 1024},
+           {"--threads", "N", "CPU threads. Default: one per core.", .size = &options.threads, .max = 1024},
            CLI_JSON_FLAG(&out.rows.as_json),
     };
     int exit_status;
@@ -62,7 +62,8 @@ int cli_bench(const cli_call *call) {
     printer           out     = {0};
     double            seconds = 0;
     const cli_flag    flags[] = {
-           {"--seconds", "S", "time spent on each figure (0.2)", .number = &seconds, .min = 0.001, .max = 3600},
+           {"--seconds", "S", "Seconds spent on each figure. Default: 0.2.", .number = &seconds, .min = 0.001,
+            .max = 3600},
            CLI_DEVICE_FLAGS(&options),
            CLI_JSON_FLAG(&out.rows.as_json),
     };

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-static const char program_help[] = "a .mil file, or a folder that holds model.mil";
+static const char program_help[] = "A .mil file, or a folder that holds model.mil.";
 
 int cli_mil_fmt(const cli_call *call) {
     const char    *path    = NULL;
@@ -55,7 +55,8 @@ int cli_mil_check(const cli_call *call) {
     const char    *chip    = NULL;
     const cli_flag flags[] = {
         {NULL, "FILE", program_help, .list = &paths, .required = true},
-        {"--chip", "m1|m2|m3|m4|m5", "apply only this chip's rules (those of all)", .text = &chip},
+        {"--chip", "m1|m2|m3|m4|m5", "Apply only this chip's rules. Default: those of every chip.",
+         .text = &chip},
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
@@ -83,10 +84,10 @@ int cli_mil_run(const cli_call *call) {
     ag_device_options options = AG_INIT(ag_device_options);
     const cli_flag    flags[] = {
            {NULL, "FILE", program_help, .text = &path, .required = true},
-           {"--in", "FILE", "a safetensors file with a tensor named for each input", .text = &in,
+           {"--in", "FILE", "A safetensors file with a tensor named for each input.", .text = &in,
             .required = true},
-           {"--out", "FILE", "the safetensors file to write the outputs to", .text = &out, .required = true},
-           {"--function", "NAME", "the function to run (main, or the only one)", .text = &function},
+           {"--out", "FILE", "The safetensors file to write the outputs to.", .text = &out, .required = true},
+           {"--function", "NAME", "The function to run. Default: main, or the only one.", .text = &function},
            CLI_DEVICE_FLAGS(&options),
     };
     int exit_status;
@@ -122,13 +123,15 @@ int cli_mil_dump(const cli_call *call) {
     const cli_flag    flags[] = {
            CLI_CONFIG_FLAG(&source),
            CLI_MODEL_FLAGS(&source),
-           {"--out", "DIR", "gets a folder for each kernel", .text = &out, .required = true},
-           {"--seq", "N", "tokens in a window (256)", .size = &seq, .min = 1},
-           {"--batch", "N", "windows that go through the kernels at once (1)", .size = &batch, .min = 1},
-           {"--lora-rank", "N", "the kernels of a LoRA run of this rank", .size = &model_options.lora_rank},
-           {"--dw", "auto|cblas|device", "where weight gradients are computed", .text = &options.dw},
-           {"--weights", "auto|inputs|baked", "how weights reach the kernels", .text = &options.weights},
-           {"--norm", "auto|host|fused", "where a block's first RMSNorm runs", .text = &options.norm},
+           {"--out", "DIR", "Where to write a folder for each kernel.", .text = &out, .required = true},
+           {"--seq", "N", "Tokens in a sequence. Default: 256.", .size = &seq, .min = 1},
+           {"--batch", "N", "Sequences that go through the kernels at once. Default: 1.", .size = &batch,
+            .min = 1},
+           {"--lora-rank", "N", "Write the kernels of a LoRA run of this rank.",
+            .size = &model_options.lora_rank},
+           {"--dw", "auto|cblas|device", "Where weight gradients are computed.", .text = &options.dw},
+           {"--weights", "auto|inputs|baked", "How weights reach the kernels.", .text = &options.weights},
+           {"--norm", "auto|host|fused", "Where a block's first RMSNorm runs.", .text = &options.norm},
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;

@@ -39,7 +39,7 @@ typedef void (*ag_mil_finding_fn)(void *user, const ag_mil_finding *finding);
  * message is the first one's. */
 AG_API ag_status ag_mil_check(ag_mil *mil, const char *chip, ag_mil_finding_fn report, void *user);
 
-/* Writes the programs that a training step on `batch` windows of `seq` tokens gives the ANE, as
+/* Writes the programs that a training step on `batch` sequences of `seq` tokens gives the ANE, as
  * <folder>/<kernel>/model.mil with its blob files, and passes each such path to `wrote`, which may be
  * NULL. The model must be on an fp16 device, whose options decide the programs' form. */
 AG_API ag_status ag_mil_dump(ag_model *model, size_t batch, size_t seq, const char *folder, ag_log_fn wrote,

@@ -24,12 +24,12 @@ typedef struct ag_kernel_input {
  * "up.bias" [1,out,1,1]. ag_rope reads "cos" and "sin" [1,head_dim/2,1,N]. */
 typedef struct ag_kernel_options {
     size_t                 size;
-    const char            *name; /* for messages; "kernel" */
+    const char            *name; /* For messages. Default: "kernel". */
     const ag_kernel_input *inputs;
     size_t                 n_inputs;
     void (*build)(ag_builder *b);
     void  *user;  /* for ag_builder_user */
-    size_t batch; /* the windows that lie side by side in ag_attention's columns; 1 */
+    size_t batch; /* Sequences that lie side by side in ag_attention's columns. Default: 1. */
 } ag_kernel_options;
 
 /* The device outlives the kernel. */

@@ -20,7 +20,7 @@ void ag__ane_try_paths(ag_device *device, ag__report report) {
     (void)device, (void)report;
 }
 
-void ag__ane_watch(ag_device *device, const ag__report *report) {
+void ag__ane_report_kernels(ag_device *device, const ag__report *report) {
     (void)device, (void)report;
 }
 

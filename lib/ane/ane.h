@@ -3,7 +3,7 @@
  *   runtime, surface, model, layout   Apple's interface
  *   worker                            the thread that makes the blocking calls
  *   program, binding                  IR functions as a loaded program, and one of them on its buffers
- *   selfcheck, compile                which form of which programs, or else the CPU
+ *   selfcheck, compile                which variant of which programs, or else the CPU
  *   open, device                      start-up, the vtable, and recovery from a failed call */
 #ifndef AG_ANE_ANE_H
 #define AG_ANE_ANE_H
@@ -21,20 +21,21 @@
 #define AG__ANE_LABEL ""
 #endif
 
-/* Reports on what the framework accepts conflict, so each form gives up more speed to satisfy more. */
-typedef enum ag__ane_form {
-    AG__FORM_PLAIN,   /* one weight file, separate outputs, and no copies */
-    AG__FORM_JOINED,  /* a file for each tensor, and one concatenated output */
-    AG__FORM_UNIFORM, /* also every input copied into a surface of the largest one's size */
-    AG__N_FORMS
-} ag__ane_form;
+/* Reports on what the framework accepts conflict, so each variant of a program gives up more speed to satisfy
+ * more. */
+typedef enum ag__ane_variant {
+    AG__VARIANT_PLAIN,   /* one weight file, separate outputs, and no copies */
+    AG__VARIANT_JOINED,  /* a file for each tensor, and one concatenated output */
+    AG__VARIANT_UNIFORM, /* also every input copied into a surface of the largest one's size */
+    AG__N_VARIANTS
+} ag__ane_variant;
 
-/* What became of a kind of kernel, so that the next compile does not fail the same way first. */
-typedef struct ag__ane_lesson {
-    uint64_t     kind;
-    ag__ane_form form; /* AG__N_FORMS is the CPU */
-    bool         alone, has_run;
-} ag__ane_lesson;
+/* The fallback that a kind of kernel needed, so that the next compile starts from it. */
+typedef struct ag__ane_cached_fallback {
+    uint64_t        kind;
+    ag__ane_variant variant; /* AG__N_VARIANTS is the CPU */
+    bool            alone, has_run;
+} ag__ane_cached_fallback;
 
 typedef struct ag__ane {
     ag_device      *device;
@@ -44,9 +45,9 @@ typedef struct ag__ane {
     ag__ane_path    path; /* the one to try first */
     bool            has_other_path;
     size_t          program_budget, n_live_programs;
-    AG__LIST(ag__ane_lesson) lessons;
-    const ag__report *watcher;                 /* hears how each kernel fared; may be NULL */
-    char              loss[AG__MESSAGE_BYTES]; /* why the engine was given up; empty while it works */
+    AG__LIST(ag__ane_cached_fallback) cached_fallbacks;
+    const ag__report *kernel_report;              /* gets each kernel's error; may be NULL */
+    char              failure[AG__MESSAGE_BYTES]; /* why the engine was given up; empty while it works */
     /* Destroyed while a call hung, and so still in its reach. */
     struct ag__ane_program *orphan_programs;
     struct ag__ane_binding *orphan_bindings;
@@ -64,7 +65,7 @@ typedef struct ag__ane_procedure {
 
 typedef struct ag__ane_program {
     ag__ane                *ane;
-    ag__ane_form            form;
+    ag__ane_variant         variant;
     ag__ane_path            path;
     ag__mil_bundle          bundle; /* while loading */
     ag__ane_model           model;
@@ -85,7 +86,7 @@ ag_status ag__ane_program_create(ag__ane *ane, const ag__func *const *funcs, siz
  * failure. No rule is checked, and the self-check makes no allowance for fp16. */
 ag_status ag__ane_probe_create(ag__ane *ane, ag__func **funcs, size_t n_funcs, ag__ane_program **out);
 void      ag__ane_program_destroy(ag__ane_program *program);
-/* Unloads, then prints the program in its form, checks the rules and loads it, by the device's first
+/* Unloads, then prints the program in its variant, checks the rules and loads it, by the device's first
  * path and then by the other. Statuses are those of ag__ane_model_load. The worker is idle. */
 ag_status ag__ane_program_load(ag__ane_program *program);
 void      ag__ane_program_unload(ag__ane_program *program);
@@ -99,7 +100,7 @@ typedef struct ag__ane_binding {
     size_t                  generation;
     ag__object              request;
     bool                    staged[AG__ANE_MAX_PORTS];
-    void                   *owner; /* the maker's */
+    void                   *owner; /* the call that made it */
     struct ag__ane_binding *next_orphan;
     ag__buffer              buffers[]; /* the source function's inputs, then its outputs */
 } ag__ane_binding;
@@ -109,7 +110,7 @@ ag_status ag__ane_binding_create(ag__ane_program *program, size_t index, const a
 void      ag__ane_binding_destroy(ag__ane_binding *binding);
 /* Makes the request, unless it has been made since the program was last loaded. */
 ag_status   ag__ane_binding_prepare(ag__ane_binding *binding);
-ag__ane_job ag__ane_binding_job(ag__ane_binding *binding, double *span);
+ag__ane_job ag__ane_binding_job(ag__ane_binding *binding, double *times);
 /* After its job hung: see ag__surface_abandon. */
 ag_status ag__ane_binding_abandon(const ag__ane_binding *binding);
 
@@ -137,8 +138,8 @@ struct ag__kernel {
 /* The worker is idle. */
 ag_status ag__ane_compile(ag__ane *ane, const ag__func *const *funcs, size_t n_funcs, ag__kernel **kernels);
 void      ag__ane_kernel_destroy(ag__kernel *kernel);
-/* Loads a program and checks it, in the first form that works. */
-ag_status ag__ane_program_prove(ag__ane_program *program, ag__ane_form first_form);
+/* Loads a program and checks it, in the first variant that works. */
+ag_status ag__ane_load_and_validate(ag__ane_program *program, ag__ane_variant first_variant);
 
 /* With the thread's message as the cause. AG_OK if the CPU may take over; a notice then says so. */
 ag_status ag__ane_give_up(ag__ane *ane, const char *kernel_name, ag_status cause);
@@ -153,7 +154,7 @@ ag__ane *ag__ane_of(const ag_device *device); /* NULL for another kind of device
 ag_status ag__ane_open(ag_device *device, ag__ane **out);
 void      ag__ane_close(ag__ane *ane);
 
-/* Proves that small program by the device's paths, and gives its error against the CPU. */
-ag_status ag__ane_greet(ag__ane *ane, double *error, bool *layout_is_assumed);
+/* Loads and validates that small program by the device's paths, and gives its error against the CPU. */
+ag_status ag__ane_smoke_test(ag__ane *ane, double *error, bool *layout_is_assumed);
 
 #endif

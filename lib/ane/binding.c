@@ -51,7 +51,7 @@ static bool needs_staging(const ag__ane_binding *binding, size_t port) {
     const ag__ane_signature *signature = &binding->procedure->signature;
     const ag__ane_layout    *layout    = &signature->ports[port];
     const ag__surface       *surface   = binding->buffers[port].handle;
-    if (port < signature->n_inputs ? binding->program->form == AG__FORM_UNIFORM
+    if (port < signature->n_inputs ? binding->program->variant == AG__VARIANT_UNIFORM
                                    : is_joined(binding->procedure))
         return true;
     return !surface || !ag__ane_layout_is_dense(layout) || surface->size_bytes < ag__ane_layout_bytes(layout);
@@ -60,7 +60,7 @@ static bool needs_staging(const ag__ane_binding *binding, size_t port) {
 static size_t staging_bytes(const ag__ane_binding *binding, size_t port) {
     const ag__ane_signature *signature  = &binding->procedure->signature;
     size_t                   size_bytes = ag__ane_layout_bytes(&signature->ports[port]);
-    if (binding->program->form == AG__FORM_UNIFORM && port < signature->n_inputs)
+    if (binding->program->variant == AG__VARIANT_UNIFORM && port < signature->n_inputs)
         for (size_t i = 0; i < signature->n_inputs; i++)
             size_bytes = ag__max(size_bytes, ag__ane_layout_bytes(&signature->ports[i]));
     return size_bytes;
@@ -144,8 +144,8 @@ static ag_status evaluate(void *subject) {
     return AG_OK;
 }
 
-ag__ane_job ag__ane_binding_job(ag__ane_binding *binding, double *span) {
-    return (ag__ane_job){evaluate, binding, binding->ane->runtime.timeout_s, span};
+ag__ane_job ag__ane_binding_job(ag__ane_binding *binding, double *times) {
+    return (ag__ane_job){evaluate, binding, binding->ane->runtime.timeout_s, times};
 }
 
 ag_status ag__ane_binding_abandon(const ag__ane_binding *binding) {

@@ -1,5 +1,5 @@
-/* Turns a plan's functions into few programs, each in the first form that loads and passes the
- * self-check. A program of several functions that has no such form is taken apart. A function that
+/* Turns a plan's functions into few programs, each in the first variant that loads and passes the
+ * self-check. A program of several functions that has no such variant is taken apart. A function that
  * has none moves to the CPU, if the device may fall back. */
 #include "ane/ane.h"
 
@@ -89,16 +89,16 @@ static void make_groups(job *self) {
     }
 }
 
-/* ---- Forms ---- */
+/* ---- Variants ---- */
 
 static bool may_try_again(const ag__ane *ane, ag_status status) {
     return status != AG_ERR_UNAVAILABLE && status != AG_ERR_MEMORY && !ane->worker.hung;
 }
 
-ag_status ag__ane_program_prove(ag__ane_program *program, ag__ane_form first_form) {
+ag_status ag__ane_load_and_validate(ag__ane_program *program, ag__ane_variant first_variant) {
     char      first_message[AG__MESSAGE_BYTES] = "";
     ag_status first_status                     = AG_OK;
-    for (program->form = first_form; program->form < AG__N_FORMS; program->form++) {
+    for (program->variant = first_variant; program->variant < AG__N_VARIANTS; program->variant++) {
         ag_status status = ag__ane_program_load(program);
         bool      loaded = status == AG_OK;
         if (loaded) status = ag__ane_self_check(program);
@@ -107,34 +107,34 @@ ag_status ag__ane_program_prove(ag__ane_program *program, ag__ane_form first_for
             first_status = status;
             snprintf(first_message, sizeof first_message, "%s", ag_last_error());
         }
-        if (!loaded && program->form == AG__FORM_JOINED) break; /* the next form has the same text */
+        if (!loaded && program->variant == AG__VARIANT_JOINED) break; /* the next variant has the same text */
     }
     return AG__FAIL(first_status, "%s", first_message);
 }
 
-/* Kernels of one kind differ in their weights alone. The lesson is valid until the next is asked for. */
-static ag__ane_lesson *lesson_for(ag__ane *ane, const ag__func *func) {
+/* Kernels of one kind differ in their weights alone. The result is valid until the next call. */
+static ag__ane_cached_fallback *cached_fallback_for(ag__ane *ane, const ag__func *func) {
     uint64_t kind = ag__hash_bytes(0, func->name, stem_length(func->name));
     for (size_t i = 1; i < func->ops.count; i++) {
         const ag__op *op = ag__op_at(func, (ag__id)i);
         kind             = ag__hash_bytes(ag__hash_word(kind, op->code), &op->shape, sizeof op->shape);
     }
-    for (size_t i = 0; i < ane->lessons.count; i++)
-        if (ane->lessons.items[i].kind == kind) return &ane->lessons.items[i];
-    ag__ane_lesson *lesson = AG__PUSH(&ane->lessons);
-    if (lesson) lesson->kind = kind;
-    return lesson;
+    for (size_t i = 0; i < ane->cached_fallbacks.count; i++)
+        if (ane->cached_fallbacks.items[i].kind == kind) return &ane->cached_fallbacks.items[i];
+    ag__ane_cached_fallback *cached = AG__PUSH(&ane->cached_fallbacks);
+    if (cached) cached->kind = kind;
+    return cached;
 }
 
-static void report(const ag__ane_program *program, const ag__ane_lesson *lesson) {
+static void report(const ag__ane_program *program, const ag__ane_cached_fallback *cached) {
     static const char *const outcomes[] = {NULL, "joined outputs", "joined outputs, equal surfaces"};
     const ag__ane           *ane        = program->ane;
-    if (program->form > lesson->form)
-        ag__notice(&ane->device->log, "%s runs on the Neural Engine only in a slower form: %s",
-                   program->procedures[0].source->name, outcomes[program->form]);
-    for (size_t i = 0; ane->watcher && i < program->n_procedures; i++)
-        ag__report_number(ane->watcher, program->procedures[i].source->name,
-                          100 * program->procedures[i].error, "% error", outcomes[program->form]);
+    if (program->variant > cached->variant)
+        ag__notice(&ane->device->log, "%s runs on the Neural Engine only in a slower variant: %s",
+                   program->procedures[0].source->name, outcomes[program->variant]);
+    for (size_t i = 0; ane->kernel_report && i < program->n_procedures; i++)
+        ag__report_number(ane->kernel_report, program->procedures[i].source->name,
+                          100 * program->procedures[i].error, "% error", outcomes[program->variant]);
 }
 
 static ag_status restart(void) {
@@ -143,21 +143,21 @@ static ag_status restart(void) {
 }
 
 /* Puts members [first, first + count) into one program. */
-static ag_status place(job *self, size_t first, size_t count, ag__ane_lesson *lesson) {
+static ag_status place(job *self, size_t first, size_t count, ag__ane_cached_fallback *cached) {
     if (self->pool_is_full || self->ane->n_live_programs >= MOST_LIVE_PROGRAMS)
         return AG__FAIL(AG_ERR_UNAVAILABLE, "there is no room for another program");
     ag__ane_program *program;
     AG__TRY(ag__ane_program_create(self->ane, self->funcs + first, count, &program));
-    ag_status status = ag__ane_program_prove(program, lesson->form);
+    ag_status status = ag__ane_load_and_validate(program, cached->variant);
     if (status != AG_OK) {
         ag__ane_program_destroy(program);
         self->pool_is_full = status == AG_ERR_UNAVAILABLE;
-        bool used_up       = lesson->has_run && ag__ane_count(0, 0).n_retired >= RETIRED_TO_SUSPECT;
+        bool used_up       = cached->has_run && ag__ane_count(0, 0).n_retired >= RETIRED_TO_SUSPECT;
         return used_up && status != AG_ERR_MEMORY && !self->ane->worker.hung ? restart() : status;
     }
-    report(program, lesson);
-    lesson->form     = program->form;
-    lesson->has_run  = true;
+    report(program, cached);
+    cached->variant  = program->variant;
+    cached->has_run  = true;
     program->n_users = count;
     for (size_t i = 0; i < count; i++) {
         self->members[first + i]->program = program;
@@ -176,32 +176,33 @@ static void name_the_failure(const ag__ane *ane, const char *kernel_name) {
 
 ag_status ag__ane_give_up(ag__ane *ane, const char *kernel_name, ag_status cause) {
     name_the_failure(ane, kernel_name);
-    snprintf(ane->loss, sizeof ane->loss, "%s", ag_last_error());
+    snprintf(ane->failure, sizeof ane->failure, "%s", ag_last_error());
     if (!ane->may_fall_back) return cause == AG_ERR_MEMORY ? cause : AG_ERR_DEVICE;
     ane->device->name = "cpu" AG__ANE_LABEL;
-    ag__notice(&ane->device->log, "going on by CPU: %s", ane->loss);
+    ag__notice(&ane->device->log, "going on by CPU: %s", ane->failure);
     return AG_OK;
 }
 
-static ag_status move_to_cpu(ag__ane *ane, const char *name, ag_status cause, ag__ane_lesson *lesson) {
-    if (ane->watcher) ag__report_text(ane->watcher, name, ag_last_error(), true);
+static ag_status move_to_cpu(ag__ane *ane, const char *name, ag_status cause,
+                             ag__ane_cached_fallback *cached) {
+    if (ane->kernel_report) ag__report_text(ane->kernel_report, name, ag_last_error(), true);
     if (ane->worker.hung) return ag__ane_give_up(ane, name, cause);
     name_the_failure(ane, name);
-    if (!ane->may_fall_back && !ane->watcher) return AG_ERR_DEVICE;
-    lesson->form      = AG__N_FORMS;
+    if (!ane->may_fall_back && !ane->kernel_report) return AG_ERR_DEVICE;
+    cached->variant   = AG__N_VARIANTS;
     ane->device->name = "ane+cpu" AG__ANE_LABEL;
     ag__notice(&ane->device->log, "one kernel moves to the CPU: %s", ag_last_error());
     return AG_OK;
 }
 
 static ag_status place_alone(job *self, size_t member) {
-    const ag__func *func   = self->funcs[member];
-    ag__ane_lesson *lesson = lesson_for(self->ane, func);
-    if (!lesson) return AG__NO_MEMORY();
-    if (lesson->form == AG__N_FORMS || self->ane->loss[0]) return AG_OK;
-    ag_status status = place(self, member, 1, lesson);
+    const ag__func          *func   = self->funcs[member];
+    ag__ane_cached_fallback *cached = cached_fallback_for(self->ane, func);
+    if (!cached) return AG__NO_MEMORY();
+    if (cached->variant == AG__N_VARIANTS || self->ane->failure[0]) return AG_OK;
+    ag_status status = place(self, member, 1, cached);
     if (status == AG_OK || status == AG_ERR_MEMORY || status == AG_ERR_RESTART) return status;
-    return move_to_cpu(self->ane, func->name, status, lesson);
+    return move_to_cpu(self->ane, func->name, status, cached);
 }
 
 static ag_status place_group(job *self, size_t index) {
@@ -211,15 +212,15 @@ static ag_status place_group(job *self, size_t index) {
         self->members[count] = self->kernels[i];
         self->funcs[count++] = self->kernels[i]->func;
     }
-    if (count > 1 && !self->ane->loss[0]) {
-        ag__ane_lesson *lesson = lesson_for(self->ane, self->funcs[0]);
-        if (!lesson) return AG__NO_MEMORY();
-        if (!lesson->alone && lesson->form != AG__N_FORMS) {
-            ag_status status = place(self, 0, count, lesson);
+    if (count > 1 && !self->ane->failure[0]) {
+        ag__ane_cached_fallback *cached = cached_fallback_for(self->ane, self->funcs[0]);
+        if (!cached) return AG__NO_MEMORY();
+        if (!cached->alone && cached->variant != AG__N_VARIANTS) {
+            ag_status status = place(self, 0, count, cached);
             if (status == AG_OK || status == AG_ERR_MEMORY || status == AG_ERR_RESTART) return status;
             if (!may_try_again(self->ane, status))
-                AG__TRY(move_to_cpu(self->ane, self->funcs[0]->name, status, lesson));
-            lesson->alone = true;
+                AG__TRY(move_to_cpu(self->ane, self->funcs[0]->name, status, cached));
+            cached->alone = true;
         }
     }
     for (size_t i = 0; i < count; i++)
@@ -232,9 +233,9 @@ static ag_status place_group(job *self, size_t index) {
 static ag_status place_all(job *self) {
     make_groups(self);
     /* A process that has retired nothing would gain nothing by starting again. */
-    ag__ane_tally tally = ag__ane_count(0, 0);
-    if (!self->ane->loss[0] && tally.n_retired > 0 &&
-        tally.n_loads + self->n_groups > self->ane->program_budget)
+    ag__ane_counts counts = ag__ane_count(0, 0);
+    if (!self->ane->failure[0] && counts.n_retired > 0 &&
+        counts.n_loads + self->n_groups > self->ane->program_budget)
         return restart();
     for (size_t i = 0; i < self->n_groups; i++)
         AG__TRY(place_group(self, i));

@@ -16,12 +16,12 @@ struct ag__call {
     void            *ports[];
 };
 
-static ag_status submit(ag_device *device, ag__call *call, double *span);
+static ag_status submit(ag_device *device, ag__call *call, double *times);
 
 /* ---- Calls on the CPU ---- */
 
 /* A buffer may stand at several inputs, and read locks nest. */
-static ag_status run_on_cpu(ag__ane *ane, ag__call *call, double *span) {
+static ag_status run_on_cpu(ag__ane *ane, ag__call *call, double *times) {
     ag__kernel *kernel = call->kernel;
     if (!kernel->on_cpu)
         AG__TRY(ag__cpu_compile(ane->device->host, kernel->func, AG__CPU_EXACT, &kernel->on_cpu));
@@ -35,9 +35,9 @@ static ag_status run_on_cpu(ag__ane *ane, ag__call *call, double *span) {
     if (status == AG_OK) ag__cpu_run(kernel->on_cpu, call->ports, NULL);
     for (size_t i = 0; i < n_locked; i++)
         ag__surface_unlock(&ane->runtime, &call->buffers[i], i >= n_inputs);
-    if (span) {
-        span[0] = began;
-        span[1] = ag__now();
+    if (times) {
+        times[0] = began;
+        times[1] = ag__now();
     }
     return status;
 }
@@ -45,13 +45,13 @@ static ag_status run_on_cpu(ag__ane *ane, ag__call *call, double *span) {
 /* ---- Recovery ---- */
 
 /* Programs may not survive the Mac's sleep, so loading again is worth a try. A call that has never run
- * gets one more, in the safest form: unlike the self-check's, its buffers may be larger than its ports. */
+ * gets one more, in the safest variant: unlike the self-check's, its buffers may be larger than its ports. */
 static ag_status reload(ag__ane *ane, ag__call *call) {
     ag__ane_program *program   = call->kernel->program;
     bool             is_second = ++call->n_failures > 1;
-    if (ane->worker.hung || (is_second && (call->has_run || program->form == AG__FORM_UNIFORM)))
+    if (ane->worker.hung || (is_second && (call->has_run || program->variant == AG__VARIANT_UNIFORM)))
         return AG_ERR_DEVICE;
-    if (is_second) program->form = AG__FORM_UNIFORM;
+    if (is_second) program->variant = AG__VARIANT_UNIFORM;
     ag__notice(&ane->device->log, "loading %s again%s: %s", call->kernel->func->name,
                is_second ? ", with equal surfaces" : "", ag_last_error());
     AG__TRY(ag__ane_program_load(program));
@@ -69,7 +69,7 @@ static ag_status recover(ag__ane *ane) {
     ag_status status = reload(ane, failed);
     if (status != AG_OK) AG__TRY(ag__ane_give_up(ane, failed->kernel->func->name, status));
     for (size_t i = 0; i < n_jobs; i++)
-        AG__TRY(submit(ane->device, ((ag__ane_binding *)jobs[i].subject)->owner, jobs[i].span));
+        AG__TRY(submit(ane->device, ((ag__ane_binding *)jobs[i].subject)->owner, jobs[i].times));
     return AG_OK;
 }
 
@@ -90,18 +90,19 @@ static ag_status drain(ag__ane *ane) {
 
 /* ---- The vtable ---- */
 
-static ag_status submit(ag_device *device, ag__call *call, double *span) {
+static ag_status submit(ag_device *device, ag__call *call, double *times) {
     ag__ane *ane = device->state;
     while (ane->worker.n_pending > (call->binding ? AG__QUEUE_DEPTH - 1 : 0))
         AG__TRY(retire_oldest(ane));
-    if (ane->loss[0] && !ane->may_fall_back) return AG__FAIL(AG_ERR_DEVICE, "%s", ane->loss);
-    if (ane->loss[0] || !call->binding) return run_on_cpu(ane, call, span);
+    if (ane->failure[0] && !ane->may_fall_back) return AG__FAIL(AG_ERR_DEVICE, "%s", ane->failure);
+    if (ane->failure[0] || !call->binding) return run_on_cpu(ane, call, times);
     ag_status status = ag__ane_binding_prepare(call->binding);
-    if (status == AG_OK) status = ag__ane_worker_push(&ane->worker, ag__ane_binding_job(call->binding, span));
+    if (status == AG_OK)
+        status = ag__ane_worker_push(&ane->worker, ag__ane_binding_job(call->binding, times));
     if (status == AG_OK) return AG_OK;
     AG__TRY(drain(ane));
-    if (!ane->loss[0]) AG__TRY(ag__ane_give_up(ane, call->kernel->func->name, status));
-    return run_on_cpu(ane, call, span);
+    if (!ane->failure[0]) AG__TRY(ag__ane_give_up(ane, call->kernel->func->name, status));
+    return run_on_cpu(ane, call, times);
 }
 
 static ag_status wait_for(ag_device *device, ag__call *call) {
@@ -129,7 +130,7 @@ static ag_status bind_call(const ag__ane *ane, ag__call *call, const ag__buffer 
         call->buffers[i] = buffers[i];
         call->ports[i]   = buffers[i].data;
     }
-    if (!kernel->program || ane->loss[0]) return AG_OK;
+    if (!kernel->program || ane->failure[0]) return AG_OK;
     AG__TRY(ag__ane_binding_create(kernel->program, kernel->index, buffers, &call->binding));
     call->binding->owner = call;
     return ag__ane_binding_prepare(call->binding);
@@ -153,7 +154,7 @@ static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t
                          ag__kernel **kernels) {
     ag__ane *ane = device->state;
     AG__TRY(drain(ane));
-    if (ane->loss[0] && !ane->may_fall_back) return AG__FAIL(AG_ERR_DEVICE, "%s", ane->loss);
+    if (ane->failure[0] && !ane->may_fall_back) return AG__FAIL(AG_ERR_DEVICE, "%s", ane->failure);
     return ag__ane_compile(ane, funcs, n_funcs, kernels);
 }
 

@@ -51,7 +51,7 @@ void ag__ane_try_paths(ag_device *device, ag__report report) {
         double    error;
         bool      is_assumed;
         ag_status status = ag__ane_runtime_require(&ane->runtime, ane->path);
-        if (status == AG_OK) status = ag__ane_greet(ane, &error, &is_assumed);
+        if (status == AG_OK) status = ag__ane_smoke_test(ane, &error, &is_assumed);
         if (status == AG_OK)
             ag__report_number(&report, ag__ane_path_name(ane->path), 100 * error, "% error",
                               is_assumed ? "modelAttributes could not be read" : NULL);
@@ -62,9 +62,9 @@ void ag__ane_try_paths(ag_device *device, ag__report report) {
     ane->has_other_path = has_other_path;
 }
 
-void ag__ane_watch(ag_device *device, const ag__report *report) {
+void ag__ane_report_kernels(ag_device *device, const ag__report *report) {
     ag__ane *ane = ag__ane_of(device);
-    if (ane) ane->watcher = report;
+    if (ane) ane->kernel_report = report;
 }
 
 ag_status ag__ane_device_energy(ag_device *device, ag_status (*work)(void *user), void *user,

@@ -14,7 +14,7 @@ void ag__ane_describe(ag__report report);
 void ag__ane_try_paths(ag_device *device, ag__report report);
 /* Reports each kernel that is compiled from now on, and goes on past those that fail. `report` stays
  * alive until NULL replaces it. */
-void ag__ane_watch(ag_device *device, const ag__report *report);
+void ag__ane_report_kernels(ag_device *device, const ag__report *report);
 /* Tries the forms on which public reports disagree, or that none covers. */
 void ag__ane_probe(ag_device *device, ag__report report);
 

@@ -10,7 +10,7 @@
 /* Processes have failed after about 119 programs. On macOS 27, 300 were loaded and freed with no harm. */
 enum { PROGRAM_BUDGET = 100, FIRST_UNLIMITED_MACOS = 27 };
 
-ag_status ag__ane_greet(ag__ane *ane, double *error, bool *layout_is_assumed) {
+ag_status ag__ane_smoke_test(ag__ane *ane, double *error, bool *layout_is_assumed) {
     ag__func *func;
     AG__TRY(ag__func_create("the start-up check", &func));
     ag__id x = ag__input(func, "x", ag__shape4(1, 128, 1, 64), AG__F16);
@@ -19,7 +19,7 @@ ag_status ag__ane_greet(ag__ane *ane, double *error, bool *layout_is_assumed) {
     ag__ane_program *program = NULL;
     ag_status        status  = ag__func_status(func);
     if (status == AG_OK) status = ag__ane_program_create(ane, (const ag__func *[]){func}, 1, &program);
-    if (status == AG_OK) status = ag__ane_program_prove(program, AG__FORM_PLAIN);
+    if (status == AG_OK) status = ag__ane_load_and_validate(program, AG__VARIANT_PLAIN);
     if (status == AG_OK) {
         *error             = program->procedures[0].error;
         *layout_is_assumed = program->is_assumed;
@@ -50,7 +50,7 @@ static ag_status try_path(ag__ane *ane, ag__ane_path path) {
     ane->path       = path;
     double error;
     bool   layout_is_assumed;
-    return ag__ane_greet(ane, &error, &layout_is_assumed);
+    return ag__ane_smoke_test(ane, &error, &layout_is_assumed);
 }
 
 static ag_status choose_path(ag__ane *ane) {
@@ -99,7 +99,7 @@ ag_status ag__ane_open(ag_device *device, ag__ane **out) {
 
 /* While a call hangs, all that it can reach stays, and so does the lock. */
 void ag__ane_close(ag__ane *ane) {
-    free(ane->lessons.items);
+    free(ane->cached_fallbacks.items);
     while (ag__ane_worker_revive(&ane->worker) && ane->orphan_bindings) {
         ag__ane_binding *binding = ane->orphan_bindings;
         ane->orphan_bindings     = binding->next_orphan;

@@ -152,7 +152,7 @@ typedef struct probe {
     const char *name;
     void (*build)(ag__func *f);
     void (*build_second)(ag__func *f); /* another function in the same program, or NULL */
-    ag__ane_form form;
+    ag__ane_variant variant;
 } probe;
 
 static const probe probes[] = {
@@ -161,7 +161,7 @@ static const probe probes[] = {
     {.name = "a port 32 wide", width_32},
     {.name = "a port 1 wide", width_1},
     {.name = "two tensors in one weight file", two_convs},
-    {.name = "two weight files", two_convs, .form = AG__FORM_JOINED},
+    {.name = "two weight files", two_convs, .variant = AG__VARIANT_JOINED},
     {.name = "two functions in one program", two_convs, unequal_inputs},
     {.name = "a width slice of 1, broadcast", broadcast_column},
     {.name = "slice_by_size on axis 2", slice_heights},
@@ -197,8 +197,8 @@ static ag_status run(ag__ane *ane, const probe *which, double *error) {
     }
     ag__ane_program *program;
     AG__TRY(ag__ane_probe_create(ane, funcs, funcs[1] ? 2 : 1, &program));
-    program->form = which->form;
-    status        = ag__ane_program_load(program);
+    program->variant = which->variant;
+    status           = ag__ane_program_load(program);
     if (status == AG_OK) status = ag__ane_self_check(program);
     *error = program->procedures[0].error;
     ag__ane_program_destroy(program);

@@ -72,7 +72,7 @@ void ag__ane_unlock(void) {
     pthread_mutex_unlock(&guard);
 }
 
-ag__ane_tally ag__ane_count(size_t n_loads, size_t n_retired) {
-    return (ag__ane_tally){atomic_fetch_add(&loads, n_loads) + n_loads,
-                           atomic_fetch_add(&retired, n_retired) + n_retired};
+ag__ane_counts ag__ane_count(size_t n_loads, size_t n_retired) {
+    return (ag__ane_counts){atomic_fetch_add(&loads, n_loads) + n_loads,
+                            atomic_fetch_add(&retired, n_retired) + n_retired};
 }

@@ -1,5 +1,5 @@
 /* What a whole process shares, because the system counts it by process: the lock that keeps two
- * processes off the engine, and the tally of programs. Safe on any thread. */
+ * processes off the engine, and the counts of programs. Safe on any thread. */
 #ifndef AG_ANE_PROCESS_H
 #define AG_ANE_PROCESS_H
 
@@ -12,13 +12,13 @@
 ag_status ag__ane_lock(const ag__ane_runtime *runtime, const ag__log *log);
 void      ag__ane_unlock(void);
 
-typedef struct ag__ane_tally {
+typedef struct ag__ane_counts {
     size_t n_loads;   /* programs that were handed to the framework */
     size_t n_retired; /* those that served a plan and are gone: what a new process would get back */
-} ag__ane_tally;
+} ag__ane_counts;
 
-/* Adds to the tally, and returns it. */
-ag__ane_tally ag__ane_count(size_t n_loads, size_t n_retired);
+/* Adds to the counts, and returns it. */
+ag__ane_counts ag__ane_count(size_t n_loads, size_t n_retired);
 
 /* Removes a folder and all in it, if it is there. Links are not followed. */
 void ag__ane_remove_folder(const char *path);

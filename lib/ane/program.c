@@ -87,7 +87,7 @@ static ag_status check_rules(ag__mil_bundle *bundle, unsigned chips) {
 
 static ag_status print(ag__ane_program *program) {
     const ag__ane_machine *machine = &program->ane->runtime.machine;
-    bool                   joined  = program->form != AG__FORM_PLAIN;
+    bool                   joined  = program->variant != AG__VARIANT_PLAIN;
     for (size_t i = 0; !program->is_probe && i < program->n_procedures; i++)
         AG__TRY(ag__require_safe_slices(program->procedures[i].expanded, machine->chips));
     /* macOS 27 refuses several weight files. */
@@ -106,10 +106,10 @@ static ag_status print(ag__ane_program *program) {
 
 /* ---- Loading ---- */
 
-static ag_status assume_signature(ag__ane_procedure *procedure, ag__ane_form form) {
+static ag_status assume_signature(ag__ane_procedure *procedure, ag__ane_variant variant) {
     const ag__func    *func      = procedure->expanded;
     ag__ane_signature *signature = &procedure->signature;
-    bool               joined    = form != AG__FORM_PLAIN;
+    bool               joined    = variant != AG__VARIANT_PLAIN;
     *signature =
         (ag__ane_signature){.n_inputs = func->inputs.count, .n_outputs = joined ? 1 : func->outputs.count};
     if (signature->n_inputs == 0 || signature->n_inputs + signature->n_outputs > AG__ANE_MAX_PORTS)
@@ -157,7 +157,7 @@ static ag_status load_by(ag__ane_program *program, ag__ane_path path) {
     for (size_t i = 0; i < program->bundle.files.list.count; i++)
         size_bytes += program->bundle.files.list.items[i].contents.length;
     for (size_t i = 0; i < program->n_procedures; i++)
-        AG__TRY(assume_signature(&program->procedures[i], program->form));
+        AG__TRY(assume_signature(&program->procedures[i], program->variant));
     ag__ane *ane       = program->ane;
     double   timeout_s = ane->runtime.timeout_s * (2 + (double)size_bytes / BYTES_PER_TIMEOUT);
     program->path      = path;

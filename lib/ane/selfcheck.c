@@ -2,7 +2,7 @@
  *
  * The inputs must suit the function: ones that overflow, or that saturate a softmax, would fail a
  * good engine. So when the engine is off, the emulator gets the same inputs. If its known arithmetic
- * itself is off there, the trial proves nothing and the next recipe is tried. */
+ * itself is off there, the trial proves nothing and the next distribution is tried. */
 #include "ane/ane.h"
 
 #include "base/random.h"
@@ -12,12 +12,12 @@
 
 static const double TOLERANCE = 0.05; /* relative L2, per output; real hardware is a few percent off */
 
-typedef struct recipe {
+typedef struct distribution {
     double scale; /* of the activations */
     bool   positive;
-} recipe;
+} distribution;
 
-static const recipe recipes[] = {{1, false}, {0.125, false}, {0.25, true}, {8, false}};
+static const distribution distributions[] = {{1, false}, {0.125, false}, {0.25, true}, {8, false}};
 
 /* Inputs are shared. Each of the three runs has outputs of its own. */
 typedef struct trial {
@@ -39,8 +39,9 @@ static ag__id behind_views(const ag__func *func, ag__id id) {
     return id;
 }
 
-/* The factor that keeps a product near the size of its other operand, or 1 if the input is in none. */
-static double product_scale(const ag__func *func, ag__id input, bool *is_weight) {
+/* The factor that keeps a matmul's result near the size of its other operand, or 1 if the input is in none.
+ */
+static double matmul_scale(const ag__func *func, ag__id input, bool *is_weight) {
     for (size_t i = 1; i < func->ops.count; i++) {
         const ag__op *op = ag__op_at(func, (ag__id)i);
         if (op->n_operands != 2) continue;
@@ -56,12 +57,12 @@ static double product_scale(const ag__func *func, ag__id input, bool *is_weight)
     return 1;
 }
 
-static void draw_input(const trial *self, size_t index, const recipe *how, uint64_t seed) {
+static void randomize_input(const trial *self, size_t index, const distribution *how, uint64_t seed) {
     const ag__func *source    = self->procedure->source;
     ag__id          input     = source->inputs.items[index].value;
     ag__shape       shape     = ag__shape_of(source, input);
     bool            is_weight = false;
-    double          high      = product_scale(source, input, &is_weight) * (is_weight ? 1 : how->scale);
+    double          high      = matmul_scale(source, input, &is_weight) * (is_weight ? 1 : how->scale);
     double          low       = how->positive && !is_weight ? high / 4 : -high;
     if (!is_weight && (ag__shape_rows(&shape) == 1 || ag__shape_width(&shape) == 1)) { /* a gain or a scale */
         low  = 0.5;
@@ -116,9 +117,9 @@ static ag_status emulate(trial *self, ag__emulator_mode mode, bool *overflowed) 
     return status;
 }
 
-/* Sets *settled unless the inputs are to blame. Past the last recipe, only what any fp16 device
+/* Sets *conclusive unless the inputs are to blame. Past the last distribution, only what any fp16 device
  * would lose is excused, and not the hardware's own errors. */
-static ag_status judge(trial *self, bool is_last, bool *settled) {
+static ag_status compare_with_cpu(trial *self, bool is_last, bool *conclusive) {
     size_t worst = 0;
     ag__cpu_run(self->reference, self->cpu, NULL);
     double error = compare(self, self->engine, self->cpu, &worst);
@@ -129,7 +130,7 @@ static ag_status judge(trial *self, bool is_last, bool *settled) {
         if (!suits && !is_last) return AG_OK;
         if (!suits) error = compare(self, self->engine, self->emulated, &worst);
     }
-    *settled               = true;
+    *conclusive            = true;
     self->procedure->error = error;
     if (error <= TOLERANCE) return AG_OK;
     const char *name = self->procedure->source->outputs.items[worst].name;
@@ -155,16 +156,16 @@ static ag_status lock_all(const trial *self) {
     return AG_OK;
 }
 
-static ag_status run_round(trial *self, size_t round, bool *settled) {
+static ag_status run_round(trial *self, size_t round, bool *conclusive) {
     AG__TRY(lock_all(self));
     for (size_t i = 0; i < self->n_inputs; i++)
-        draw_input(self, i, &recipes[round % AG__COUNT(recipes)], round);
+        randomize_input(self, i, &distributions[round % AG__COUNT(distributions)], round);
     unlock_all(self, self->n_ports);
     ag_status status = ag__ane_worker_run(&self->ane->worker, ag__ane_binding_job(self->binding, NULL));
     if (self->ane->worker.hung) ag__ane_binding_abandon(self->binding);
     AG__TRY(status);
     AG__TRY(lock_all(self));
-    status = judge(self, round == AG__COUNT(recipes), settled);
+    status = compare_with_cpu(self, round == AG__COUNT(distributions), conclusive);
     unlock_all(self, self->n_ports);
     return status;
 }
@@ -189,13 +190,13 @@ static ag_status set_up(trial *self, ag__ane_program *program, size_t index) {
 }
 
 static ag_status check_function(ag__ane_program *program, size_t index) {
-    trial self        = {.ane = program->ane, .procedure = &program->procedures[index]};
-    self.n_inputs     = self.procedure->expanded->inputs.count;
-    self.n_ports      = ag__ane_n_ports(self.procedure->expanded);
-    ag_status status  = set_up(&self, program, index);
-    bool      settled = false;
-    for (size_t round = 0; status == AG_OK && !settled; round++)
-        status = run_round(&self, round, &settled);
+    trial self           = {.ane = program->ane, .procedure = &program->procedures[index]};
+    self.n_inputs        = self.procedure->expanded->inputs.count;
+    self.n_ports         = ag__ane_n_ports(self.procedure->expanded);
+    ag_status status     = set_up(&self, program, index);
+    bool      conclusive = false;
+    for (size_t round = 0; status == AG_OK && !conclusive; round++)
+        status = run_round(&self, round, &conclusive);
     ag__ane_binding_destroy(self.binding);
     ag__cpu_kernel_destroy(self.reference);
     for (size_t i = 0; self.buffers && i < self.n_ports; i++)

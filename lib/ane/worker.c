@@ -37,9 +37,9 @@ ag_status ag__ane_worker_retire(ag__ane_worker *worker) {
                         (long)slot->job.timeout_s);
     }
     if (slot->status != AG_OK) return AG__FAIL(slot->status, "%s", worker->message);
-    if (slot->job.span) {
-        slot->job.span[0] = slot->began;
-        slot->job.span[1] = slot->ended;
+    if (slot->job.times) {
+        slot->job.times[0] = slot->began;
+        slot->job.times[1] = slot->ended;
     }
     worker->first = position(worker, 1);
     worker->n_pending--;

@@ -12,7 +12,7 @@ typedef struct ag__ane_job {
     ag_status (*run)(void *subject);
     void   *subject; /* on the heap: a job that hangs outlives its caller */
     double  timeout_s;
-    double *span; /* may be NULL; gets the start and the end when the job is retired */
+    double *times; /* may be NULL; gets the start and the end when the job is retired */
 } ag__ane_job;
 
 typedef struct ag__ane_slot {

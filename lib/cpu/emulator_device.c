@@ -1,5 +1,5 @@
-/* fp16 on the CPU. A kernel takes the ANE's whole road, through expansion, text and the rules, and what
- * runs is what was read back from that text. */
+/* fp16 on the CPU. A kernel is expanded, printed as MIL and checked against the rules, as for the ANE.
+ * The emulator then runs what was parsed back from that text. */
 #include "cpu/device.h"
 
 #include "base/clock.h"

@@ -1,19 +1,19 @@
 /* The emulator's arithmetic. Each op widens its operands, computes in fp32 and rounds once to fp16.
- * The limits and the hardware's habits are those that sbryngelson/ane-guide, chapter 3, measured on an M1. */
+ * The limits and the hardware's errors are those that sbryngelson/ane-guide, chapter 3, measured on an M1. */
 #include "cpu/emulator_plan.h"
 
 #include "base/blas.h"
 
 #include <math.h>
 
-#define PRODUCT_CEILING 32768.0f
+#define MATMUL_CEILING 32768.0f
 #define WIDTH_SLICE_CEILING 4094.0f
 #define SMALLEST_NORMAL 0x1p-14f
 
 enum {
     CHUNK       = 2048, /* elements that are widened at a time */
-    BLOCK_ROWS  = 256,  /* of a product */
-    BLOCK_DEPTH = 128,  /* a product's partial sums meet the ceiling after this many terms */
+    BLOCK_ROWS  = 256,  /* of a matmul */
+    BLOCK_DEPTH = 128,  /* a matmul's partial sums meet the ceiling after this many terms */
     GROUP       = 4     /* terms that the hardware adds in fp16 before they reach its wide accumulator */
 };
 
@@ -110,7 +110,7 @@ static void convert(const machine *m, void *to, ag__dtype to_dtype, const void *
         ag__dtype_convert(to, to_dtype, from, from_dtype, count);
 }
 
-/* Subnormal operands of a product count as 0. */
+/* Subnormal operands of a matmul count as 0. */
 static void load(const machine *m, const source *s, size_t first, size_t count, bool flushes, float *to) {
     uint16_t halves[CHUNK];
     for (size_t done = 0; done < count; done += CHUNK) {
@@ -322,7 +322,7 @@ static void run_along_axis(machine *m, const ag__op *op, uint16_t *result) {
     }
 }
 
-/* ---- Products ---- */
+/* ---- Matmuls ---- */
 
 static source matrix(const uint16_t *data, size_t rows, size_t row_stride, size_t columns,
                      size_t column_stride) {
@@ -360,7 +360,7 @@ static void add_in_groups(const panel *a, const panel *b, size_t rows, size_t co
             }
             for (size_t j = 0; j < columns; j++)
                 sums[j] += flushed(group_sum(f[0] * y[0][j], f[1] * y[1][j], f[2] * y[2][j], f[3] * y[3][j]));
-            apply_ceiling(sums, columns, PRODUCT_CEILING);
+            apply_ceiling(sums, columns, MATMUL_CEILING);
         }
     }
 }
@@ -370,7 +370,7 @@ static void add_by_cblas(const panel *a, const panel *b, size_t rows, size_t col
     cblas_sgemm(CblasRowMajor, a->by_column ? CblasTrans : CblasNoTrans,
                 b->by_column ? CblasTrans : CblasNoTrans, (int)rows, (int)columns, (int)depth, 1, a->data,
                 (int)a->pitch, b->data, (int)b->pitch, 1, sums, (int)columns);
-    apply_ceiling(sums, rows * columns, PRODUCT_CEILING);
+    apply_ceiling(sums, rows * columns, MATMUL_CEILING);
 }
 
 /* result = a b. Scratch has a block of a, then a block of sums, then all of b, which is loaded already. */

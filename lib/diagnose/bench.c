@@ -1,4 +1,4 @@
-/* The benchmark of a device. Every figure is a chain of square products, run through the vtable. */
+/* The benchmark of a device. Every figure is a chain of square matmuls, run through the vtable. */
 #include "ane/inspect.h"
 #include "base/clock.h"
 #include "device/microbenchmark.h"
@@ -73,7 +73,7 @@ static ag_status working_set(bench *self) {
     return AG_OK;
 }
 
-/* Weights drawn from the clock are in no cache. */
+/* Weights seeded by the clock are in no cache. */
 static ag_status compile_time(bench *self) {
     ag__matmul_chain chain = {.channels = 768, .width = 64, .depth = 1, .baked = true};
     chain.seed             = (uint64_t)(1e9 * ag__now());

@@ -39,17 +39,17 @@ static ag_status generate(ag_model *model, const int32_t *tokens) {
 }
 
 /* What goes wrong becomes a row. */
-static void watch_kernels(ag_device *device, const ag__report *report, exercise use) {
+static void report_kernels(ag_device *device, const ag__report *report, exercise use) {
     int32_t tokens[BATCH * SEQ + 1];
     for (size_t i = 0; i < AG__COUNT(tokens); i++)
         tokens[i] = (int32_t)(i * i % VOCAB);
     ag_model *model = NULL;
-    ag__ane_watch(device, report);
+    ag__ane_report_kernels(device, report);
     ag_status status = ag_model_create_from_json(device, CONFIG, NULL, &model);
     if (status == AG_OK) status = use(model, tokens);
     if (status != AG_OK) ag__report_text(report, "the whole", ag_last_error(), true);
     ag_model_destroy(model);
-    ag__ane_watch(device, NULL);
+    ag__ane_report_kernels(device, NULL);
 }
 
 static void describe_host(const ag__report *report) {
@@ -65,15 +65,15 @@ static void describe_host(const ag__report *report) {
 static void examine(ag_device *device, ag_device_options options, ag__report report) {
     ag__ane_try_paths(device, report);
     report.section = "training kernels";
-    watch_kernels(device, &report, train);
+    report_kernels(device, &report, train);
     report.section = "decoding kernels";
-    watch_kernels(device, &report, generate);
+    report_kernels(device, &report, generate);
     report.section  = "baked kernels";
     options.weights = "baked";
     ag_device *baked;
     ag_status  status = ag_device_create(&options, &baked);
     if (status == AG_OK)
-        watch_kernels(baked, &report, train);
+        report_kernels(baked, &report, train);
     else
         ag__report_text(&report, "the whole", ag_last_error(), true);
     ag_device_destroy(baked);

@@ -114,13 +114,13 @@ static ag_status map_file(ag__mil_files *files, const char *path, const ag__mil_
     return AG_OK;
 }
 
-static ag_status find_file(ag__mil_files *files, const char *spelt, const ag__mil_file **out) {
+static ag_status find_file(ag__mil_files *files, const char *full_path, const ag__mil_file **out) {
     const size_t prefix = sizeof AG__MIL_PATH_PREFIX - 1;
-    if (strncmp(spelt, AG__MIL_PATH_PREFIX, prefix) != 0)
-        return AG__FAIL(AG_ERR_FILE, "the path \"%s\" does not start with " AG__MIL_PATH_PREFIX, spelt);
-    const char *path = spelt + prefix;
+    if (strncmp(full_path, AG__MIL_PATH_PREFIX, prefix) != 0)
+        return AG__FAIL(AG_ERR_FILE, "the path \"%s\" does not start with " AG__MIL_PATH_PREFIX, full_path);
+    const char *path = full_path + prefix;
     if (!stays_in_folder(path))
-        return AG__FAIL(AG_ERR_FILE, "the path \"%s\" leads out of the program's folder", spelt);
+        return AG__FAIL(AG_ERR_FILE, "the path \"%s\" leads out of the program's folder", full_path);
     for (size_t i = 0; files && i < files->list.count; i++) {
         *out = &files->list.items[i];
         if (strcmp((*out)->path, path) == 0) return AG_OK;

@@ -37,8 +37,8 @@ static void look_at(ag__checker *c, size_t line, const char *what, const char *n
     c->type = type;
 }
 
-static void note(ag__checker *c, ag__rule_id rule, ag__severity severity, const char *format,
-                 va_list arguments) {
+static void add_finding(ag__checker *c, ag__rule_id rule, ag__severity severity, const char *format,
+                        va_list arguments) {
     char cause[768], type[160] = "", message[1280];
     vsnprintf(cause, sizeof cause, format, arguments);
     if (c->type) snprintf(type, sizeof type, " (%s)", ag__mil_type_text(c->type).text);
@@ -59,14 +59,14 @@ void ag__checker_report(ag__checker *c, ag__rule_id rule, const char *format, ..
     if (!(ag__rule_at(rule)->chips & c->chips)) return;
     va_list arguments;
     va_start(arguments, format);
-    note(c, rule, ag__rule_at(rule)->severity, format, arguments);
+    add_finding(c, rule, ag__rule_at(rule)->severity, format, arguments);
     va_end(arguments);
 }
 
 void ag__checker_report_error(ag__checker *c, ag__rule_id rule, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    note(c, rule, AG__ERROR, format, arguments);
+    add_finding(c, rule, AG__ERROR, format, arguments);
     va_end(arguments);
 }
 
@@ -177,12 +177,12 @@ static void check_kernel_size(ag__checker *c, const ag__mil_function *function) 
     size_t channels = 0, n_ops = 0;
     for (const ag__mil_decl *input = function->inputs; input; input = input->next)
         if (input->type->rank >= 3) channels = ag__max(channels, input->type->dim[input->type->rank - 3]);
-    bool has_product = false;
+    bool has_matmul = false;
     for (const ag__mil_statement *statement = function->statements; statement; statement = statement->next) {
         n_ops += strcmp(statement->op, "const") != 0;
-        has_product |= ag__mil_is_one_of(statement->op, "conv matmul linear");
+        has_matmul |= ag__mil_is_one_of(statement->op, "conv matmul linear");
     }
-    if (has_product && n_ops > 1 && channels > 0 && channels < MIN_CHANNELS)
+    if (has_matmul && n_ops > 1 && channels > 0 && channels < MIN_CHANNELS)
         ag__checker_report(c, AG__RULE_SMALL_KERNEL, "no input has more than %zu channels", channels);
 }
 

@@ -25,7 +25,7 @@ typedef struct ag__checker {
     const ag__mil_type *type; /* may be NULL */
 } ag__checker;
 
-/* Notes a finding, if the rule holds for a chip that is being checked. */
+/* Records a finding, if the rule holds for a chip that is being checked. */
 void ag__checker_report(ag__checker *checker, ag__rule_id rule, const char *format, ...) AG__PRINTF(3);
 /* For the worst case of a rule: an error, on every chip. */
 void ag__checker_report_error(ag__checker *checker, ag__rule_id rule, const char *format, ...) AG__PRINTF(3);

@@ -50,7 +50,7 @@ static void write_type(emitter *e, const ag__shape *shape) {
     ag__string_printf(&e->text, "]>");
 }
 
-/* Exact, and spelt as C's %a would, whose point follows the locale. */
+/* Exact, and written as C's %a would, whose point follows the locale. */
 static variable half_text(uint16_t half) {
     variable    number;
     float       value = ag__f16_to_float(half);

@@ -6,7 +6,7 @@
 #include "mil/blob.h"
 
 /* The result has only primitive ops, each named after its statement; MIL ops that the IR lacks are
- * spelt out where they can be. Its ports have the names, order, shapes and element types of the text,
+ * decomposed where they can be. Its ports have the names, order, shapes and element types of the text,
  * and are dense. It owns its constants, so it needs neither the program nor the files afterwards.
  *
  * A message starts "line N: ". AG_ERR_INVALID is a wrong program, AG_ERR_UNSUPPORTED a valid one that

@@ -341,7 +341,7 @@ static ag__id import_layer_norm(ag__importer *im, ag__id x) {
     return y;
 }
 
-/* ---- Products ---- */
+/* ---- Matmuls ---- */
 
 static ag__id raise_to_rank(ag__importer *im, ag__id x, size_t rank) {
     size_t present = ag__shape_of(im->func, x).rank;
@@ -349,7 +349,7 @@ static ag__id raise_to_rank(ag__importer *im, ag__id x, size_t rank) {
 }
 
 /* A vector is a row on the left and a column on the right, and loses that axis afterwards. */
-static ag__id product(ag__importer *im, ag__id x, bool transpose_x, ag__id y, bool transpose_y) {
+static ag__id matmul(ag__importer *im, ag__id x, bool transpose_x, ag__id y, bool transpose_y) {
     size_t x_rank = ag__shape_of(im->func, x).rank, y_rank = ag__shape_of(im->func, y).rank;
     size_t rank = ag__max(2, ag__max(x_rank, y_rank));
     if (x_rank == 0 || y_rank == 0) return WRONG(im, "a scalar is no matrix");
@@ -361,11 +361,11 @@ static ag__id product(ag__importer *im, ag__id x, bool transpose_x, ag__id y, bo
 
 static ag__id import_matmul(ag__importer *im, ag__id x) {
     ag__id y = tensor(im, "y");
-    return product(im, x, flag(im, "transpose_x"), y, flag(im, "transpose_y"));
+    return matmul(im, x, flag(im, "transpose_x"), y, flag(im, "transpose_y"));
 }
 
 static ag__id import_linear(ag__importer *im, ag__id x) {
-    ag__id y = product(im, x, false, tensor(im, "weight"), true);
+    ag__id y = matmul(im, x, false, tensor(im, "weight"), true);
     return argument(im, "bias") ? ag__add(im->func, y, tensor(im, "bias")) : y;
 }
 
@@ -393,11 +393,11 @@ static ag__id import_attention(ag__importer *im) {
     ag__id    query  = tensor(im, "query");
     ag__shape shape  = ag__shape_of(im->func, query);
     ag__id    scaled = ag__scale(im->func, query, 1 / sqrt((double)ag__shape_width(&shape)));
-    ag__id    scores = product(im, scaled, false, tensor(im, "key"), true);
+    ag__id    scores = matmul(im, scaled, false, tensor(im, "key"), true);
     if (argument(im, "attn_mask")) scores = ag__add(im->func, scores, tensor(im, "attn_mask"));
     size_t last    = axis_from(im, -1, ag__shape_of(im->func, scores).rank);
     ag__id weights = ag__along(im->func, AG__OP_SOFTMAX, scores, last);
-    return product(im, weights, false, tensor(im, "value"), false);
+    return matmul(im, weights, false, tensor(im, "value"), false);
 }
 
 /* ---- Dispatch ---- */

@@ -1,4 +1,4 @@
-/* What import.c, which walks a function, shares with import_ops.c, which spells each MIL op in the IR.
+/* What import.c, which walks a function, shares with import_ops.c, which translates each MIL op to the IR.
  * Errors are the IR function's sticky ones. */
 #ifndef AG_MIL_IMPORTER_H
 #define AG_MIL_IMPORTER_H

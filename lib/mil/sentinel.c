@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 /* The sum of x^2 / 2^42. Squares cannot cancel, and a finite element adds less than 0.001. */
-static ag__id witness(ag__func *func, ag__id x) {
+static ag__id scaled_squares(ag__func *func, ag__id x) {
     ag__id    small = ag__scale(func, x, 0x1p-14);
     ag__id    sum   = ag__scale(func, ag__mul(func, small, small), 0x1p-14);
     ag__shape shape = ag__shape_of(func, x);
@@ -30,7 +30,7 @@ static bool can_be_infinite(const ag__op *op, const bool *suspect) {
 
 ag__id ag__overflow_sentinel(ag__func *func) {
     size_t n_ops   = func->ops.count;
-    bool  *suspect = calloc(n_ops, sizeof *suspect); /* may be infinite, and is not yet watched */
+    bool  *suspect = calloc(n_ops, sizeof *suspect); /* may be infinite, and is not yet in the total */
     if (!suspect) return ag__func_fail(func, AG_ERR_MEMORY, "out of memory");
     ag__id total = 0;
     for (ag__id id = 1; id < n_ops; id++) {
@@ -39,7 +39,7 @@ ag__id ag__overflow_sentinel(ag__func *func) {
         for (size_t i = 0; hides && i < op.n_operands; i++) {
             if (!suspect[op.operands[i]]) continue;
             suspect[op.operands[i]] = false;
-            ag__id next             = witness(func, op.operands[i]);
+            ag__id next             = scaled_squares(func, op.operands[i]);
             total                   = total ? ag__add(func, total, next) : next;
         }
         suspect[id] = can_be_infinite(&op, suspect);

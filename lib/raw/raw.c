@@ -16,7 +16,7 @@ enum { MAX_OPS = 8192 }; /* the compilers recurse along chains of ops */
 struct ag_kernel {
     ag_device *device;
     ag__func  *exact;             /* with the caller's ports */
-    ag__func  *padded, *expanded; /* for an fp16 device: with its ports, then expanded and watched */
+    ag__func  *padded, *expanded; /* for an fp16 device: with its ports, then expanded, with a sentinel */
     void     **bound;             /* the caller's buffers, by port; the sentinel has none */
 
     ag__kernel *compiled;
@@ -229,7 +229,7 @@ static bool all_finite(const uint16_t *halves, size_t count) {
     return finite;
 }
 
-/* Converts a port between the caller's buffer and the device's, and notes a value that is not finite. */
+/* Converts a port between the caller's buffer and the device's, and records a value that is not finite. */
 static ag_status exchange(ag_kernel *kernel, size_t index) {
     ag_device        *device   = kernel->device;
     const ag__buffer *buffer   = &kernel->buffers[index];
@@ -256,7 +256,7 @@ static ag_status exchange(ag_kernel *kernel, size_t index) {
     return AG_OK;
 }
 
-static ag_status run_narrow(ag_kernel *kernel) {
+static ag_status run_in_fp16(ag_kernel *kernel) {
     ag_device *device   = kernel->device;
     size_t     n_inputs = kernel->exact->inputs.count;
     device->overflow[0] = '\0';
@@ -280,5 +280,5 @@ static ag_status run_narrow(ag_kernel *kernel) {
 
 ag_status ag_kernel_run(ag_kernel *kernel) {
     AG__TRY(check_bindings(kernel));
-    return kernel->expanded ? run_narrow(kernel) : run_on_device(kernel);
+    return kernel->expanded ? run_in_fp16(kernel) : run_on_device(kernel);
 }

@@ -34,7 +34,7 @@ def run(anegrad, folder, inputs, *flags):
     return load_file(folder / "out.safetensors"), done.stderr
 
 
-def draw(random, shape):
+def random_values(random, shape):
     """A port of one row is a range scale. One near 0 would push its products below fp16's range."""
     return random.uniform(*((0.5, 1) if shape[1] == 1 else (-0.5, 0.5)), shape).astype(np.float16)
 
@@ -73,7 +73,7 @@ def test_dumped_programs_give_apples_values(anegrad, family, flags, tmp_path):
     for folder in dump(anegrad, config, tmp_path / "dump", "--seq", 23, *flags):
         program = Program(folder)
         ops |= program.ops()
-        inputs = {port.name: draw(random, port.shape) for port in program.inputs}
+        inputs = {port.name: random_values(random, port.shape) for port in program.inputs}
         expected = program.evaluate(inputs)
         # fp16 rounds each of some dozens of ops by up to 2^-11.
         for precision, bound in (("fp32", 1e-5), ("fp16", 1e-2)):
@@ -137,10 +137,10 @@ OPS = [
 def test_run_gives_apples_value_for_each_op(anegrad, op, arguments, tmp_path):
     inputs = {}
 
-    def spell(argument):
+    def as_text(argument):
         """Returns its text and its value."""
         if isinstance(argument, tuple):
-            texts, values = zip(*map(spell, argument), strict=True)
+            texts, values = zip(*map(as_text, argument), strict=True)
             return f"({', '.join(texts)})", values
         if isinstance(argument, Tensor):
             name = f"in{len(inputs)}"
@@ -148,11 +148,11 @@ def test_run_gives_apples_value_for_each_op(anegrad, op, arguments, tmp_path):
             return name, argument.value
         return f"{type_text(np.array(argument))}({json.dumps(argument)})", argument
 
-    spelt = {key: spell(argument) for key, argument in arguments.items()}
-    expected = evaluate_op(op, {key: value for key, (_, value) in spelt.items()})
+    written = {key: as_text(argument) for key, argument in arguments.items()}
+    expected = evaluate_op(op, {key: value for key, (_, value) in written.items()})
     ports = ", ".join(f"{type_text(value)} {name}" for name, value in inputs.items())
     results = ", ".join(f"{type_text(value)} out{i}" for i, value in enumerate(expected))
-    call = ", ".join(f"{key} = {text}" for key, (text, _) in spelt.items())
+    call = ", ".join(f"{key} = {text}" for key, (text, _) in written.items())
     names = ", ".join(f"out{i}" for i in range(len(expected)))
     (tmp_path / "model.mil").write_text(
         f"program(1.3) {{ func main<ios18>({ports}) {{ {results} = {op}({call}); }} -> ({names}); }}"

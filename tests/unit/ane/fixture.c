@@ -39,7 +39,7 @@ void fixture_read(fixture *self, const ag__buffer *buffer, float *values, size_t
     self->device.ops->buffer_unlock(&self->device, buffer, false);
 }
 
-static void draw(float *values, size_t count, double deviation, uint64_t *seed) {
+static void randomize(float *values, size_t count, double deviation, uint64_t *seed) {
     for (size_t i = 0; i < count; i++)
         values[i] = (float)(deviation * sqrt(12) * (ag__random_uniform(seed) - 0.5));
 }
@@ -83,8 +83,8 @@ static void build_funcs(fixture *self, uint64_t seed) {
         } else {
             float *constants = self->constants[i - 1] = malloc(2 * sizeof(float[MATRIX]));
             REQUIRE(constants);
-            draw(constants, MATRIX, 1 / sqrt(CHANNELS), &seed);
-            draw(constants + MATRIX, MATRIX, 1 / sqrt(HIDDEN), &seed);
+            randomize(constants, MATRIX, 1 / sqrt(CHANNELS), &seed);
+            randomize(constants + MATRIX, MATRIX, 1 / sqrt(HIDDEN), &seed);
             build_layer(self->funcs[i], constants);
         }
         assert_ok(ag__func_status(self->funcs[i]));
@@ -172,9 +172,10 @@ void fixture_check_result(fixture *self) {
 
 ag_status fixture_step(fixture *self) {
     static float values[CHANNELS * PITCH];
-    draw(values, AG__COUNT(values), 1 / sqrt(INNER), &self->seed); /* the padding too, which must not count */
+    randomize(values, AG__COUNT(values), 1 / sqrt(INNER),
+              &self->seed); /* the padding too, which must not count */
     fixture_write(self, &self->w, values, AG__COUNT(values));
-    draw(values, INNER * TOKENS, 1, &self->seed);
+    randomize(values, INNER * TOKENS, 1, &self->seed);
     fixture_write(self, &self->x, values, INNER * TOKENS);
     double spans[MOST_LAYERS + 2][2] = {{0}};
     for (size_t i = 0; i < self->n_kernels; i++)

@@ -151,13 +151,13 @@ static void optional_methods_may_be_missing(void **state) {
     }
 }
 
-static void a_refused_form_gives_way_to_the_next(void **state) {
+static void a_refused_variant_gives_way_to_the_next(void **state) {
     (void)state;
     static const struct {
         const char *settings, *notice;
         long        n_programs;
     } cases[] = {
-        {"one_output", "kFirst runs on the Neural Engine only in a slower form", 3},
+        {"one_output", "kFirst runs on the Neural Engine only in a slower variant", 3},
         {"one_output,pad_planes,macos=27", "joined outputs", 3},
         {"one_tensor_per_file", "kLayer runs", 3},
         {"equal_surfaces", "loading kFirst again, with equal surfaces", 3},
@@ -333,7 +333,7 @@ int main(void) {
         cmocka_unit_test(more_calls_than_the_queue_holds_all_run),
         cmocka_unit_test(each_path_is_the_others_fallback),
         cmocka_unit_test(optional_methods_may_be_missing),
-        cmocka_unit_test(a_refused_form_gives_way_to_the_next),
+        cmocka_unit_test(a_refused_variant_gives_way_to_the_next),
         cmocka_unit_test(the_self_check_finds_inputs_that_suit),
         cmocka_unit_test(a_kernel_that_the_sigmoid_table_spoils_moves_to_the_cpu),
         cmocka_unit_test(an_offset_slice_keeps_a_value_of_5000),

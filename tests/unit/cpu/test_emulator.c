@@ -94,7 +94,7 @@ static void check_matmul(size_t rows, size_t depth, size_t columns, bool flip_x,
     free(x), free(y), free(actual), free(expected);
 }
 
-static void products_match_plain_loops(void **state) {
+static void matmuls_match_plain_loops(void **state) {
     (void)state;
     static const size_t sizes[][3] = {{9, 1, 5}, {1, 72, 13}, {33, 129, 1}, {257, 259, 7}, {5, 128, 70}};
     for (size_t i = 0; i < 8 * AG__COUNT(sizes); i++)
@@ -215,7 +215,7 @@ static float dot(ag__emulator_mode mode, size_t count, float x0, float x, float 
     return result;
 }
 
-static void products_have_the_hardwares_ceiling_and_floor(void **state) {
+static void matmuls_have_the_hardwares_ceiling_and_floor(void **state) {
     (void)state;
     ag__opcode culprit;
     for (size_t i = 0; i < AG__COUNT(modes); i++) {
@@ -284,11 +284,11 @@ static void the_hardware_has_no_nan_and_a_coarse_sigmoid(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(products_match_plain_loops),
+        cmocka_unit_test(matmuls_match_plain_loops),
         cmocka_unit_test(conv_matches_plain_loops),
         cmocka_unit_test(chains_of_views_move_every_element_rightly),
         cmocka_unit_test(softmax_of_a_broadcast_sum_of_joined_values),
-        cmocka_unit_test(products_have_the_hardwares_ceiling_and_floor),
+        cmocka_unit_test(matmuls_have_the_hardwares_ceiling_and_floor),
         cmocka_unit_test(element_wise_ops_reach_65504_and_keep_subnormals),
         cmocka_unit_test(a_slice_from_an_offset_on_the_last_axis_saturates),
         cmocka_unit_test(the_first_overflow_is_named_though_the_result_is_finite),

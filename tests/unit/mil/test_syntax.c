@@ -107,7 +107,7 @@ static void layout_is_apples_whatever_the_spacing(void **state) {
         "        } -> (a, b);\n}\n");
 }
 
-static void the_version_decides_how_scalars_are_spelt(void **state) {
+static void the_version_decides_how_scalars_are_written(void **state) {
     (void)state;
     assert_prints("program(1.0){func f<ios16>(fp16 x){}->(x);}", "(tensor<fp16, []> x)");
     assert_prints(PROGRAM("tensor<fp16, []> x", "", "x"), "(fp16 x)");
@@ -233,7 +233,7 @@ int main(void) {
         cmocka_unit_test(apples_files_reprint_byte_for_byte),
         cmocka_unit_test(apples_blob_files_match_their_text),
         cmocka_unit_test(layout_is_apples_whatever_the_spacing),
-        cmocka_unit_test(the_version_decides_how_scalars_are_spelt),
+        cmocka_unit_test(the_version_decides_how_scalars_are_written),
         cmocka_unit_test(unknown_types_and_odd_names_survive),
         cmocka_unit_test(syntax_errors_give_the_place_and_the_cause),
         cmocka_unit_test(every_cut_of_a_program_is_an_error),

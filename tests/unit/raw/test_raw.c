@@ -41,7 +41,7 @@ static void close_session(session *s) {
 }
 
 /* Unequal inputs, named against their order, with an inner size that fills no row. */
-static const char product[] =
+static const char matmul[] =
     PROGRAM(HALF(3, 72) " z, " HALF(72, 5) " a", HALF(3, 5) " y = matmul(x = z, y = a);", "y");
 
 static void buffers_are_bound_by_name_in_every_precision(void **state) {
@@ -53,7 +53,7 @@ static void buffers_are_bound_by_name_in_every_precision(void **state) {
     for (size_t c = 0; c < AG__COUNT(cases); c++) {
         session s;
         open_device(&s, cases[c].precision);
-        compile_text(&s, product);
+        compile_text(&s, matmul);
         float z[3 * 72], a[72 * 5], y[2][3 * 5], expected[3 * 5];
         assert_ok(ag_kernel_bind_input(s.kernel, "a", a, AG__COUNT(a)));
         assert_ok(ag_kernel_bind_input(s.kernel, "z", z, AG__COUNT(z)));
@@ -81,7 +81,7 @@ static void ports_are_listed_and_wrong_bindings_named(void **state) {
     (void)state;
     session s;
     open_device(&s, "fp32");
-    compile_text(&s, product);
+    compile_text(&s, matmul);
     ag_port port = AG_INIT(ag_port);
     REQUIRE(ag_kernel_port(s.kernel, 2, &port));
     assert_string_equal(port.name, "y");
@@ -129,9 +129,9 @@ static void a_built_kernel_takes_its_parameters_as_inputs(void **state) {
         double up   = sum / sqrt(squares / IN + 1e-5) + values[3][i / N];
         expected[i] = (float)(0.5 * up / (1 + exp(-up)));
     }
-    for (int narrow = 0; narrow < 2; narrow++) {
+    for (int in_fp16 = 0; in_fp16 < 2; in_fp16++) {
         session s;
-        open_device(&s, narrow ? "fp16" : "fp32");
+        open_device(&s, in_fp16 ? "fp16" : "fp32");
         ag_kernel_options options = {sizeof options, .inputs = inputs, .n_inputs = 4,
                                      .build = gated_projection, .user = &(double){0.5}};
         assert_ok(ag_kernel_create(s.device, &options, &s.kernel));
@@ -140,7 +140,7 @@ static void a_built_kernel_takes_its_parameters_as_inputs(void **state) {
             assert_ok(ag_kernel_bind_input(s.kernel, inputs[i].name, values[i], port.n_values));
         assert_ok(ag_kernel_bind_output(s.kernel, "y", y, OUT * N));
         assert_ok(ag_kernel_run(s.kernel));
-        assert_true(relative_error(y, expected, OUT * N) < (narrow ? 3e-3 : 1e-6));
+        assert_true(relative_error(y, expected, OUT * N) < (in_fp16 ? 3e-3 : 1e-6));
         assert_int_equal(s.n_notices, 0);
         close_session(&s);
     }

@@ -1,4 +1,4 @@
-/* The whole road from MIL text to a run, with each allocation failing in turn. */
+/* The whole path from MIL text to a run, with each allocation failing in turn. */
 #include "../mil/program.h"
 #include "support/failing_malloc.h"
 

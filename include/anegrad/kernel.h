@@ -46,6 +46,11 @@ AG_API ag_status ag_registry_add(ag_registry *registry, const ag_node_type *type
 AG_API const ag_node_type *ag_registry_type(const ag_registry *registry, size_t index);
 
 AG_API void *ag_builder_user(const ag_builder *b);
+/* The number of the node's layer, from 0, or AG_EMBEDDING or AG_HEAD. */
+AG_API int64_t ag_builder_layer(const ag_builder *b);
+/* Records an error, unless there is one already. `format` is as for printf. */
+AG_API void ag_builder_fail(ag_builder *b, ag_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
 
 /* ---- Checking a node ---- */
 
@@ -65,11 +70,18 @@ typedef struct ag_check_options {
  * for what the ANE cannot run, AG_ERR_DEVICE where the device disagrees. */
 AG_API ag_status ag_node_check(ag_device *device, const ag_node_type *type, const ag_check_options *options);
 
-/* ---- The model's config.json ---- */
+/* ---- The model's config.json ----
+ * A key with dots reaches into objects and lists: "rope_scaling.factor", "layer_types.3". A null counts as
+ * absent, and a value of the wrong kind is an error. Strings last until the callback returns. */
 
-AG_API size_t ag_config_size(ag_builder *b, const char *key); /* a positive integer that must be there */
-AG_API double ag_config_number(ag_builder *b, const char *key, double fallback);
-AG_API int    ag_config_flag(ag_builder *b, const char *key); /* 0 if absent */
+AG_API size_t      ag_config_size(ag_builder *b, const char *key); /* a positive integer that must be there */
+AG_API double      ag_config_number(ag_builder *b, const char *key, double fallback);
+AG_API int         ag_config_flag(ag_builder *b, const char *key); /* 0 if absent */
+AG_API const char *ag_config_string(ag_builder *b, const char *key, const char *fallback);
+AG_API int         ag_config_has(ag_builder *b, const char *key);
+AG_API size_t      ag_config_length(ag_builder *b, const char *key); /* of a list; 0 if absent */
+/* The key of an item of a list, for the functions above. */
+AG_API const char *ag_config_item(ag_builder *b, const char *key, size_t index);
 
 /* ---- Declaring parameters ----
  * Names follow the node's prefix, such as "model.layers.0.". Declaring a name again, in the same
@@ -77,8 +89,23 @@ AG_API int    ag_config_flag(ag_builder *b, const char *key); /* 0 if absent */
 
 /* "<name>.weight" [out,in], drawn with the config's initializer_range, and a zero "<name>.bias". */
 AG_API void ag_declare_linear(ag_builder *b, const char *name, size_t out, size_t in, int has_bias);
+
+typedef struct ag_linear_options {
+    size_t size;
+    /* The standard deviation of the initial weights. AG_ZERO makes them zero, so that a new node whose last
+     * layer this is leaves a pretrained model unchanged. Default: the config's initializer_range. */
+    double init_std;
+    int    has_bias;
+    /* Files hold the weight as [in,out], like the Conv1D of transformers. In memory it is [out,in]. */
+    int is_stored_transposed;
+} ag_linear_options;
+
+AG_API void ag_declare_linear_with(ag_builder *b, const char *name, size_t out, size_t in,
+                                   const ag_linear_options *options);
 /* "<name>.weight" [channels], all ones. */
 AG_API void ag_declare_norm(ag_builder *b, const char *name, size_t channels);
+/* The same, and a zero "<name>.bias". */
+AG_API void ag_declare_layer_norm(ag_builder *b, const char *name, size_t channels);
 /* "<name>" [channels], all `value`. */
 AG_API void ag_declare_vector(ag_builder *b, const char *name, size_t channels, double value);
 
@@ -97,10 +124,39 @@ AG_API size_t ag_dim(ag_builder *b, ag_val x, size_t axis);
 AG_API ag_val ag_linear(ag_builder *b, const char *name, ag_val x);
 /* The rows of a linear layer's weight that the model's input tokens select. */
 AG_API ag_val ag_embed(ag_builder *b, const char *name);
-/* Normalises each run of as many channels as the gain has: the whole token, or each head. */
+/* The rows that the tokens' positions select. No sequence may then be longer than the table. */
+AG_API ag_val ag_embed_positions(ag_builder *b, const char *name);
+
+typedef struct ag_norm_options {
+    size_t size;
+    double epsilon;     /* Default: 1e-6. AG_ZERO gives 0. */
+    double gain_offset; /* Added to the gain: 1 gives a gain of 1 + w. Default: 0. */
+    ag_val gain;        /* [1,G,1,1], for a norm that has no name. Default: 1 for every channel. */
+    int    is_centered; /* Subtracts the mean first, as LayerNorm does. */
+} ag_norm_options;
+
+/* Normalises each run of as many channels as the gain has: the whole token, or each head. The gain is
+ * "<name>.weight", and "<name>.bias" is added if the node declares it. `name` may be NULL. */
+AG_API ag_val ag_norm(ag_builder *b, const char *name, ag_val x, const ag_norm_options *options);
+/* Short forms. RMSNorm never adds a bias. */
 AG_API ag_val ag_rms_norm(ag_builder *b, const char *name, ag_val x, double epsilon);
-/* The model's rotary position embedding, on each run of head_dim channels. */
+AG_API ag_val ag_layer_norm(ag_builder *b, const char *name, ag_val x, double epsilon);
+
+/* By default RoPE follows the config's settings for the node's layer, with their scaling. Setting any of
+ * head_dim, rotary_dim, theta and frequencies gives RoPE with no scaling. */
+typedef struct ag_rope_options {
+    size_t        size;
+    size_t        head_dim;    /* Default: the config's. */
+    size_t        rotary_dim;  /* The first channels of each head, which are rotated. Default: head_dim. */
+    double        theta;       /* The base. Default: the config's. */
+    const double *frequencies; /* rotary_dim / 2 angles, in radians per position. Default: from theta. */
+    double        scale;       /* Multiplies the rotated channels. Default: 1. */
+} ag_rope_options;
+
+/* Rotary position embedding: channel i of each head is rotated with channel i + rotary_dim / 2. */
+AG_API ag_val ag_rope_with(ag_builder *b, ag_val x, const ag_rope_options *options);
 AG_API ag_val ag_rope(ag_builder *b, ag_val x);
+
 /* Causal attention within each window, with a KV cache when decoding. k and v may have fewer heads. */
 AG_API ag_val ag_attention(ag_builder *b, ag_val q, ag_val k, ag_val v, size_t n_heads);
 
@@ -113,12 +169,28 @@ AG_API ag_val ag_mul(ag_builder *b, ag_val x, ag_val y);
 AG_API ag_val ag_div(ag_builder *b, ag_val x, ag_val y);
 AG_API ag_val ag_scale(ag_builder *b, ag_val x, double factor);
 AG_API ag_val ag_pow(ag_builder *b, ag_val x, double exponent);
-AG_API ag_val ag_exp(ag_builder *b, ag_val x); /* CPU only: it has no proven form on the ANE */
 AG_API ag_val ag_sigmoid(ag_builder *b, ag_val x);
 AG_API ag_val ag_tanh(ag_builder *b, ag_val x);
 AG_API ag_val ag_silu(ag_builder *b, ag_val x);
+AG_API ag_val ag_gelu(ag_builder *b, ag_val x);      /* exact */
+AG_API ag_val ag_gelu_tanh(ag_builder *b, ag_val x); /* the tanh approximation */
+/* One of the activations by its name in transformers, such as "silu" or "gelu_pytorch_tanh". */
+AG_API ag_val ag_activation(ag_builder *b, const char *name, ag_val x);
+
+/* Element-wise too. These have no proven form on the ANE, so in fp16 the host runs them. At a corner their
+ * gradients are those of PyTorch. */
+AG_API ag_val ag_exp(ag_builder *b, ag_val x);
+AG_API ag_val ag_log(ag_builder *b, ag_val x);
+AG_API ag_val ag_relu(ag_builder *b, ag_val x);
+AG_API ag_val ag_abs(ag_builder *b, ag_val x);
+AG_API ag_val ag_maximum(ag_builder *b, ag_val x, ag_val y);
+AG_API ag_val ag_minimum(ag_builder *b, ag_val x, ag_val y);
+AG_API ag_val ag_clamp(ag_builder *b, ag_val x, double low, double high); /* a bound may be infinite */
+/* x where the condition is above 0, and y elsewhere. */
+AG_API ag_val ag_select(ag_builder *b, ag_val condition, ag_val x, ag_val y);
 
 AG_API ag_val ag_sum(ag_builder *b, ag_val x, size_t axis); /* the axis stays, with extent 1 */
+AG_API ag_val ag_mean(ag_builder *b, ag_val x, size_t axis);
 AG_API ag_val ag_softmax(ag_builder *b, ag_val x, size_t axis);
 AG_API ag_val ag_matmul(ag_builder *b, ag_val x, ag_val y); /* on axes 2 and 3 */
 

@@ -6,9 +6,10 @@
 
 /* Host arrays that are filled before a plan runs, or read after it. N is batch x padded seq. */
 typedef enum ag__feed {
-    AG__TOKENS,  /* int32 [N] */
-    AG__TARGETS, /* int32 [N] */
-    AG__COSINES, /* [head_dim / 2][N] */
+    AG__TOKENS,    /* int32 [N] */
+    AG__TARGETS,   /* int32 [N] */
+    AG__POSITIONS, /* int32 [N]; 0 for padding */
+    AG__COSINES,   /* [rows][N]: see rope.h */
     AG__SINES,
     AG__CACHE_MASK, /* [capacity] */
     AG__CACHE_SPAN, /* int32: the first column to write, and how many */

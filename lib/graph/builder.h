@@ -32,5 +32,24 @@ struct ag_builder {
 const ag__port *ag__find_port(const ag__ports *ports, const char *name);
 /* False, with an error recorded, unless a name was given. */
 bool ag__builder_has_name(ag_builder *b, const char *function, const char *name);
+/* Reads a size-first struct, which may be NULL. False, with an error recorded, if the builder has failed. */
+bool ag__builder_options(ag_builder *b, const void *given, void *options, size_t size_bytes,
+                         const char *type);
+
+static inline size_t ag__builder_tokens(const ag_builder *b) {
+    return ag__max(b->batch, 1) * b->seq;
+}
+
+/* The input for a binding. Asking again gives the same value. */
+ag__id ag__builder_leaf(ag_builder *b, ag__binding site, ag__shape shape);
+ag__id ag__builder_feed(ag_builder *b, ag__feed which, size_t n_rows, size_t n_cols);
+
+/* The parameter "<the node's prefix><name><suffix>". Where there is none, the first gives 0, and the second
+ * records an error that names `function` and the shape of `x`, which may be 0. */
+ag__id ag__optional_param(ag_builder *b, const char *name, const char *suffix);
+ag__id ag__required_param(ag_builder *b, const char *function, const char *name, const char *suffix,
+                          ag__id x);
+/* Emits an op that messages call by the last part of a layer's name. */
+ag__id ag__emit_named(ag_builder *b, const char *name, ag__op op);
 
 #endif

@@ -80,10 +80,19 @@ static ag__param vector(size_t channels, double value) {
     return (ag__param){.rows = channels, .cols = 1, .init = AG__INIT_FILL, .init_value = (float)value};
 }
 
-void ag_declare_linear(ag_builder *b, const char *name, size_t out, size_t in, int has_bias) {
-    declare(b, name, ".weight",
-            matrix(out, in, AG__INIT_NORMAL, ag_config_number(b, "initializer_range", 0.02)));
-    if (has_bias) declare(b, name, ".bias", vector(out, 0));
+void ag_declare_linear_with(ag_builder *b, const char *name, size_t out, size_t in,
+                            const ag_linear_options *given) {
+    ag_linear_options options;
+    if (!ag__builder_options(b, given, &options, sizeof options, "ag_linear_options")) return;
+    double deviation =
+        options.init_std != 0 ? options.init_std : ag_config_number(b, "initializer_range", 0.02);
+    ag__param weight = deviation == AG_ZERO ? matrix(out, in, AG__INIT_FILL, 0)
+                                            : matrix(out, in, AG__INIT_NORMAL, deviation);
+    if (!(weight.init_value >= 0 && isfinite(weight.init_value)))
+        ag__func_fail(b->func, AG_ERR_INVALID, "init_std must be positive, 0 or AG_ZERO, not %g", deviation);
+    weight.is_stored_transposed = options.is_stored_transposed != 0;
+    declare(b, name, ".weight", weight);
+    if (options.has_bias) declare(b, name, ".bias", vector(out, 0));
     if (b->func->status != AG_OK || !gets_adapter(b, name)) return;
     /* PEFT's start: A as torch draws any linear layer, and B zero. */
     ag__param down  = matrix(b->graph->lora.rank, in, AG__INIT_UNIFORM, 1 / sqrt((double)in));
@@ -91,6 +100,16 @@ void ag_declare_linear(ag_builder *b, const char *name, size_t out, size_t in, i
     down.is_adapter = up.is_adapter = true;
     declare(b, name, ".lora_A.weight", down);
     declare(b, name, ".lora_B.weight", up);
+}
+
+void ag_declare_linear(ag_builder *b, const char *name, size_t out, size_t in, int has_bias) {
+    ag_declare_linear_with(b, name, out, in,
+                           &(ag_linear_options){sizeof(ag_linear_options), .has_bias = has_bias});
+}
+
+void ag_declare_layer_norm(ag_builder *b, const char *name, size_t channels) {
+    ag_declare_norm(b, name, channels);
+    declare(b, name, ".bias", vector(channels, 0));
 }
 
 void ag_declare_norm(ag_builder *b, const char *name, size_t channels) {
@@ -133,7 +152,9 @@ static ag_status add_node(ag_builder *b, const ag__graph_spec *spec, size_t inde
                         wanted->type);
     ag__node *node = &b->graph->nodes[index];
     *node          = (ag__node){.type   = *type,
-                                .prefix = ag__arena_string(&b->graph->arena, wanted->prefix, strlen(wanted->prefix))};
+                                .prefix = ag__arena_string(&b->graph->arena, wanted->prefix, strlen(wanted->prefix)),
+                                .layer  = wanted->layer,
+                                .rope   = wanted->rope};
     if (!node->prefix) return AG__NO_MEMORY();
     AG__TRY(ag__node_type_keep(&node->type, &b->graph->arena));
 
@@ -145,19 +166,15 @@ static ag_status add_node(ag_builder *b, const ag__graph_spec *spec, size_t inde
 }
 
 static ag_status fill(ag_builder *b, const ag__graph_spec *spec) {
-    ag__graph  *graph         = b->graph;
-    const char *targets       = spec->lora.targets;
-    graph->settings           = spec->settings;
-    graph->n_nodes            = spec->n_nodes;
-    graph->nodes              = ag__arena_alloc(&graph->arena, spec->n_nodes, sizeof *graph->nodes);
-    graph->lora               = spec->lora;
-    graph->lora.targets       = targets ? ag__arena_string(&graph->arena, targets, strlen(targets)) : NULL;
-    graph->n_rope_frequencies = spec->n_rope_frequencies;
-    graph->rope_frequencies   = ag__arena_alloc(&graph->arena, spec->n_rope_frequencies + 1, sizeof(float));
-    if (!graph->nodes || !graph->rope_frequencies || (targets && !graph->lora.targets))
-        return AG__NO_MEMORY();
-    for (size_t i = 0; i < spec->n_rope_frequencies; i++)
-        graph->rope_frequencies[i] = spec->rope_frequencies[i];
+    ag__graph  *graph    = b->graph;
+    const char *targets  = spec->lora.targets;
+    graph->settings      = spec->settings;
+    graph->n_nodes       = spec->n_nodes;
+    graph->nodes         = ag__arena_alloc(&graph->arena, spec->n_nodes, sizeof *graph->nodes);
+    graph->lora          = spec->lora;
+    graph->lora.targets  = targets ? ag__arena_string(&graph->arena, targets, strlen(targets)) : NULL;
+    graph->max_positions = spec->max_positions;
+    if (!graph->nodes || (targets && !graph->lora.targets)) return AG__NO_MEMORY();
 
     graph->vocab_size  = ag_config_size(b, "vocab_size");
     graph->hidden_size = ag_config_size(b, "hidden_size");
@@ -185,6 +202,7 @@ ag_status ag__graph_create(const ag__graph_spec *spec, ag__graph **out) {
 void ag__graph_destroy(ag__graph *graph) {
     if (!graph) return;
     free(graph->params.items);
+    free(graph->rope_rows.items);
     ag__arena_free(&graph->arena);
     free(graph);
 }

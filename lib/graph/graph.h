@@ -7,6 +7,7 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
+#include "graph/rope.h"
 
 #include <cjson/cJSON.h>
 
@@ -19,8 +20,9 @@ typedef enum ag__init {
 typedef struct ag__param {
     const char
             *name; /* "model.layers.0.mlp.up_proj.weight"; LoRA's end in ".lora_A.weight", ".lora_B.weight" */
-    size_t   rows, cols; /* a vector has one column */
-    bool     is_matrix;  /* stored as [rows, cols] and decayed; otherwise as [rows] */
+    size_t   rows, cols;           /* a vector has one column */
+    bool     is_matrix;            /* stored as [rows, cols] and decayed; otherwise as [rows] */
+    bool     is_stored_transposed; /* a model's files hold it as [cols, rows] */
     bool     is_adapter;
     bool     trainable; /* everything, or the adapter alone where there is one */
     size_t   node;      /* the first to declare it */
@@ -35,8 +37,10 @@ typedef struct ag__param {
 } ag__param;
 
 typedef struct ag__node_spec {
-    const char *type;   /* built in: "embedding", "attention", "ffn", "head" */
-    const char *prefix; /* of its parameters' names: "model.layers.3.", or "" */
+    const char           *type;   /* built in: "embedding", "attention", "ffn", "head" */
+    const char           *prefix; /* of its parameters' names: "model.layers.3.", or "" */
+    int64_t               layer;  /* or AG_EMBEDDING or AG_HEAD */
+    const ag__rope_table *rope;   /* the layer's; may be NULL. It outlives the graph. */
 } ag__node_spec;
 
 typedef struct ag__lora {
@@ -54,14 +58,15 @@ typedef struct ag__graph_spec {
     const ag_registry   *registry; /* may be NULL */
     const ag__node_spec *nodes;    /* the embedding first, the head last */
     size_t               n_nodes;
-    const float         *rope_frequencies; /* radians per position, for each pair of a head's channels */
-    size_t               n_rope_frequencies;
+    size_t               max_positions; /* the longest sequence, where positions are learnt; otherwise 0 */
     ag__lora             lora;
 } ag__graph_spec;
 
 typedef struct ag__node {
-    ag_node_type type;
-    const char  *prefix;
+    ag_node_type          type;
+    const char           *prefix;
+    int64_t               layer;
+    const ag__rope_table *rope;
     /* In fp16 the node's output is computed times 2^-range_shift, and the host undoes that. It grows
      * when the output overflows, so a checkpoint holds it. */
     int range_shift;
@@ -73,8 +78,9 @@ typedef struct ag__graph {
     ag__node    *nodes;
     size_t       n_nodes;
     AG__LIST(ag__param) params; /* in the order of declaration; a tied weight is there once */
-    float    *rope_frequencies;
-    size_t    n_rope_frequencies;
+    /* These two grow and shrink as nodes are traced, so they are complete once a plan has been made. */
+    AG__LIST(ag__rope_row) rope_rows;
+    size_t    max_positions; /* 0 for no limit */
     ag__lora  lora;
     ag__arena arena;
 } ag__graph;
@@ -83,6 +89,9 @@ typedef struct ag__graph {
 ag_status  ag__graph_create(const ag__graph_spec *spec, ag__graph **out);
 void       ag__graph_destroy(ag__graph *graph);
 ag__param *ag__graph_param(const ag__graph *graph, const char *name); /* NULL if there is none */
+
+/* The value at a key that may have dots, as kernel.h describes. NULL if it is absent or null. */
+const cJSON *ag__setting(const cJSON *settings, const char *key);
 
 static inline size_t ag__param_size(const ag__param *param) {
     return param->rows * param->cols;

@@ -52,17 +52,18 @@ static ag_status check_member(const cJSON *member, size_t n_layers) {
                     cJSON_GetArraySize(member), MOST_NODES_IN_A_LAYER);
 }
 
-static ag_status append(ag__config *config, const char *type, const char *prefix) {
+static ag_status append(ag__config *config, const char *type, const char *prefix, int64_t layer) {
     ag__node_spec *node = prefix ? AG__PUSH(&config->nodes) : NULL;
     if (!node) return AG__NO_MEMORY();
-    *node = (ag__node_spec){type, prefix};
+    *node = (ag__node_spec){type, prefix, .layer = layer};
     return AG_OK;
 }
 
 static ag_status append_end(ag__config *config, const cJSON *graph, const char *end) {
     const cJSON *type = ag__json_get(graph, end);
     config->has_custom_graph |= type && strcmp(type->valuestring, end) != 0;
-    return append(config, type ? type->valuestring : end, "");
+    return append(config, type ? type->valuestring : end, "",
+                  strcmp(end, "head") == 0 ? AG_HEAD : AG_EMBEDDING);
 }
 
 static ag_status append_layer(ag__config *config, const cJSON *graph, size_t layer) {
@@ -72,14 +73,14 @@ static ag_status append_layer(ag__config *config, const cJSON *graph, size_t lay
     const cJSON *types  = ag__json_get(graph, key_of(layer).text), *type;
     if (!types) types = ag__json_get(graph, "layers");
     if (!types) {
-        AG__TRY(append(config, "attention", prefix));
-        return append(config, "ffn", prefix);
+        AG__TRY(append(config, "attention", prefix, (int64_t)layer));
+        return append(config, "ffn", prefix, (int64_t)layer);
     }
     config->has_custom_graph |= cJSON_GetArraySize(types) != 2 ||
                                 strcmp(types->child->valuestring, "attention") != 0 ||
                                 strcmp(types->child->next->valuestring, "ffn") != 0;
     cJSON_ArrayForEach (type, types) {
-        AG__TRY(append(config, type->valuestring, prefix));
+        AG__TRY(append(config, type->valuestring, prefix, (int64_t)layer));
     }
     return AG_OK;
 }

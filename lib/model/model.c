@@ -10,20 +10,21 @@
 #include <string.h>
 
 static ag_status make_graph(ag_model *model, const ag_registry *registry, ag__lora lora) {
-    const ag__config *config      = &model->config;
-    float            *frequencies = calloc(config->head_dim / 2, sizeof *frequencies);
-    if (!frequencies) return AG__NO_MEMORY();
+    ag__config     *config      = &model->config;
+    size_t          n_rows      = config->head_dim / 2;
+    float          *frequencies = ag__arena_alloc(&config->arena, n_rows, sizeof *frequencies);
+    ag__rope_row   *rows        = ag__arena_alloc(&config->arena, n_rows, sizeof *rows);
+    ag__rope_table *table       = ag__arena_alloc(&config->arena, 1, sizeof *table);
+    if (!frequencies || !rows || !table) return AG__NO_MEMORY();
     ag__rope_frequencies(&config->rope, config->head_dim, frequencies);
-    ag__graph_spec spec   = {config->settings,
-                             registry,
-                             config->nodes.items,
-                             config->nodes.count,
-                             .rope_frequencies   = frequencies,
-                             .n_rope_frequencies = config->head_dim / 2,
-                             .lora               = lora};
-    ag_status      status = ag__graph_create(&spec, &model->graph);
-    free(frequencies);
-    return status;
+    for (size_t i = 0; i < n_rows; i++)
+        rows[i] = (ag__rope_row){frequencies[i], .scale = 1};
+    *table = (ag__rope_table){rows, n_rows, config->head_dim, config->rope.theta};
+    for (size_t i = 0; i < config->nodes.count; i++)
+        config->nodes.items[i].rope = table;
+    ag__graph_spec spec = {config->settings, registry, config->nodes.items, config->nodes.count,
+                           .lora = lora};
+    return ag__graph_create(&spec, &model->graph);
 }
 
 static ag_status make_graph_for_adapter(ag_model *model, const ag_model_options *options) {

@@ -288,8 +288,8 @@ void ag__executable_feed_positions(ag__executable *exe, size_t first) {
     float          *cosines = exe->bound.feeds[AG__COSINES], *sines = exe->bound.feeds[AG__SINES];
     size_t          width = plan->spec.batch * plan->padded_seq;
     for (size_t i = 0; i < plan->feed_size[AG__COSINES]; i++) {
-        float angle =
-            (float)(first + i % width % plan->padded_seq) * exe->runtime->graph->rope_frequencies[i / width];
+        float angle = (float)(first + i % width % plan->padded_seq) *
+                      exe->runtime->graph->rope_rows.items[i / width].frequency;
         cosines[i] = cosf(angle);
         sines[i]   = sinf(angle);
     }

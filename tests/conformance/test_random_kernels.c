@@ -42,7 +42,12 @@ static void draw_param(model *m, ag__param *param) {
 }
 
 static void model_create(model *m, uint64_t seed) {
-    static const ag__node_spec NODES[] = {{"embedding", ""}, {"first", ""}, {"second", ""}, {"head", ""}};
+    static const ag__rope_row   ROWS[]  = {{1, .scale = 1}, {0.25f, .scale = 1}};
+    static const ag__rope_table ROPE    = {ROWS, AG__COUNT(ROWS), RANDOM_HEAD_DIM, 16};
+    static const ag__node_spec  NODES[] = {{"embedding", "", .layer = AG_EMBEDDING},
+                                           {"first", "", 0, &ROPE},
+                                           {"second", "", 0, &ROPE},
+                                           {"head", "", .layer = AG_HEAD}};
     *m = (model){.seed = seed, .kernels = {{2 * seed, seed % 3 == 0}, {2 * seed + 1, seed % 3 == 0}}};
     snprintf(m->name, sizeof m->name, "seed %u", (unsigned)seed);
     m->settings = cJSON_Parse("{\"vocab_size\":11,\"hidden_size\":8,\"tie_word_embeddings\":true}");
@@ -54,12 +59,8 @@ static void model_create(model *m, uint64_t seed) {
                                                             .declare = random_kernel_declare,
                                                             .forward = forward,
                                                             .user    = &m->kernels[i]}));
-    ag__graph_spec spec = {.settings           = m->settings,
-                           .registry           = registry,
-                           .nodes              = NODES,
-                           .n_nodes            = AG__COUNT(NODES),
-                           .rope_frequencies   = FREQUENCIES,
-                           .n_rope_frequencies = AG__COUNT(FREQUENCIES)};
+    ag__graph_spec spec = {
+        .settings = m->settings, .registry = registry, .nodes = NODES, .n_nodes = AG__COUNT(NODES)};
     assert_ok(ag__graph_create(&spec, &m->graph));
     ag_registry_destroy(registry);
     REQUIRE(m->graph->params.count <= MAX_PARAMS);

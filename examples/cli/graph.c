@@ -147,7 +147,7 @@ static void write_totals(printer *self, const ag_device *device) {
 /* ---- A drawing. Names of nodes and kernels are identifiers, so they need no escapes. ---- */
 
 /* One edge for all that a task reads of another's, drawn at the first such port. What does not come from
- * the task just before, such as a tap, is grey. */
+ * the task just before, such as a saved activation, is grey. */
 static void draw_edge(const ag_task *task, size_t first) {
     size_t writer = task->ports[first]->writer, size_bytes = 0;
     for (size_t i = 0; i < task->n_inputs; i++) {
@@ -193,26 +193,43 @@ static int print_plan(ag_device *device, ag_model *model, const ag_trainer_optio
     return CLI_DONE;
 }
 
+static int print_ir(const cli_call *call, ag_model *model, const ag_trainer_options *options,
+                    const char *pass) {
+    char     *text;
+    ag_status status = ag_trainer_print_ir(model, options, pass, &text);
+    if (status == AG_ERR_INVALID) return cli_usage_error(call, "%s", ag_last_error());
+    if (status == AG_OK) fputs(text, stdout);
+    ag_free(text);
+    return cli_exit_status(status);
+}
+
 int cli_graph(const cli_call *call) {
     cli_model_source   source         = {0};
     ag_device_options  device_options = AG_INIT(ag_device_options);
     ag_model_options   model_options  = AG_INIT(ag_model_options);
     ag_trainer_options options        = AG_INIT(ag_trainer_options);
     bool               dot = false, json = false, recompute = false;
+    const char        *pass    = NULL;
     const cli_flag     flags[] = {
             CLI_CONFIG_FLAG(&source),
             CLI_MODEL_FLAGS(&source),
-            {"--seq", "N", "tokens in a window (256)", .size = &options.seq, .min = 1},
-            {"--batch", "N", "windows that go through the kernels at once (1)", .size = &options.batch, .min = 1},
+            {"--seq", "N", "tokens in a sequence. Default: 256", .size = &options.seq, .min = 1},
+            {"--batch", "N", "sequences that go through the kernels at once. Default: 1", .size = &options.batch,
+             .min = 1},
             {"--lora-rank", "N", "the plan of a LoRA run of this rank", .size = &model_options.lora_rank},
-            {"--recompute", NULL, "the plan that runs each block again for its backward pass", .on = &recompute},
+            {"--recompute", NULL, "the plan with activation checkpointing", .on = &recompute},
+            {"--after", "PASS",
+             "print the IR after a pass: build, scale, autodiff, recompute, legalize, place, probe, partition, "
+                 "rematerialize, outline or buffers",
+             .text = &pass},
             {"--dot", NULL, "print a drawing for Graphviz: pipe it to dot -Tsvg", .on = &dot},
             CLI_DEVICE_FLAGS(&device_options),
             CLI_JSON_FLAG(&json),
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
-    if (dot && json) return cli_usage_error(call, "give --dot or --json, not both");
+    if (dot + json + (pass != NULL) > 1)
+        return cli_usage_error(call, "give only one of --dot, --json and --after");
     options.recompute = recompute;
 
     printer    out    = {.form = dot ? AS_DOT : json ? AS_JSON : AS_TABLE};
@@ -220,7 +237,9 @@ int cli_graph(const cli_call *call) {
     ag_model  *model  = NULL;
     exit_status       = cli_open_device(call, &device_options, &device);
     if (exit_status == CLI_DONE) exit_status = cli_open_model(call, device, &source, &model_options, &model);
-    if (exit_status == CLI_DONE) exit_status = print_plan(device, model, &options, &out);
+    if (exit_status == CLI_DONE)
+        exit_status =
+            pass ? print_ir(call, model, &options, pass) : print_plan(device, model, &options, &out);
     ag_model_destroy(model);
     ag_device_destroy(device);
     return exit_status;

@@ -54,6 +54,11 @@ typedef void (*ag_task_fn)(void *user, const ag_task *task);
 AG_API ag_status ag_trainer_plan(ag_model *model, const ag_trainer_options *options, ag_task_fn visit,
                                  void *user);
 
+/* The same step's IR as it stands after the lowering pass of that name, such as "autodiff". The text is for
+ * people, and may change with a release. Free *text with ag_free. */
+AG_API ag_status ag_trainer_print_ir(ag_model *model, const ag_trainer_options *options, const char *pass,
+                                     char **text);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,5 +1,6 @@
 target_sources(anegrad_objects PRIVATE
   attention.c
+  binding.c
   builder.c
   graph.c
   layers.c

@@ -2,7 +2,7 @@
 #ifndef AG_GRAPH_BINDING_H
 #define AG_GRAPH_BINDING_H
 
-#include <stddef.h>
+#include "base/dtype.h"
 
 /* Host arrays that are filled before a plan runs, or read after it. N is batch x padded seq. */
 typedef enum ag__feed {
@@ -17,9 +17,12 @@ typedef enum ag__feed {
     AG__RANGE_SCALES, /* [node][2]: 2^-shift and 2^shift */
     AG__LOSSES,       /* [N] */
     AG__LOGITS,       /* [vocabulary], of the first token */
-    AG__PEAKS,        /* one for each of the plan's watches */
+    AG__PEAKS,        /* one for each of the plan's probes */
     AG__N_FEEDS
 } ag__feed;
+
+const char *ag__feed_name(ag__feed feed);
+ag__dtype   ag__feed_dtype(ag__feed feed);
 
 typedef enum ag__binding_kind {
     AG__BIND_BUFFER,   /* a buffer of the plan's, for activations */
@@ -32,7 +35,7 @@ typedef enum ag__binding_kind {
 
 typedef struct ag__binding {
     ag__binding_kind kind;
-    size_t           index;  /* of the slot, parameter, feed or cache */
+    size_t           index;  /* of the buffer, parameter, feed or cache */
     size_t           offset; /* in elements, as if it were dense */
 } ag__binding;
 

@@ -1,3 +1,4 @@
 target_sources(anegrad_objects PRIVATE
   decoder.c
+  feeds.c
 )

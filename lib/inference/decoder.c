@@ -1,6 +1,6 @@
 /* The passes that have no gradients: scoring windows, and decoding with a KV cache. */
+#include "inference/feeds.h"
 #include "model/tokens.h"
-#include "sched/executable.h"
 
 #include <stdlib.h>
 
@@ -19,7 +19,7 @@ ag_status ag_model_score(ag_model *model, size_t batch, size_t seq, const int32_
     ag__executable *exe = runtime->scoring;
     AG__TRY(ag__check_tokens(model, tokens, targets, batch * seq, NULL));
     AG__TRY(ag__executable_begin(exe, 1));
-    ag__executable_feed_windows(exe, batch, seq, tokens, targets);
+    ag__feed_sequences(exe, batch, seq, 0, tokens, targets);
     AG__TRY(ag__executable_run_in_range(exe, 0));
     for (size_t window = 0; window < batch; window++)
         memcpy(losses + window * seq,
@@ -79,8 +79,7 @@ static ag_status append(ag__executable *exe, size_t position, const int32_t *tok
     AG__TRY(ag__executable_begin(exe, 1));
     const ag__plan *plan = exe->bound.plan;
     if (!wants_logits && plan->n_cache_tasks == 0) return AG_OK;
-    ag__executable_feed_windows(exe, 1, count, tokens, NULL);
-    ag__executable_feed_positions(exe, position);
+    ag__feed_sequences(exe, 1, count, position, tokens, NULL);
     float   *mask = exe->bound.feeds[AG__CACHE_MASK];
     int32_t *span = exe->bound.feeds[AG__CACHE_SPAN];
     for (size_t i = 0; i < plan->feed_size[AG__CACHE_MASK]; i++)

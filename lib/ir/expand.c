@@ -323,7 +323,7 @@ ag_status ag__expand(const ag__func *func, ag__func **out) {
     ag__id   *map    = calloc(func->ops.count, sizeof *map);
     ag_status status = map ? ag__func_create(func->name, &draft) : AG__NO_MEMORY();
     if (status == AG_OK) {
-        draft->share_from = 1;
+        draft->merges_equal_ops = true;
         expand_inputs(draft, func, map);
         expand_outputs(draft, func, map);
         status = ag__func_status(draft);

@@ -145,6 +145,16 @@ static ag__id rotate_back(ag__func *func, const ag__op *op, ag__id dy) {
     return ag__emit(func, backward);
 }
 
+size_t ag__n_differentiable_operands(const ag__op *op) {
+    switch (op->code) {
+    case AG__OP_ROPE:
+    case AG__OP_GATHER:
+    case AG__OP_LOSS: return 1;
+    case AG__OP_ATTENTION: return 3;
+    default: return op->n_operands;
+    }
+}
+
 ag__id ag__gradient(ag__func *func, const ag__op *op, ag__id y, size_t index, ag__id dy) {
     static const ag__opcode ATTENTION[] = {AG__OP_ATTENTION_DQ, AG__OP_ATTENTION_DK, AG__OP_ATTENTION_DV};
     if (func->status != AG_OK) return 0;
@@ -167,6 +177,7 @@ ag__id ag__gradient(ag__func *func, const ag__op *op, ag__id y, size_t index, ag
     case AG__OP_RMS_NORM: return companion(func, op, index ? AG__OP_RMS_NORM_DGAIN : AG__OP_RMS_NORM_DX, dy);
     case AG__OP_ROPE: return rotate_back(func, op, dy);
     case AG__OP_ATTENTION: return companion(func, op, ATTENTION[index], dy);
+    case AG__OP_LOSS: return companion(func, op, AG__OP_LOSS_DX, dy); /* through log_sum_exp as well */
     case AG__OP_GATHER:
         return ag__emit(func, (ag__op){.code       = AG__OP_SCATTER,
                                        .n_operands = 2,

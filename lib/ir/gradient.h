@@ -8,4 +8,8 @@
  * op's operands and `y` are values of `func`. An op with no rule is an error. */
 ag__id ag__gradient(ag__func *func, const ag__op *op, ag__id y, size_t index, ag__id dy);
 
+/* How many of an op's operands, from the first, have a gradient. The rest are such as token ids and tables.
+ */
+size_t ag__n_differentiable_operands(const ag__op *op);
+
 #endif

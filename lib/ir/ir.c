@@ -99,7 +99,7 @@ bool ag__attrs_equal(const ag__attrs *a, const ag__attrs *b) {
     return memcmp((const char *)a, (const char *)b, sizeof *a) == 0;
 }
 
-static bool ops_equal(const ag__op *a, const ag__op *b) {
+bool ag__op_equal(const ag__op *a, const ag__op *b) {
     return a->code == b->code && a->n_operands == b->n_operands &&
            memcmp(a->operands, b->operands, a->n_operands * sizeof a->operands[0]) == 0 &&
            ag__attrs_equal(&a->attrs, &b->attrs) && ag__shape_equal(&a->shape, &b->shape) &&
@@ -118,7 +118,7 @@ static bool ports_equal(const ag__ports *a, const ag__ports *b) {
 bool ag__func_equal(const ag__func *a, const ag__func *b) {
     if (a->ops.count != b->ops.count) return false;
     for (size_t id = 1; id < a->ops.count; id++)
-        if (!ops_equal(&a->ops.items[id], &b->ops.items[id])) return false;
+        if (!ag__op_equal(&a->ops.items[id], &b->ops.items[id])) return false;
     return ports_equal(&a->inputs, &b->inputs) && ports_equal(&a->outputs, &b->outputs);
 }
 
@@ -163,9 +163,9 @@ static ag__id refuse(ag__func *func, const ag__op *op, const ag__shape *operands
 }
 
 static ag__id find_equal(const ag__func *func, const ag__op *op) {
-    if (!func->share_from || op->code == AG__OP_INPUT) return 0;
-    for (size_t id = func->share_from; id < func->ops.count; id++)
-        if (func->ops.items[id].label == op->label && ops_equal(&func->ops.items[id], op)) return (ag__id)id;
+    if (!func->merges_equal_ops || op->code == AG__OP_INPUT) return 0;
+    for (size_t id = 1; id < func->ops.count; id++)
+        if (ag__op_equal(&func->ops.items[id], op)) return (ag__id)id;
     return 0;
 }
 
@@ -186,7 +186,6 @@ ag__id ag__emit(ag__func *func, ag__op op) {
     const char *fault = ag__infer(&op, operands);
     if (fault) return refuse(func, &op, operands, fault);
 
-    op.label     = func->label;
     ag__id equal = find_equal(func, &op);
     if (equal) return equal;
     ag__op *slot = AG__PUSH(&func->ops);

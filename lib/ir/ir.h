@@ -80,9 +80,11 @@ typedef struct ag__op {
     ag__shape   shape;
     const void *data; /* a tensor constant's elements: in the function's arena, or borrowed */
     ag__dtype   data_dtype;
-    const char *name;  /* for messages; may be NULL. In the function's arena, or borrowed */
-    uint32_t    label; /* the function's `label` when the op was made */
+    const char *name; /* for messages; may be NULL. In the function's arena, or borrowed */
 } ag__op;
+
+/* The same operation on the same operands, whatever its name. */
+bool ag__op_equal(const ag__op *a, const ag__op *b);
 
 /* The channels in each head of a ROPE op, whose tables have `n_pairs` rows. */
 static inline size_t ag__rope_head_dim(const ag__op *op, size_t channels, size_t n_pairs) {
@@ -104,8 +106,9 @@ typedef struct ag__func {
     AG__LIST(ag__op) ops; /* operands come before their users; item 0 is the null value */
     ag__ports inputs, outputs;
     ag__arena arena;
-    uint32_t  label;      /* free for the function's maker, to say where new ops belong */
-    size_t    share_from; /* if not 0, an op equal to one at or after this index is not made again */
+    size_t    family; /* if not 0, a plan's functions of one family are one kernel's variants for different
+                         layers */
+    bool      merges_equal_ops; /* an op that equals an earlier one is not made again */
     ag_status status;
     char      message[512];
 } ag__func;

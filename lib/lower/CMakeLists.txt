@@ -1,8 +1,19 @@
 target_sources(anegrad_objects PRIVATE
-  backward.c
-  forward.c
-  lowering.c
-  slots.c
-  stages.c
+  autodiff.c
+  buffers.c
+  build.c
+  legalize.c
+  loss.c
+  outline.c
+  partition.c
+  place.c
+  plan.c
+  print.c
+  probe.c
+  recompute.c
+  rematerialize.c
+  scale.c
+  six_kernels.c
+  step.c
   trace.c
 )

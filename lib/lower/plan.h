@@ -3,6 +3,7 @@
 #ifndef AG_LOWER_PLAN_H
 #define AG_LOWER_PLAN_H
 
+#include "base/string.h"
 #include "device/device.h"
 #include "graph/binding.h"
 #include "graph/graph.h"
@@ -14,56 +15,58 @@ typedef enum ag__purpose {
 } ag__purpose;
 
 typedef struct ag__plan_spec {
-    ag__purpose       purpose;
-    size_t            batch, seq;
-    size_t            cache_capacity; /* for decoding */
-    bool              recompute;
-    ag__device_traits traits;
+    ag__purpose              purpose;
+    size_t                   batch, seq;
+    size_t                   cache_capacity; /* for decoding */
+    bool                     recompute;      /* activation checkpointing */
+    ag__device_traits        traits;
+    const struct ag__policy *policy; /* NULL takes the six kernels: see policy.h */
 } ag__plan_spec;
 
+/* Where a kernel runs. Each lane runs its own tasks in order, beside the other lanes. */
 typedef enum ag__lane {
-    AG__LANE_HOST,   /* the calling thread and its pool, in fp32 */
-    AG__LANE_QUEUE,  /* the host's serial queue: weight gradients by cblas */
-    AG__LANE_DEVICE, /* through the device's vtable */
-    AG__LANE_DIRECT  /* weight gradients on the CPU device, which is called directly so as to add in place */
+    AG__LANE_HOST,  /* the calling thread and its pool, in fp32 */
+    AG__LANE_QUEUE, /* the host's serial queue: weight gradients by cblas */
+    AG__LANE_DEVICE /* through the device's vtable */
 } ag__lane;
 
 static inline const char *ag__lane_name(ag__lane lane) {
-    return lane == AG__LANE_HOST || lane == AG__LANE_QUEUE ? "host" : "device";
+    return lane == AG__LANE_DEVICE ? "device" : "host";
 }
 
 typedef struct ag__plan_kernel {
-    ag__func *func; /* its name is unique in the plan: "kQKVb", then "kQKVb_2" */
+    ag__func *func; /* named "kQKVb", then "kQKVb_2" for another function of the same family */
     ag__lane  lane;
 } ag__plan_kernel;
 
+/* One call of a kernel. */
 typedef struct ag__task {
     const char        *name; /* lives as long as the graph */
     size_t             node, kernel;
-    const ag__binding *sites; /* of the kernel's inputs, then of its outputs */
-    /* For each output: is it a gradient that an earlier task has written? */
-    const bool *adds;
+    const ag__binding *bindings; /* of the kernel's inputs, then of its outputs */
+    const bool        *adds;     /* for each output: is it a gradient that an earlier task has written? */
 } ag__task;
 
-typedef struct ag__slot {
+/* Memory for the activations that pass between kernels. */
+typedef struct ag__plan_buffer {
     size_t size_bytes;
     bool   on_device;
-} ag__slot;
+} ag__plan_buffer;
 
-/* A value that fp16 may not hold: a node's output, or the gradient that leaves it. */
-typedef struct ag__watch {
+/* The largest magnitude of a value that fp16 may not hold: a node's output, or a gradient that leaves it. */
+typedef struct ag__probe {
     size_t node;
     bool   is_gradient;
-} ag__watch;
+} ag__probe;
 
 typedef struct ag__plan {
     ag__plan_spec spec;
-    size_t        padded_seq;          /* columns for each window */
+    size_t        padded_seq;          /* columns for each sequence */
     AG__LIST(ag__plan_kernel) kernels; /* the distinct ones */
     AG__LIST(ag__task) tasks;          /* in an order that respects their dependencies */
-    AG__LIST(ag__slot) slots;
+    AG__LIST(ag__plan_buffer) buffers;
     AG__LIST(size_t) cache_bytes;
-    AG__LIST(ag__watch) watches;
+    AG__LIST(ag__probe) probes;
     size_t    feed_size[AG__N_FEEDS]; /* in elements; 0 where the plan has no use for it */
     size_t    n_cache_tasks;          /* after these, the caches have been written */
     double    flops;
@@ -73,5 +76,9 @@ typedef struct ag__plan {
 /* The graph outlives the plan. */
 ag_status ag__plan_create(ag__graph *graph, const ag__plan_spec *spec, ag__plan **out);
 void      ag__plan_destroy(ag__plan *plan);
+
+/* Lowers as far as the pass of that name, and appends the IR as it then stands to `text`. */
+ag_status ag__plan_print_after(ag__graph *graph, const ag__plan_spec *spec, const char *pass,
+                               ag__string *text);
 
 #endif

@@ -1,90 +1,82 @@
-/* Runs a node's callback on a function of its own, and copies the result into the whole model's, from the
- * outputs back. So the order of ops follows the maths, and not the order in which C evaluated arguments. */
-#include "lower/lowering.h"
+#include "lower/trace.h"
 
 #include <stdlib.h>
 
-static ag__id source_for(ag__lowering *l, ag__binding site, ag__shape shape) {
-    if (site.kind == AG__BIND_FEED) return ag__shared_feed(l, (ag__feed)site.index, shape);
-    if (site.kind == AG__BIND_CACHE) {
-        size_t *size_bytes = AG__PUSH(&l->plan->cache_bytes);
-        if (!size_bytes) return ag__func_fail(l->whole, AG_ERR_MEMORY, "out of memory");
-        *size_bytes = ag__shape_size(&shape) * ag__dtype_bytes(l->traits->precision);
-        site.index  = l->plan->cache_bytes.count - 1;
+static ag__id input_for(ag__step_ir *step, ag__binding binding, ag__shape shape, ag__op_info info) {
+    const ag__node_call *call = &step->calls.items[info.call];
+    if (binding.kind == AG__BIND_CACHE) {
+        size_t *size_bytes = ag__step_allocated(step, AG__PUSH(&step->plan->cache_bytes));
+        if (!size_bytes) return 0;
+        *size_bytes   = ag__shape_size(&shape) * ag__dtype_bytes(step->traits->precision);
+        binding.index = step->plan->cache_bytes.count - 1;
     }
-    return ag__source(l, site, shape);
+    if (binding.kind != AG__BIND_FEED) return ag__step_input(step, binding, shape, info);
+    if (binding.index == AG__TARGETS)
+        binding.offset = call->first_column;
+    else if (call->batch * call->seq != step->plan->spec.batch * step->plan->padded_seq)
+        return ag__func_fail(step->func, AG_ERR_UNSUPPORTED,
+                             "a head that is run in pieces cannot use tokens or positions");
+    return ag__step_shared_feed(step, binding, shape, info);
 }
 
-bool ag__trace_run(ag__lowering *l, ag__trace *trace, const ag__span *span, bool is_backward,
-                   const ag__port *inputs, size_t n_inputs) {
-    const ag__node *node   = &l->graph->nodes[span->node];
-    const char     *kernel = is_backward ? node->type.backward_kernel : node->type.forward_kernel;
-    ag_builder     *b      = &trace->builder;
-    *trace                 = (ag__trace){.stream = span->x};
-    *b                     = (ag_builder){
-                            .user = node->type.user, .graph = l->graph, .node = node, .batch = span->batch, .seq = span->seq};
-    b->cache_capacity = l->plan->spec.cache_capacity;
-    b->max_extent     = l->traits->own_ports ? AG__ANE_MAX_EXTENT : 0;
-    if (l->whole->status != AG_OK) return false;
-    if (ag__func_create(kernel, &b->func) != AG_OK)
-        return ag__func_fail(l->whole, AG_ERR_MEMORY, "out of memory");
+bool ag__trace_run(ag__trace *trace, ag__step_ir *step, ag__op_info info, const ag__port *inputs,
+                   size_t n_inputs) {
+    *trace = (ag__trace){.step = step};
+    if (!ag__step_is_ok(step)) return false;
+    const ag__node_call *call        = &step->calls.items[info.call];
+    bool                 is_backward = info.phase == AG__BACKWARD;
+    ag_builder          *b           = &trace->builder;
+    b->user                          = call->type->user;
+    b->graph                         = step->graph;
+    b->node                          = &step->graph->nodes[call->node];
+    b->batch                         = call->batch;
+    b->seq                           = call->seq;
+    b->cache_capacity                = step->plan->spec.cache_capacity;
+    b->max_extent                    = step->traits->max_extent;
+    if (ag__func_create(is_backward ? call->type->backward_kernel : call->type->forward_kernel, &b->func) !=
+        AG_OK)
+        return ag__step_allocated(step, NULL);
 
     for (size_t i = 0; i < n_inputs; i++)
-        ag__input(b->func, inputs[i].name, ag__shape_of(l->whole, inputs[i].value), AG__F32);
-    (is_backward ? node->type.backward : node->type.forward)(b);
-    trace->map = calloc(b->func->ops.count, sizeof *trace->map);
-    if (!trace->map) return ag__func_fail(l->whole, AG_ERR_MEMORY, "out of memory");
+        ag__input(b->func, inputs[i].name, ag__shape_of(step->func, inputs[i].value), AG__F32);
+    (is_backward ? call->type->backward : call->type->forward)(b);
+    trace->map = ag__step_allocated(step, calloc(b->func->ops.count, sizeof *trace->map));
+    if (!trace->map) return false;
     if (ag__func_status(b->func) != AG_OK)
-        return ag__func_fail(l->whole, b->func->status, "%s", ag_last_error());
+        return ag__func_fail(step->func, b->func->status, "%s", ag_last_error());
 
     for (size_t i = 0; i < n_inputs; i++)
         trace->map[b->func->inputs.items[i].value] = inputs[i].value;
     for (size_t i = 0; i < b->leaves.count; i++) {
         const ag__leaf *leaf    = &b->leaves.items[i];
-        trace->map[leaf->value] = source_for(l, leaf->site, ag__shape_of(b->func, leaf->value));
+        trace->map[leaf->value] = input_for(step, leaf->site, ag__shape_of(b->func, leaf->value), info);
     }
-    ag__begin_kernel(l, AG__LANE_DEVICE, kernel);
-    trace->device_label = l->whole->label;
-    return l->whole->status == AG_OK;
+    return ag__step_is_ok(step);
 }
 
-ag__id ag__trace_output(ag__lowering *l, const ag__trace *trace, const char *name, ag__shape shape) {
-    const ag__func *func = trace->builder.func;
-    const ag__port *port = ag__find_port(&func->outputs, name);
-    if (!port)
-        return ag__func_fail(l->whole, AG_ERR_INVALID, "%s: there is no output \"%s\"", func->name, name);
-    const ag__op *op = ag__op_at(func, port->value);
-    if (ag__shape_equal(&op->shape, &shape)) return port->value;
-    return ag__func_fail(l->whole, AG_ERR_INVALID, "%s: output \"%s\" is a %s of %s, and must be %s",
-                         func->name, name, ag__op_name(op->code), ag__shape_text(&op->shape).text,
-                         ag__shape_text(&shape).text);
-}
-
-/* The name of the host's kernel for an op that the device does not run; otherwise NULL. */
-static const char *host_kernel_for(const ag__lowering *l, const ag__trace *trace, const ag__op *op) {
-    if (op->code == AG__OP_GATHER) return "residual";
-    if (op->code == AG__OP_RMS_NORM && op->operands[0] == trace->stream && l->traits->host_norm)
-        return "residual";
-    bool is_too_tall = op->shape.rank == 4 && op->shape.dim[1] > AG__ANE_MAX_EXTENT;
-    return l->traits->own_ports && is_too_tall ? "loss" : NULL;
-}
-
-ag__id ag__trace_inline(ag__lowering *l, ag__trace *trace, ag__id value) {
-    if (!value || l->whole->status != AG_OK) return 0;
+ag__id ag__trace_inline(ag__trace *trace, ag__id value, ag__op_info info) {
+    ag__step_ir *step = trace->step;
+    if (!value || !ag__step_is_ok(step)) return 0;
     if (trace->map[value]) return trace->map[value];
     ag__op op = *ag__op_at(trace->builder.func, value);
     for (size_t i = 0; i < op.n_operands; i++)
-        op.operands[i] = ag__trace_inline(l, trace, op.operands[i]);
-    if (op.name) op.name = ag__arena_string(&l->whole->arena, op.name, strlen(op.name));
-    if (!op.name && ag__op_at(trace->builder.func, value)->name)
-        return ag__func_fail(l->whole, AG_ERR_MEMORY, "out of memory");
+        op.operands[i] = ag__trace_inline(trace, op.operands[i], info);
+    if (op.name)
+        op.name = ag__step_allocated(step, ag__arena_string(&step->func->arena, op.name, strlen(op.name)));
+    return trace->map[value] = ag__tag(step, ag__emit(step->func, op), info);
+}
 
-    const char *host_kernel = host_kernel_for(l, trace, &op);
-    if (host_kernel)
-        ag__begin_kernel(l, AG__LANE_HOST, host_kernel);
-    else
-        l->whole->label = trace->device_label;
-    return trace->map[value] = ag__emit(l->whole, op);
+ag__id ag__trace_output(ag__trace *trace, const char *name, ag__shape shape, ag__op_info info) {
+    const ag__func *func = trace->builder.func;
+    const ag__port *port = ag__find_port(&func->outputs, name);
+    if (!port)
+        return ag__func_fail(trace->step->func, AG_ERR_INVALID, "%s: there is no output \"%s\"", func->name,
+                             name);
+    const ag__op *op = ag__op_at(func, port->value);
+    if (ag__shape_equal(&op->shape, &shape)) return ag__trace_inline(trace, port->value, info);
+    return ag__func_fail(trace->step->func, AG_ERR_INVALID, "%s: output \"%s\" is a %s of %s, and must be %s",
+                         func->name, name, ag__op_name(op->code), ag__shape_text(&op->shape).text,
+                         ag__shape_text(&shape).text);
 }
 
 void ag__trace_end(ag__trace *trace) {

@@ -1,12 +1,11 @@
 /* Sets a pass up: compiles a plan's kernels, and gives its ports their memory. */
 #include "sched/executable.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-/* Plain slots lie in one slab, for the sake of huge pages. The odd gap keeps buffers of equal size from
+/* Plain buffers lie in one slab, for the sake of huge pages. The odd gap keeps buffers of equal size from
  * falling into the same sets of the cache. */
-enum { SLOT_ALIGN_BYTES = 128, SLOT_GAP_BYTES = 5 * 128, N_SPARE_EVENTS = 8 };
+enum { BUFFER_ALIGN_BYTES = 128, BUFFER_GAP_BYTES = 5 * 128, N_SPARE_EVENTS = 8 };
 
 static void *take(ag__bound_plan *bound, size_t count, size_t item_bytes) {
     return ag__arena_alloc(&bound->arena, count + 1, item_bytes);
@@ -34,8 +33,9 @@ static void unbind(ag__executable *exe) {
     drop_device_kernels(exe);
     for (size_t i = 0; bound->host_kernels && i < bound->plan->kernels.count; i++)
         ag__cpu_kernel_destroy(bound->host_kernels[i]);
-    for (size_t i = 0; bound->slots && i < bound->plan->slots.count; i++)
-        if (bound->plan->slots.items[i].on_device) ag__buffer_destroy(exe->runtime->device, &bound->slots[i]);
+    for (size_t i = 0; bound->buffers && i < bound->plan->buffers.count; i++)
+        if (bound->plan->buffers.items[i].on_device)
+            ag__buffer_destroy(exe->runtime->device, &bound->buffers[i]);
     ag__buffer_destroy(exe->runtime->device, &bound->slab);
     ag__plan_destroy(bound->plan);
     ag__arena_free(&bound->arena);
@@ -61,24 +61,24 @@ void ag__executable_destroy(ag__executable *exe) {
 
 /* ---- Memory ---- */
 
-static size_t slab_share(const ag__slot *slot) {
-    return slot->on_device ? 0 : ag__round_up(slot->size_bytes, SLOT_ALIGN_BYTES) + SLOT_GAP_BYTES;
+static size_t slab_share(const ag__plan_buffer *buffer) {
+    return buffer->on_device ? 0 : ag__round_up(buffer->size_bytes, BUFFER_ALIGN_BYTES) + BUFFER_GAP_BYTES;
 }
 
-static ag_status create_slots(ag_device *device, ag__bound_plan *bound) {
+static ag_status create_buffers(ag_device *device, ag__bound_plan *bound) {
     const ag__plan *plan       = bound->plan;
     size_t          slab_bytes = 0;
-    for (size_t i = 0; i < plan->slots.count; i++)
-        slab_bytes = ag__size_add(slab_bytes, slab_share(&plan->slots.items[i]));
+    for (size_t i = 0; i < plan->buffers.count; i++)
+        slab_bytes = ag__size_add(slab_bytes, slab_share(&plan->buffers.items[i]));
     AG__TRY(ag__buffer_create(device, slab_bytes, false, &bound->slab));
     char *next = bound->slab.data;
-    for (size_t i = 0; i < plan->slots.count; i++) {
-        const ag__slot *slot = &plan->slots.items[i];
-        if (slot->on_device)
-            AG__TRY(ag__buffer_create(device, slot->size_bytes, true, &bound->slots[i]));
+    for (size_t i = 0; i < plan->buffers.count; i++) {
+        const ag__plan_buffer *buffer = &plan->buffers.items[i];
+        if (buffer->on_device)
+            AG__TRY(ag__buffer_create(device, buffer->size_bytes, true, &bound->buffers[i]));
         else
-            bound->slots[i] = (ag__buffer){.data = next, .size_bytes = slot->size_bytes};
-        next += slab_share(slot);
+            bound->buffers[i] = (ag__buffer){.data = next, .size_bytes = buffer->size_bytes};
+        next += slab_share(buffer);
     }
     return AG_OK;
 }
@@ -93,42 +93,42 @@ static ag_status create_caches(ag_device *device, const ag__plan *plan, ag__cach
     return AG_OK;
 }
 
-static ag_status bind_port(ag__executable *exe, const ag__func *func, size_t index, ag__binding site,
+static ag_status bind_port(ag__executable *exe, const ag__func *func, size_t index, ag__binding binding,
                            ag__bound_task *task) {
-    ag__bound_plan  *bound   = &exe->bound;
-    const ag__graph *graph   = exe->runtime->graph;
-    const ag__port  *port    = ag__port_at(func, index);
-    ag__buffer      *buffer  = &task->buffers[index];
-    size_t           n_slots = bound->plan->slots.count;
-    char            *base    = NULL;
-    switch (site.kind) {
+    ag__bound_plan  *bound     = &exe->bound;
+    const ag__graph *graph     = exe->runtime->graph;
+    const ag__port  *port      = ag__port_at(func, index);
+    ag__buffer      *buffer    = &task->buffers[index];
+    size_t           n_buffers = bound->plan->buffers.count;
+    char            *base      = NULL;
+    switch (binding.kind) {
     case AG__BIND_BUFFER:
-        *buffer              = bound->slots[site.index];
-        task->hazards[index] = &bound->hazards[site.index];
+        *buffer              = bound->buffers[binding.index];
+        task->hazards[index] = &bound->hazards[binding.index];
         break;
     case AG__BIND_CACHE:
-        *buffer              = exe->caches->buffers[site.index];
-        task->hazards[index] = &bound->hazards[n_slots + graph->params.count + site.index];
+        *buffer              = exe->caches->buffers[binding.index];
+        task->hazards[index] = &bound->hazards[n_buffers + graph->params.count + binding.index];
         break;
     case AG__BIND_WEIGHT: {
         const ag__weight *weight;
-        AG__TRY(
-            ag__runtime_weight(exe->runtime, site.index, site.offset / graph->params.items[site.index].cols,
-                               ag__shape_rows(&ag__op_at(func, port->value)->shape), port->pitch, &weight));
+        AG__TRY(ag__runtime_weight(
+            exe->runtime, binding.index, binding.offset / graph->params.items[binding.index].cols,
+            ag__shape_rows(&ag__op_at(func, port->value)->shape), port->pitch, &weight));
         *buffer = weight->buffer;
         break;
     }
     case AG__BIND_GRADIENT:
-        base                                          = (char *)graph->params.items[site.index].gradient;
-        task->hazards[index]                          = &bound->hazards[n_slots + site.index];
+        base                                          = (char *)graph->params.items[binding.index].gradient;
+        task->hazards[index]                          = &bound->hazards[n_buffers + binding.index];
         task->hazards[index]->last_task               = (size_t)(task - bound->tasks) + 1;
         task->is_gradient[index - func->inputs.count] = true;
         break;
-    case AG__BIND_PARAM: base = graph->params.items[site.index].data; break;
-    case AG__BIND_FEED: base = bound->feeds[site.index]; break;
+    case AG__BIND_PARAM: base = graph->params.items[binding.index].data; break;
+    case AG__BIND_FEED: base = bound->feeds[binding.index]; break;
     }
     if (base)
-        *buffer = (ag__buffer){.data       = base + site.offset * ag__dtype_bytes(port->dtype),
+        *buffer = (ag__buffer){.data       = base + binding.offset * ag__dtype_bytes(port->dtype),
                                .size_bytes = ag__port_bytes(func, port)};
     task->addresses[index] = buffer->data;
     return AG_OK;
@@ -147,7 +147,7 @@ static ag_status bind_task(ag__executable *exe, const ag__task *task, ag__bound_
     if (!bound_task->buffers || !bound_task->addresses || !bound_task->hazards || !bound_task->is_gradient)
         return AG__NO_MEMORY();
     for (size_t i = 0; i < n_ports; i++)
-        AG__TRY(bind_port(exe, func, i, task->sites[i], bound_task));
+        AG__TRY(bind_port(exe, func, i, task->bindings[i], bound_task));
     return AG_OK;
 }
 
@@ -158,10 +158,7 @@ static ag_status compile_on_host(ag__executable *exe, size_t index) {
     ag__cpu               *host   = exe->runtime->device->host;
     ag__cpu_kernel       **out    = &exe->bound.host_kernels[index];
     if (kernel->lane == AG__LANE_DEVICE) return AG_OK;
-    if (kernel->lane != AG__LANE_QUEUE) {
-        bool is_bf16 = kernel->lane == AG__LANE_DIRECT && exe->spec.traits.precision == AG__BF16;
-        return ag__cpu_compile(host, kernel->func, is_bf16 ? AG__CPU_BF16 : AG__CPU_EXACT, out);
-    }
+    if (kernel->lane == AG__LANE_HOST) return ag__cpu_compile(host, kernel->func, AG__CPU_EXACT, out);
     if (!exe->queue_cpu) AG__TRY(ag__cpu_create(ag__cpu_isa_name(host), 1, &exe->queue_cpu));
     if (!exe->queue) AG__TRY(ag__queue_create("anegrad.dw", &exe->queue));
     return ag__cpu_compile(exe->queue_cpu, kernel->func, AG__CPU_CBLAS, out);
@@ -206,22 +203,21 @@ static ag_status bind_plan(ag__executable *exe) {
     bound->device_kernels = take(bound, plan->kernels.count, sizeof(void *));
     bound->host_kernels   = take(bound, plan->kernels.count, sizeof(void *));
     bound->tasks          = take(bound, plan->tasks.count, sizeof *bound->tasks);
-    bound->slots          = take(bound, plan->slots.count, sizeof *bound->slots);
-    bound->hazards = take(bound, plan->slots.count + runtime->graph->params.count + plan->cache_bytes.count,
+    bound->buffers        = take(bound, plan->buffers.count, sizeof *bound->buffers);
+    bound->hazards = take(bound, plan->buffers.count + runtime->graph->params.count + plan->cache_bytes.count,
                           sizeof *bound->hazards);
-    if (!bound->device_kernels || !bound->host_kernels || !bound->tasks || !bound->slots || !bound->hazards)
+    if (!bound->device_kernels || !bound->host_kernels || !bound->tasks || !bound->buffers || !bound->hazards)
         return AG__NO_MEMORY();
     for (size_t feed = 0; feed < AG__N_FEEDS; feed++) {
         bound->feeds[feed] = take(bound, plan->feed_size[feed], sizeof(float));
         if (!bound->feeds[feed]) return AG__NO_MEMORY();
     }
-    AG__TRY(create_slots(runtime->device, bound));
+    AG__TRY(create_buffers(runtime->device, bound));
     AG__TRY(create_caches(runtime->device, plan, exe->caches));
     for (size_t i = 0; i < plan->tasks.count; i++)
         AG__TRY(bind_task(exe, &plan->tasks.items[i], &bound->tasks[i]));
     for (size_t i = 0; i < plan->kernels.count; i++)
         AG__TRY(compile_on_host(exe, i));
-    ag__executable_feed_positions(exe, 0);
     return AG_OK;
 }
 
@@ -263,34 +259,4 @@ ag_status ag__executable_begin(ag__executable *exe, size_t n_runs) {
     if (!ag__grow(&exe->events.items, &exe->events.capacity, n_events, sizeof(ag__event)))
         return AG__NO_MEMORY();
     return ag__runtime_refresh(exe->runtime);
-}
-
-/* ---- Feeds ---- */
-
-static void feed_ids(const ag__executable *exe, ag__feed feed, size_t n_windows, size_t length,
-                     const int32_t *ids, int32_t padding) {
-    int32_t *to     = exe->bound.feeds[feed];
-    size_t   stride = exe->bound.plan->padded_seq;
-    for (size_t i = 0; i < exe->bound.plan->feed_size[feed]; i++)
-        to[i] =
-            i / stride < n_windows && i % stride < length ? ids[i / stride * length + i % stride] : padding;
-}
-
-void ag__executable_feed_windows(ag__executable *exe, size_t n_windows, size_t length, const int32_t *tokens,
-                                 const int32_t *targets) {
-    feed_ids(exe, AG__TOKENS, n_windows, length, tokens, 0);
-    if (targets) feed_ids(exe, AG__TARGETS, n_windows, length, targets, AG_NO_TARGET);
-}
-
-/* The angle is rounded to fp32, as transformers rounds it. */
-void ag__executable_feed_positions(ag__executable *exe, size_t first) {
-    const ag__plan *plan    = exe->bound.plan;
-    float          *cosines = exe->bound.feeds[AG__COSINES], *sines = exe->bound.feeds[AG__SINES];
-    size_t          width = plan->spec.batch * plan->padded_seq;
-    for (size_t i = 0; i < plan->feed_size[AG__COSINES]; i++) {
-        float angle = (float)(first + i % width % plan->padded_seq) *
-                      exe->runtime->graph->rope_rows.items[i / width].frequency;
-        cosines[i] = cosf(angle);
-        sines[i]   = sinf(angle);
-    }
 }

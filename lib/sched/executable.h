@@ -48,11 +48,12 @@ typedef struct ag__bound_plan {
     ag__kernel     **device_kernels; /* these two by the plan's kernel, and NULL for another lane's */
     ag__cpu_kernel **host_kernels;
     ag__bound_task  *tasks;
-    ag__buffer      *slots, slab;
-    ag__hazard      *hazards; /* of the slots, the gradients and the caches */
+    ag__buffer      *buffers, slab;
+    ag__hazard      *hazards; /* of the buffers, the gradients and the caches */
     void            *feeds[AG__N_FEEDS];
     uint64_t         layout_version, baked_version;
     bool             has_calls;
+    size_t           first_position; /* for whoever fills the feeds: that of RoPE's tables, plus 1 */
     ag__arena        arena;
 } ag__bound_plan;
 
@@ -81,12 +82,6 @@ void      ag__executable_destroy(ag__executable *exe);
 /* Catches up with the weights, compiling if need be, and makes room for the events of `n_runs` runs.
  * Feeds are to be filled after it. */
 ag_status ag__executable_begin(ag__executable *exe, size_t n_runs);
-
-/* Fills the feeds of tokens and targets, which may be NULL, from [n_windows][length], and pads them. */
-void ag__executable_feed_windows(ag__executable *exe, size_t n_windows, size_t length, const int32_t *tokens,
-                                 const int32_t *targets);
-/* Fills RoPE's tables for windows that start at that position. A new binding has them for position 0. */
-void ag__executable_feed_positions(ag__executable *exe, size_t first);
 
 typedef struct ag__launch {
     size_t n_tasks; /* 0 runs them all */

@@ -11,18 +11,18 @@ enum { MAX_SHIFT = 14, SHIFT_STEP = 2 }; /* 2^-14 is fp16's smallest normal numb
 ag__range ag__executable_check_range(ag__executable *exe, float *gradient_peak) {
     const ag__plan *plan  = exe->bound.plan;
     const float    *peaks = exe->bound.feeds[AG__PEAKS];
-    for (size_t i = 0; i < plan->watches.count; i++) {
-        const ag__watch *watch = &plan->watches.items[i];
-        if (watch->is_gradient) *gradient_peak = fmaxf(*gradient_peak, peaks[i]);
-        if (watch->is_gradient || peaks[i] <= LARGEST_OUTPUT) continue;
+    for (size_t i = 0; i < plan->probes.count; i++) {
+        const ag__probe *probe = &plan->probes.items[i];
+        if (probe->is_gradient) *gradient_peak = fmaxf(*gradient_peak, peaks[i]);
+        if (probe->is_gradient || peaks[i] <= LARGEST_OUTPUT) continue;
 
         /* What follows the first overflow means nothing. */
-        int *shift = &exe->range_shifts[watch->node];
+        int *shift = &exe->range_shifts[probe->node];
         if (*shift + SHIFT_STEP <= MAX_SHIFT) {
             *shift += SHIFT_STEP;
             return AG__RESCALED;
         }
-        const ag__node *node  = &exe->runtime->graph->nodes[watch->node];
+        const ag__node *node  = &exe->runtime->graph->nodes[probe->node];
         const char     *first = exe->runtime->device->overflow;
         *shift                = node->range_shift;
         ag__set_error("node \"%s\" of %s overflows fp16, however it is scaled%s%s%s", node->type.name,

@@ -11,6 +11,12 @@ static const ag__plan_kernel *kernel_of(const ag__executable *exe, size_t task) 
     return &exe->bound.plan->kernels.items[exe->bound.plan->tasks.items[task].kernel];
 }
 
+/* For each of a task's outputs, whether it adds to what is there. */
+static const bool *outputs_that_add(const ag__event *event) {
+    const ag__bound_plan *bound = &event->exe->bound;
+    return event->adds ? bound->tasks[event->task].is_gradient : bound->plan->tasks.items[event->task].adds;
+}
+
 static ag_status run_on_cpu(ag__event *event) {
     const ag__executable *exe      = event->exe;
     const ag__task       *task     = &exe->bound.plan->tasks.items[event->task];
@@ -25,8 +31,7 @@ static ag_status run_on_cpu(ag__event *event) {
         n_locked += status == AG_OK;
     }
     if (status == AG_OK)
-        ag__cpu_run(exe->bound.host_kernels[task->kernel], bound->addresses,
-                    event->adds ? bound->is_gradient : task->adds);
+        ag__cpu_run(exe->bound.host_kernels[task->kernel], bound->addresses, outputs_that_add(event));
     while (n_locked-- > 0)
         ag__buffer_unlock(device, &bound->buffers[n_locked], n_locked >= n_inputs);
     event->span[1] = ag__now();
@@ -87,7 +92,11 @@ static ag_status start_task(ag__executable *exe, size_t task, bool adds) {
     if (lane == AG__LANE_QUEUE) {
         exe->last_ticket = ag__queue_push(exe->queue, run_on_queue, event);
     } else if (lane == AG__LANE_DEVICE) {
-        ag_status status = device->ops->submit(device, exe->bound.tasks[task].call, event->span);
+        ag__call *call = exe->bound.tasks[task].call;
+        ag_status status =
+            exe->spec.traits.accumulates
+                ? device->ops->submit_adding(device, call, outputs_that_add(event), event->span)
+                : device->ops->submit(device, call, event->span);
         if (status != AG_OK) {
             exe->n_device_done = exe->n_device_submitted;
             return status;
@@ -102,7 +111,7 @@ static ag_status start_task(ag__executable *exe, size_t task, bool adds) {
 
 static void reset(ag__executable *exe) {
     const ag__plan *plan = exe->bound.plan;
-    size_t n_hazards     = plan->slots.count + exe->runtime->graph->params.count + plan->cache_bytes.count;
+    size_t n_hazards     = plan->buffers.count + exe->runtime->graph->params.count + plan->cache_bytes.count;
     float *scales        = exe->bound.feeds[AG__RANGE_SCALES];
     for (size_t i = 0; i < n_hazards; i++)
         exe->bound.hazards[i].device_task = 0;
@@ -133,7 +142,7 @@ ag_status ag__executable_run(ag__executable *exe, const ag__launch *run) {
 }
 
 bool ag__executable_is_gradient_done(const ag__executable *exe, size_t param) {
-    const ag__hazard *hazard = &exe->bound.hazards[exe->bound.plan->slots.count + param];
+    const ag__hazard *hazard = &exe->bound.hazards[exe->bound.plan->buffers.count + param];
     if (hazard->last_task > exe->n_started) return false;
     if (hazard->device_task > exe->n_device_done && exe->runtime->device->ops->wait) return false;
     return !hazard->queue_write || ag__queue_wait_for(exe->queue, hazard->queue_write, 0);

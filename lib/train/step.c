@@ -3,6 +3,7 @@
  * ranks. */
 #include "base/clock.h"
 #include "base/options.h"
+#include "inference/feeds.h"
 #include "model/tokens.h"
 #include "train/trainer.h"
 
@@ -48,8 +49,8 @@ static ag_status run_windows(step *s) {
     s->range                       = AG__IN_RANGE;
     for (s->run = 0; s->run < s->n_runs && s->range == AG__IN_RANGE; s->run++) {
         size_t first = s->run * batch;
-        ag__executable_feed_windows(exe, ag__min(batch, s->n_windows - first), seq, s->tokens + first * seq,
-                                    s->targets + first * seq);
+        ag__feed_sequences(exe, ag__min(batch, s->n_windows - first), seq, 0, s->tokens + first * seq,
+                           s->targets + first * seq);
         ag__launch run = {.adds = s->run > 0, .progress = between_tasks, .user = s};
         AG__TRY(ag__executable_run(exe, &run));
         const float *losses = exe->bound.feeds[AG__LOSSES];

@@ -110,13 +110,13 @@ static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *pla
         const ag__task *task = &plan->tasks.items[t];
         const ag__func *func = plan->kernels.items[task->kernel].func;
         for (size_t i = 0; i < func->inputs.count; i++) {
-            ag__binding site = task->sites[i];
-            if (site.kind != AG__BIND_WEIGHT || site.offset < counted_end[site.index]) continue;
-            counted_end[site.index] = site.offset + 1;
+            ag__binding binding = task->bindings[i];
+            if (binding.kind != AG__BIND_WEIGHT || binding.offset < counted_end[binding.index]) continue;
+            counted_end[binding.index] = binding.offset + 1;
             *total_bytes += ag__port_bytes(func, &func->inputs.items[i]);
             /* A file's pages leave memory once they are copied. */
-            const ag__param *param = &graph->params.items[site.index];
-            if (param->is_mapped && !param->trainable && site.offset == 0)
+            const ag__param *param = &graph->params.items[binding.index];
+            if (param->is_mapped && !param->trainable && binding.offset == 0)
                 *total_bytes -= ag__param_size(param) * ag__dtype_bytes(param->dtype);
         }
     }
@@ -131,7 +131,7 @@ static ag_status count_scratch(const ag_device *device, const ag__plan *plan, si
     ag_status status = AG_OK;
     for (size_t i = 0; status == AG_OK && i < plan->kernels.count; i++) {
         ag__cpu_kernel *kernel;
-        bool is_bf16 = device->traits.precision == AG__BF16 && plan->kernels.items[i].lane >= AG__LANE_DEVICE;
+        bool is_bf16 = device->traits.precision == AG__BF16 && plan->kernels.items[i].lane == AG__LANE_DEVICE;
         status = ag__cpu_compile(cpu, plan->kernels.items[i].func, is_bf16 ? AG__CPU_BF16 : AG__CPU_EXACT,
                                  &kernel);
         ag__cpu_kernel_destroy(kernel);
@@ -159,8 +159,8 @@ ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, 
         estimate.memory_bytes +=
             size * (param->trainable ? 4 * sizeof(float) : ag__dtype_bytes(param->dtype));
     }
-    for (size_t i = 0; i < plan->slots.count; i++)
-        estimate.activation_bytes += plan->slots.items[i].size_bytes;
+    for (size_t i = 0; i < plan->buffers.count; i++)
+        estimate.activation_bytes += plan->buffers.items[i].size_bytes;
     ag_status status = count_weight_copies(model->graph, plan, &estimate.memory_bytes);
     if (status == AG_OK) status = count_scratch(model->device, plan, &estimate.activation_bytes);
     estimate.memory_bytes += estimate.activation_bytes;

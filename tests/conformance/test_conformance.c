@@ -163,12 +163,13 @@ static bool has_rule(ag__opcode code) {
     return code != AG__OP_CONV && !ag__op_is(code, AG__COMPOSITE | AG__HOST_ONLY);
 }
 
-/* False once there is no such operand. */
+/* False once there is no such operand. The loss's rule holds only where its second operand is the log-sum-exp
+ * of its first, so the random kernels' whole models check that one. */
 static bool try_rule(const op_case *c, size_t n, size_t index) {
     instance it     = instance_create(c, n, VARIANTS);
     ag__op   op     = *ag__op_at(it.func, it.op);
-    bool     exists = index < op.n_operands && count_elements(it.func) <= LARGE &&
-                  (index == 0 || (c->code != AG__OP_ROPE && c->code != AG__OP_GATHER)); /* tables and ids */
+    bool     exists = index < ag__n_differentiable_operands(&op) && count_elements(it.func) <= LARGE &&
+                  c->code != AG__OP_LOSS;
     if (exists && ag__op_at(it.func, op.operands[index])->code == AG__OP_INPUT) {
         ag__id dy = ag__input(it.func, "dy", op.shape, AG__F32);
         ag__id dx = ag__gradient(it.func, &op, it.op, index, dy);

@@ -5,11 +5,11 @@
 #include "conformance/compare.h"
 #include "conformance/random_kernel.h"
 #include "graph/builder.h"
+#include "inference/feeds.h"
 #include "ir/expand.h"
 #include "ir/gradient.h"
 #include "mil/emit.h"
 #include "mil/import.h"
-#include "sched/executable.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -232,11 +232,11 @@ typedef struct lowering {
 
 /* The ANE's forms run in fp32 too, where a small error cannot hide in the rounding. */
 static const lowering LOWERINGS[] = {
-    {"plain", "fp32", {.precision = AG__F32}, 1e-4},
+    {"plain", "fp32", {.precision = AG__F32, .accumulates = true}, 1e-4},
     {"queued", "fp32", {.host_norm = true, .host_dw = true}, 1e-4},
     {"narrow", "fp32", {AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 1e-4},
     {"narrow and baked", "fp32", {AG__ANE_LIMITS, .bake = true}, 1e-4},
-    {"bf16", "bf16", {.precision = AG__BF16}, 0.25},
+    {"bf16", "bf16", {.precision = AG__BF16, .accumulates = true}, 0.25},
     {"fp16", "fp16", {AG__F16, AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 0.03},
 };
 
@@ -250,7 +250,7 @@ static double run_twice(const model *m, ag_device *device, bool recompute) {
     assert_ok(ag__executable_create(runtime, spec, NULL, &exe));
     assert_ok(ag__executable_begin(exe, 2));
     *(float *)exe->bound.feeds[AG__LOSS_SCALE] = 0.5f;
-    ag__executable_feed_windows(exe, BATCH, SEQ, TOKENS, TARGETS);
+    ag__feed_sequences(exe, BATCH, SEQ, 0, TOKENS, TARGETS);
     assert_ok(ag__executable_run(exe, &(ag__launch){.adds = false}));
     assert_ok(ag__executable_run(exe, &(ag__launch){.adds = true}));
     assert_ok(ag__executable_finish(exe));

@@ -80,12 +80,12 @@ static void recomputing_trades_arithmetic_for_memory(void **state) {
     assert_true(remade.flops > kept.flops && remade.flops < kept.flops * 4 / 3);
 }
 
-static size_t slot_bytes(const small_setup *setup) {
+static size_t buffer_bytes(const small_setup *setup) {
     small_model m     = small_model_open(setup);
     ag__plan   *plan  = plan_of(&m, (ag__plan_spec){.purpose = AG__SCORE});
     size_t      total = 0;
-    for (size_t i = 0; i < plan->slots.count; i++)
-        total += plan->slots.items[i].size_bytes;
+    for (size_t i = 0; i < plan->buffers.count; i++)
+        total += plan->buffers.items[i].size_bytes;
     ag__plan_destroy(plan);
     small_model_close(&m);
     return total;
@@ -93,15 +93,16 @@ static size_t slot_bytes(const small_setup *setup) {
 
 static void scoring_takes_no_more_memory_for_more_layers(void **state) {
     (void)state;
-    assert_int_equal(slot_bytes(&(small_setup){.n_layers = 3}), slot_bytes(&(small_setup){.n_layers = 12}));
+    assert_int_equal(buffer_bytes(&(small_setup){.n_layers = 3}),
+                     buffer_bytes(&(small_setup){.n_layers = 12}));
 }
 
 static size_t count_gradient_writes(const ag__plan *plan, size_t param, bool adds) {
     size_t count = 0;
     EACH_TASK (task, plan)
         for (size_t i = 0; i < func_of(plan, task)->outputs.count; i++) {
-            ag__binding site = task->sites[func_of(plan, task)->inputs.count + i];
-            count += site.kind == AG__BIND_GRADIENT && site.index == param && task->adds[i] == adds;
+            ag__binding binding = task->bindings[func_of(plan, task)->inputs.count + i];
+            count += binding.kind == AG__BIND_GRADIENT && binding.index == param && task->adds[i] == adds;
         }
     return count;
 }
@@ -125,19 +126,19 @@ static void trained_weights_get_one_gradient_and_frozen_ones_none(void **state) 
     }
 }
 
-static void expect_own_slots(const ag__plan *plan, const ag__task *task) {
+static void expect_own_buffers(const ag__plan *plan, const ag__task *task) {
     const ag__func *func = func_of(plan, task);
     for (size_t i = 0; i < func->inputs.count + func->outputs.count; i++) {
-        if (task->sites[i].kind != AG__BIND_BUFFER) continue;
+        if (task->bindings[i].kind != AG__BIND_BUFFER) continue;
         assert_true(ag__port_bytes(func, ag__port_at(func, i)) <=
-                    plan->slots.items[task->sites[i].index].size_bytes);
+                    plan->buffers.items[task->bindings[i].index].size_bytes);
         for (size_t j = 0; j < i; j++)
-            assert_false(task->sites[j].kind == AG__BIND_BUFFER &&
-                         task->sites[j].index == task->sites[i].index);
+            assert_false(task->bindings[j].kind == AG__BIND_BUFFER &&
+                         task->bindings[j].index == task->bindings[i].index);
     }
 }
 
-static void each_port_of_a_task_has_a_slot_of_its_own_that_holds_it(void **state) {
+static void each_port_of_a_task_has_a_buffer_of_its_own_that_holds_it(void **state) {
     (void)state;
     static const ag__plan_spec SPECS[] = {{.purpose = AG__TRAIN, .batch = 3, .seq = 70},
                                           {.purpose = AG__TRAIN, .seq = 1, .recompute = true},
@@ -147,7 +148,7 @@ static void each_port_of_a_task_has_a_slot_of_its_own_that_holds_it(void **state
         for (size_t s = 0; s < AG__COUNT(SPECS); s++) {
             ag__plan *plan = plan_of(&m, SPECS[s]);
             EACH_TASK (task, plan)
-                expect_own_slots(plan, task);
+                expect_own_buffers(plan, task);
             ag__plan_destroy(plan);
         }
         small_model_close(&m);
@@ -192,7 +193,7 @@ int main(void) {
         cmocka_unit_test(recomputing_trades_arithmetic_for_memory),
         cmocka_unit_test(scoring_takes_no_more_memory_for_more_layers),
         cmocka_unit_test(trained_weights_get_one_gradient_and_frozen_ones_none),
-        cmocka_unit_test(each_port_of_a_task_has_a_slot_of_its_own_that_holds_it),
+        cmocka_unit_test(each_port_of_a_task_has_a_buffer_of_its_own_that_holds_it),
         cmocka_unit_test(shapes_beyond_the_device_are_refused_with_the_limit),
         cmocka_unit_test(a_head_cannot_use_attention),
     };

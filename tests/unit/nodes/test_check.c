@@ -151,12 +151,11 @@ static void stretch(ag_builder *b) {
 static void a_broken_ane_rule_names_the_kernel_the_op_and_the_shapes(void **state) {
     (void)state;
     transcript rows = {""};
-    assert_fails(check_faulty(exponentiate, NULL, "fp32", &rows), AG_ERR_UNSUPPORTED, "faulty_forward",
-                 "exp([1,36,1,128])", "[unproven-op]");
+    assert_ok(check_faulty(exponentiate, NULL, "fp32", NULL)); /* the host runs an op that has no ANE form */
+    assert_fails(check_faulty(stretch, NULL, "fp32", &rows), AG_ERR_UNSUPPORTED, "faulty_forward", "reshape",
+                 "[1,1,1,165888]", "[max-extent]");
     assert_non_null(strstr(rows.text, "finite differences/dx;"));
     assert_non_null(strstr(rows.text, "time/faulty_forward;")); /* the CPU still runs it */
-    assert_fails(check_faulty(stretch, NULL, "fp32", NULL), AG_ERR_UNSUPPORTED, "faulty_forward", "reshape",
-                 "[1,1,1,165888]", "[max-extent]");
 }
 
 static void training_in_fp16_gives_the_same_refusal(void **state) {

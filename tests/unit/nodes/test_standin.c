@@ -45,17 +45,23 @@ static void exponentiate(ag_builder *b) {
     ag_output(b, "y", ag_exp(b, ag_input(b, "x")));
 }
 
-static void an_op_without_a_proven_form_is_refused_by_name(void **state) {
+static void an_op_without_a_proven_form_runs_on_the_host(void **state) {
     (void)state;
     standin_configure("");
     ag_registry *registry;
     assert_ok(ag_registry_create(&registry));
     assert_ok(
         ag_registry_add(registry, &(ag_node_type){sizeof(ag_node_type), "raise", .forward = exponentiate}));
-    rig self = open_rig(CONFIG_WITH("\"0\": [\"raise\"]"),
-                        (setting){.device.name = "ane", .model.registry = registry});
-    assert_fails(ag_trainer_step(self.trainer, BATCH, TOKENS, TOKENS + 1, NULL), AG_ERR_DEVICE,
-                 "raise_forward", "exp([1,36,1,128])", "[unproven-op]");
+    rig            self   = open_rig(CONFIG_WITH("\"0\": [\"raise\"]"),
+                                     (setting){.device.name = "ane", .model.registry = registry});
+    rig            exact  = open_rig(CONFIG_WITH("\"0\": [\"raise\"]"),
+                                     (setting){.device.precision = "fp32", .model.registry = registry});
+    ag_step_result result = AG_INIT(ag_step_result), expected = result;
+    assert_ok(ag_trainer_step(self.trainer, BATCH, TOKENS, TOKENS + 1, &result));
+    assert_ok(ag_trainer_step(exact.trainer, BATCH, TOKENS, TOKENS + 1, &expected));
+    assert_float_equal(result.loss, expected.loss, 0.01);
+    assert_float_equal(result.gradient_norm / expected.gradient_norm, 1, 0.02);
+    close_rig(&exact);
     close_rig(&self);
     ag_registry_destroy(registry);
 }
@@ -65,7 +71,7 @@ int main(void) {
         cmocka_unit_test(geglu_trains),
         cmocka_unit_test(every_sample_trains),
         cmocka_unit_test(geglu_passes_its_check_with_the_hardwares_errors),
-        cmocka_unit_test(an_op_without_a_proven_form_is_refused_by_name),
+        cmocka_unit_test(an_op_without_a_proven_form_runs_on_the_host),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,20 @@
+/* A policy decides where ops run and how they are grouped into kernels. It reads the device's traits and its
+ * support query, never its name. */
+#ifndef AG_LOWER_POLICY_H
+#define AG_LOWER_POLICY_H
+
+#include "lower/step.h"
+
+typedef struct ag__policy {
+    /* The lane of an op that has operands. All earlier ops have theirs. */
+    ag__lane (*lane_of)(const ag__step_ir *step, ag__id id);
+    /* For an op that is not on the host's lane: the name of the kernel that starts with it, or NULL if it
+     * joins the kernel of `previous`. That is the last such op of the same call and phase, or 0 if there is
+     * none, and then a kernel must start. */
+    const char *(*kernel_starting_at)(const ag__step_ir *step, ag__id id, ag__id previous);
+} ag__policy;
+
+/* kFwdAttn, kFwdFFN, kFFNBwd, kSdpaBwd1, kSdpaBwd2 and kQKVb, which every other policy can fall back to. */
+extern const ag__policy ag__six_kernels;
+
+#endif

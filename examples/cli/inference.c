@@ -1,8 +1,6 @@
 #include "inference.h"
 
-#include <signal.h>
-
-static volatile sig_atomic_t is_interrupted;
+#include "guard.h"
 
 int cli_inference_open(const cli_call *call, cli_inference *inference) {
     int exit_status = cli_open_device(call, &inference->device_options, &inference->device);
@@ -22,29 +20,29 @@ void cli_inference_close(cli_inference *inference) {
 static int on_text(void *stream, const char *text, size_t length) {
     if (stream) cli_write(stream, text, length);
     if (stream && (fflush(stream) != 0 || ferror(stream))) return 1;
-    return is_interrupted;
+    return cli_should_stop(NULL);
 }
 
-int cli_inference_add_generator(cli_inference *inference, ag_generator_options options, bool is_silent) {
-    if (options.top_p == 0) options.top_k = 1; /* the smallest nucleus; to the library, 0 is no limit */
+/* To the library, 0 means a field's default. */
+int cli_inference_add_generator(cli_inference *inference, bool is_silent) {
+    ag_generator_options options = inference->sampling;
+    options.size                 = sizeof options;
+    if (inference->has_top_p && options.top_p == 0) options.top_k = 1;
+    if (inference->has_min_p && options.min_p == 0) options.min_p = -1;
     options.on_text      = on_text;
     options.on_text_user = is_silent ? NULL : stdout;
+    options.should_stop  = cli_should_stop;
     return cli_exit_status(
         ag_generator_create(inference->model, inference->tokenizer, &options, &inference->generator));
 }
 
-static void on_interrupt(int signal_number) {
-    (void)signal_number;
-    is_interrupted = 1;
-}
-
 int cli_inference_generate(cli_inference *inference, const int32_t *prompt, size_t n_prompt,
                            ag_generation *result) {
-    struct sigaction action = {.sa_handler = on_interrupt, .sa_flags = (int)(SA_RESTART | SA_RESETHAND)},
-                     before;
-    is_interrupted = 0;
-    sigaction(SIGINT, &action, &before);
+    struct sigaction before;
+    *result = (ag_generation)AG_INIT(ag_generation);
+    cli_catch_stop(SIGINT, &before);
     ag_status status = ag_generator_run(inference->generator, prompt, n_prompt, result);
     sigaction(SIGINT, &before, NULL);
-    return status == AG_OK && is_interrupted ? CLI_INTERRUPTED : cli_exit_status(status);
+    bool has_failed = status != AG_OK && status != AG_ERR_CANCELLED;
+    return cli_should_stop(NULL) && !has_failed ? CLI_INTERRUPTED : cli_exit_status(status);
 }

@@ -4,28 +4,38 @@
 
 #include "cli.h"
 
-/* The flags fill the first two fields; the others start as zero. */
+/* The flags fill the fields before `device`. The others start as zero. */
 typedef struct cli_inference {
-    ag_device_options device_options;
-    cli_model_source  source;
-    ag_device        *device;
-    ag_model         *model;
-    ag_tokenizer     *tokenizer;
-    ag_generator     *generator;
+    ag_device_options    device_options;
+    cli_model_source     source;
+    ag_generator_options sampling;
+    bool                 has_top_p, has_min_p;
+
+    ag_device    *device;
+    ag_model     *model;
+    ag_tokenizer *tokenizer;
+    ag_generator *generator;
 } cli_inference;
 
 /* clang-format off */
 #define CLI_INFERENCE_FLAGS(inference) \
     CLI_MODEL_FLAGS(&(inference)->source), CLI_DEVICE_FLAGS(&(inference)->device_options)
 
-/* Fills an ag_generator_options. The defaults are text, for the help. */
-#define CLI_SAMPLING_FLAGS(options, default_max_tokens, default_temperature)                                  \
-    {"--max-tokens", "N", "the most new tokens (" default_max_tokens ")", .size = &(options)->max_tokens,     \
-     .min = 1},                                                                                               \
-    {"--temperature", "T", "0 is greedy (" default_temperature ")", .number = &(options)->temperature},       \
-    {"--top-k", "N", "sample among the N likeliest tokens (all)", .size = &(options)->top_k},                 \
-    {"--top-p", "P", "sample among the likeliest that sum to P (1)", .number = &(options)->top_p, .max = 1},  \
-    {"--seed", "N", "for the sampling (0)", .seed = &(options)->seed}
+/* The defaults are text, for the help. */
+#define CLI_SAMPLING_FLAGS(inference, default_max_tokens, default_temperature)                             \
+    {"--max-tokens", "N", "the most new tokens. Default: " default_max_tokens ".",                         \
+     .size = &(inference)->sampling.max_tokens, .min = 1},                                                 \
+    {"--temperature", "T", "0 is greedy. Default: " default_temperature ".",                               \
+     .number = &(inference)->sampling.temperature},                                                        \
+    {"--top-k", "N", "sample among the N likeliest tokens. Default: all.",                                 \
+     .size = &(inference)->sampling.top_k},                                                                \
+    {"--top-p", "P", "sample among the likeliest tokens whose probabilities sum to P. Default: 1.",        \
+     .number = &(inference)->sampling.top_p, .max = 1, .given = &(inference)->has_top_p},                  \
+    {"--min-p", "P", "drop tokens less likely than P times the likeliest. Default: the model's, or 0.",    \
+     .number = &(inference)->sampling.min_p, .max = 1, .given = &(inference)->has_min_p},                  \
+    {"--repetition-penalty", "R", "above 1, makes tokens seen before less likely. Default: the model's, or 1.", \
+     .number = &(inference)->sampling.repetition_penalty, .min = 1e-3},                                    \
+    {"--seed", "N", "the seed for sampling. Default: 0.", .seed = &(inference)->sampling.seed}
 /* clang-format on */
 
 /* Opens the device, the model and its tokenizer. Returns an exit status; close it whatever that is. */
@@ -33,8 +43,8 @@ int  cli_inference_open(const cli_call *call, cli_inference *inference);
 void cli_inference_close(cli_inference *inference);
 
 /* Adds the generator. Unless `is_silent`, its text goes to stdout as it comes. */
-int cli_inference_add_generator(cli_inference *inference, ag_generator_options options, bool is_silent);
-/* Ctrl-C ends the text early, and then the exit status is CLI_INTERRUPTED with *result filled. */
+int cli_inference_add_generator(cli_inference *inference, bool is_silent);
+/* Ctrl-C ends the text early. The exit status is then CLI_INTERRUPTED, and *result has the tokens so far. */
 int cli_inference_generate(cli_inference *inference, const int32_t *prompt, size_t n_prompt,
                            ag_generation *result);
 

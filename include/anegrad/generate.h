@@ -12,21 +12,55 @@ extern "C" {
 /* What a run recorded that the tokenizer's model was tuned on: "chat", "raw", or NULL for no record. */
 AG_API const char *ag_tokenizer_prompt_format(const ag_tokenizer *tokenizer);
 
+/* ---- Sampling, for a loop of your own on an ag_decoder ---- */
+
+typedef struct ag_sampler ag_sampler;
+
+/* They apply in the order of transformers: repetition_penalty, temperature, top_k, top_p, min_p. */
+typedef struct ag_sampler_options {
+    size_t   size;
+    double   temperature; /* Default: 0, which is greedy. */
+    size_t   top_k;       /* Keeps the k likeliest tokens. Default: all. */
+    double   top_p;       /* Keeps the fewest tokens whose probabilities sum to this. Default: 1. */
+    uint64_t seed;
+    /* Divides the logit of each token in the history; 1 is no penalty. Default: the folder's, or 1. */
+    double repetition_penalty;
+    /* Drops tokens that are less likely than this share of the likeliest. A negative value keeps all.
+     * Default: the folder's, or all. */
+    double min_p;
+    /* If not NULL, the generation_config.json of its folder gives the two defaults above. */
+    const ag_tokenizer *tokenizer;
+} ag_sampler_options;
+
+AG_API ag_status ag_sampler_create(const ag_sampler_options *options, ag_sampler **out);
+AG_API void      ag_sampler_destroy(ag_sampler *sampler);
+/* Chooses the next token. `history` is the prompt and the tokens since, for the repetition penalty. */
+AG_API ag_status ag_sampler_pick(ag_sampler *sampler, const float *logits, size_t n_logits,
+                                 const int32_t *history, size_t n_history, int32_t *id);
+
+/* ---- Generating text ---- */
+
 typedef struct ag_generator ag_generator;
 
 /* Called for each new token with the whole characters that it completes, which may be none. Non-zero
  * ends the generation there. */
 typedef int (*ag_text_fn)(void *user, const char *text, size_t length);
 
+/* The sampling fields are those of ag_sampler_options, with the defaults of the generator's tokenizer. */
 typedef struct ag_generator_options {
     size_t     size;
-    size_t     max_tokens;  /* new tokens in one run; 256 */
-    double     temperature; /* 0 is greedy */
-    size_t     top_k;       /* 0 keeps all */
-    double     top_p;       /* 0 and 1 keep all */
+    size_t     max_tokens; /* The most new tokens in one run. Default: 256. */
+    double     temperature;
+    size_t     top_k;
+    double     top_p;
     uint64_t   seed;
     ag_text_fn on_text;
     void      *on_text_user;
+    double     repetition_penalty;
+    double     min_p;
+    /* Asked while a prompt is read, before there is any text. Stopping there gives AG_ERR_CANCELLED. */
+    ag_stop_fn should_stop;
+    void      *should_stop_user;
 } ag_generator_options;
 
 /* Its pointers last until the generator's next call. */

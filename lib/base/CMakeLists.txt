@@ -1,4 +1,5 @@
 target_sources(anegrad_objects PRIVATE
+  blas.c
   dtype.c
   encoding.c
   error.c

@@ -9,10 +9,13 @@
 #include <cblas.h>
 #endif
 
-#include <stddef.h>
+#include <anegrad/base.h>
 
-/* OpenBLAS has one count of threads for the whole process, so this only ever lowers it. Accelerate has none.
- */
+/* Call it before `n_callers` threads use the BLAS at once. OpenBLAS allocates a large buffer for each, and
+ * retries forever if a limit on the process's memory refuses one. This takes them now, or fails. */
+ag_status ag__blas_reserve(size_t n_callers);
+
+/* OpenBLAS has one thread count for the whole process, so this only lowers it. Accelerate has none. */
 static inline void ag__blas_limit_threads(size_t n_threads) {
 #ifdef OPENBLAS_VERSION
     if (n_threads < (size_t)openblas_get_num_threads()) openblas_set_num_threads((int)n_threads);

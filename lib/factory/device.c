@@ -2,6 +2,7 @@
 #include "ane/device.h"
 #include "base/blas.h"
 #include "base/options.h"
+#include "cpu/cpu.h"
 #include "cpu/device.h"
 
 #include <stdlib.h>
@@ -74,8 +75,14 @@ ag_status ag_device_create(const ag_device_options *given, ag_device **out) {
         free(device);
         return status;
     }
-    if (options.threads && (device->traits.host_dw || device->traits.precision == AG__F16))
-        ag__blas_limit_threads(options.threads);
+    if (device->traits.host_dw || device->traits.precision == AG__F16) {
+        if (options.threads) ag__blas_limit_threads(options.threads);
+        status = ag__blas_reserve((device->traits.precision == AG__F16 ? device->host->n_threads : 0) + 1);
+    }
+    if (status != AG_OK) {
+        ag_device_destroy(device);
+        return status;
+    }
     *out = device;
     return AG_OK;
 }

@@ -1,4 +1,5 @@
 target_sources(anegrad_objects PRIVATE
   decoder.c
   feeds.c
+  memory.c
 )

@@ -96,12 +96,14 @@ ag_status ag_decoder_feed(ag_decoder *decoder, const int32_t *tokens, size_t n_t
                         "the decoder holds %zu of its %zu tokens, and has no room for %zu more",
                         decoder->n_tokens, decoder->capacity, n_tokens);
     AG__TRY(ag__check_tokens(decoder->model, tokens, NULL, n_tokens, NULL));
+    size_t n_prefilled = logits ? n_tokens - 1 : n_tokens;
     for (size_t done = 0, count; done < n_tokens; done += count) {
-        bool is_last        = done + 1 == n_tokens;
-        count               = is_last ? 1 : ag__min(PREFILL_TOKENS, n_tokens - 1 - done);
+        bool is_last        = done == n_prefilled;
+        count               = is_last ? 1 : ag__min(PREFILL_TOKENS, n_prefilled - done);
         ag__executable *exe = count > 1 && decoder->prefill ? decoder->prefill : decoder->decode;
         AG__TRY(append(exe, decoder->n_tokens + done, tokens + done, count, is_last));
     }
+    AG__TRY(ag__model_check_files(decoder->model));
     decoder->n_tokens += n_tokens;
     if (logits) *logits = decoder->decode->bound.feeds[AG__LOGITS];
     return AG_OK;

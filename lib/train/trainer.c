@@ -2,7 +2,7 @@
 #include "train/trainer.h"
 
 #include "base/options.h"
-#include "cpu/cpu.h"
+#include "inference/memory.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -103,44 +103,6 @@ ag_status ag_trainer_read_gradient(const ag_trainer *trainer, const char *name, 
 
 /* ---- The estimate ---- */
 
-static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *plan, size_t *total_bytes) {
-    size_t *counted_end = calloc(graph->params.count + 1, sizeof *counted_end);
-    if (!counted_end) return AG__NO_MEMORY();
-    for (size_t t = 0; t < plan->tasks.count; t++) {
-        const ag__task *task = &plan->tasks.items[t];
-        const ag__func *func = plan->kernels.items[task->kernel].func;
-        for (size_t i = 0; i < func->inputs.count; i++) {
-            ag__binding binding = task->bindings[i];
-            if (binding.kind != AG__BIND_WEIGHT || binding.offset < counted_end[binding.index]) continue;
-            counted_end[binding.index] = binding.offset + 1;
-            *total_bytes += ag__port_bytes(func, &func->inputs.items[i]);
-            /* A file's pages leave memory once they are copied. */
-            const ag__param *param = &graph->params.items[binding.index];
-            if (param->is_mapped && !param->trainable && binding.offset == 0)
-                *total_bytes -= ag__param_size(param) * ag__dtype_bytes(param->dtype);
-        }
-    }
-    free(counted_end);
-    return AG_OK;
-}
-
-/* What the kernels need inside. Compiling for the CPU is quick, and its memory is never touched. */
-static ag_status count_scratch(const ag_device *device, const ag__plan *plan, size_t *total_bytes) {
-    ag__cpu *cpu;
-    AG__TRY(ag__cpu_create(ag__cpu_isa_name(device->host), device->host->n_threads, &cpu));
-    ag_status status = AG_OK;
-    for (size_t i = 0; status == AG_OK && i < plan->kernels.count; i++) {
-        ag__cpu_kernel *kernel;
-        bool is_bf16 = device->traits.precision == AG__BF16 && plan->kernels.items[i].lane == AG__LANE_DEVICE;
-        status = ag__cpu_compile(cpu, plan->kernels.items[i].func, is_bf16 ? AG__CPU_BF16 : AG__CPU_EXACT,
-                                 &kernel);
-        ag__cpu_kernel_destroy(kernel);
-    }
-    *total_bytes += cpu->temporaries.size_bytes + cpu->workspaces.size_bytes + cpu->panels.size_bytes;
-    ag__cpu_destroy(cpu);
-    return status;
-}
-
 ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, ag_estimate *out) {
     ag__plan_spec spec;
     if (!model || !out)
@@ -159,11 +121,10 @@ ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, 
         estimate.memory_bytes +=
             size * (param->trainable ? 4 * sizeof(float) : ag__dtype_bytes(param->dtype));
     }
-    for (size_t i = 0; i < plan->buffers.count; i++)
-        estimate.activation_bytes += plan->buffers.items[i].size_bytes;
-    ag_status status = count_weight_copies(model->graph, plan, &estimate.memory_bytes);
-    if (status == AG_OK) status = count_scratch(model->device, plan, &estimate.activation_bytes);
-    estimate.memory_bytes += estimate.activation_bytes;
+    ag__plan_memory memory;
+    ag_status       status    = ag__plan_memory_count(model, plan, &memory);
+    estimate.activation_bytes = memory.activations;
+    estimate.memory_bytes += memory.weight_copies + memory.activations - memory.released;
     ag__plan_destroy(plan);
     if (status == AG_OK) ag__result_write(out, &estimate, sizeof estimate);
     return status;

@@ -3,9 +3,12 @@
 $ANEGRAD_BUILD names the build folder; it is build/ by default.
 """
 
+import contextlib
 import json
 import os
+import pty
 import subprocess
+import tty
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,6 +44,20 @@ class Command:
         done = subprocess.run(words, check=False, **(defaults | options))
         assert status in (None, done.returncode), f"{' '.join(words)}: {done.returncode}\n{done.stderr}"
         return done
+
+    def on_terminal(self, *arguments: object) -> bytes:
+        """Returns what a terminal receives from a run that has it as stdout and stderr."""
+        ours, theirs = pty.openpty()
+        tty.setraw(theirs)
+        words = [str(word) for word in (self.path, *arguments)]
+        shown = b""
+        with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=theirs, stderr=theirs):
+            os.close(theirs)
+            with contextlib.suppress(OSError):  # how Linux reports the end
+                while piece := os.read(ours, 4096):
+                    shown += piece
+        os.close(ours)
+        return shown
 
     def json(self, *arguments: object, **options: Any) -> Any:
         return json.loads(self(*arguments, "--json", **options).stdout)

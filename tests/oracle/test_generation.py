@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import torch
+from surroundings import save_chat_tokenizer, wait_until_caught
 from text_samples import prose, save_tokenizer
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -94,6 +95,77 @@ def test_an_interrupt_ends_generation(build, tmp_path, random_model):
         text = (first + process.stdout.read()).decode()
     assert process.returncode == 130
     assert len(text) < 50000
+
+
+def test_the_folders_repetition_penalty_counts_and_a_flag_overrides_it(anegrad, tmp_path, random_model):
+    model, prompt = random_model(tmp_path, vocab_size=256), prose()[:40]
+    flags = [
+        "generate",
+        "--model",
+        tmp_path,
+        "--prompt",
+        prompt,
+        "--max-tokens",
+        48,
+        "--temperature",
+        0,
+        *EXACT,
+    ]
+    expected = {}
+    for penalty in (1.0, 1.7, 1.1):
+        model.generation_config.repetition_penalty = penalty
+        expected[penalty] = greedy(model, list(prompt.encode()), 48)
+    model.generation_config.save_pretrained(tmp_path)
+    assert anegrad.json(*flags)["ids"] == expected[1.1] != expected[1.0]
+    assert anegrad.json(*flags, "--repetition-penalty", 1)["ids"] == expected[1.0]
+    assert anegrad.json(*flags, "--repetition-penalty", 1.7)["ids"] == expected[1.7]
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": "high"}')
+    assert 'generation_config.json: "repetition_penalty"' in anegrad.fails(*flags)
+
+
+def test_the_folders_min_p_counts_and_a_flag_overrides_it(anegrad, tmp_path, random_model):
+    model = random_model(tmp_path, vocab_size=256)
+    flags = ["generate", "--model", tmp_path, "--prompt", "a", "--max-tokens", 60, "--temperature", 1, *EXACT]
+
+    def shares_of_the_likeliest(ids):
+        with torch.no_grad():
+            chances = model(torch.tensor([[ord("a"), *ids[:-1]]])).logits[0].softmax(-1)
+        return chances[range(len(ids)), ids] / chances.max(-1).values
+
+    unfiltered = anegrad.json(*flags)["ids"]
+    (tmp_path / "generation_config.json").write_text('{"min_p": 0.4}')
+    assert (
+        shares_of_the_likeliest(unfiltered).min()
+        < 0.4
+        <= shares_of_the_likeliest(anegrad.json(*flags)["ids"]).min()
+        < 0.6
+    )
+    assert anegrad.json(*flags, "--min-p", 0)["ids"] == unfiltered
+
+
+def test_an_interrupt_ends_a_long_prompt(build, tmp_path, random_model):
+    random_model(tmp_path)
+    command = [build / "anegrad", "generate", "--model", tmp_path, "--prompt", "x" * 12000, "--threads", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        wait_until_caught(process, signal.SIGINT)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate() == (b"", b"")  # not even the first token came
+    assert process.returncode == 130
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory, random_model):
+    folder = tmp_path_factory.mktemp("chat")
+    tokenizer = save_chat_tokenizer(folder)
+    random_model(folder, vocab_size=len(tokenizer))
+    return folder, tokenizer
+
+
+def test_a_line_that_is_not_text_is_left_out_and_the_chat_goes_on(anegrad, chat_model):
+    lines = b"\xef\xbb\xbfone\r\ncaf\xe9\nnul\0led\ntwo\n"
+    done = anegrad("chat", "--model", chat_model[0], "--max-tokens", 2, "--json", input=lines, encoding=None)
+    assert [turn["content"] for turn in json.loads(done.stdout)["messages"][::2]] == ["one", "two"]
+    assert b"line 2 " in done.stderr and b"line 3 " in done.stderr
 
 
 @pytest.fixture(scope="module")

@@ -1,19 +1,20 @@
 /* Generation: a decoder, a sampler, and the text of the tokens as they come. */
+#include <anegrad/generate.h>
+
 #include "base/clock.h"
 #include "base/options.h"
-#include "text/generate/sampler.h"
+#include "inference/memory.h"
 #include "text/tokenizer/tokenizer.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-enum { DEFAULT_MAX_TOKENS = 256, CACHE_STEP = 64, MOST_RESERVED_TOKENS = 1024 };
+enum { DEFAULT_MAX_TOKENS = 256, CACHE_STEP = 64, MOST_RESERVED_TOKENS = 1024, TOKENS_BETWEEN_STOPS = 64 };
 
 struct ag_generator {
     ag_model            *model;
     const ag_tokenizer  *tokenizer;
     ag_generator_options options;
-    ag__sampler          sampler;
+    ag_sampler          *sampler;
 
     ag_decoder *decoder;
     size_t      capacity;
@@ -29,21 +30,24 @@ ag_status ag_generator_create(ag_model *model, const ag_tokenizer *tokenizer,
     *out = NULL;
     ag_generator_options read;
     AG__TRY(ag__options_read(options, &read, sizeof read, "ag_generator_options"));
-    if (!(read.temperature >= 0 && isfinite(read.temperature)))
-        return AG__FAIL(AG_ERR_INVALID, "temperature must be finite, and not below 0");
-    if (!(read.top_p >= 0 && read.top_p <= 1)) return AG__FAIL(AG_ERR_INVALID, "top_p must be from 0 to 1");
     if (read.max_tokens == 0) read.max_tokens = DEFAULT_MAX_TOKENS;
+    const ag_sampler_options sampling = {sizeof sampling, read.temperature,        read.top_k, read.top_p,
+                                         read.seed,       read.repetition_penalty, read.min_p, tokenizer};
+    ag_sampler              *sampler;
+    AG__TRY(ag_sampler_create(&sampling, &sampler));
     *out = calloc(1, sizeof **out);
-    if (!*out) return AG__NO_MEMORY();
-    **out = (ag_generator){model, tokenizer, read,
-                           .sampler = {read.temperature, read.top_k, read.top_p, .random = read.seed}};
+    if (!*out) {
+        ag_sampler_destroy(sampler);
+        return AG__NO_MEMORY();
+    }
+    **out = (ag_generator){model, tokenizer, read, .sampler = sampler};
     return AG_OK;
 }
 
 void ag_generator_destroy(ag_generator *generator) {
     if (!generator) return;
     ag_decoder_destroy(generator->decoder);
-    free(generator->sampler.candidates.items);
+    ag_sampler_destroy(generator->sampler);
     free(generator->sequence.items);
     free(generator->text.data);
     free(generator->partial.data);
@@ -57,6 +61,7 @@ static ag_status reserve(ag_generator *g, size_t n_tokens) {
     ag_decoder_destroy(g->decoder);
     g->decoder  = NULL;
     g->n_cached = 0;
+    AG__TRY(ag__decoder_check_memory(g->model, capacity));
     AG__TRY(ag_decoder_create(g->model, capacity, &g->decoder));
     g->capacity = capacity;
     return AG_OK;
@@ -65,6 +70,12 @@ static ag_status reserve(ag_generator *g, size_t n_tokens) {
 static ag_status feed(ag_generator *g, const float **logits) {
     AG__TRY(reserve(g, g->sequence.count));
     ag_decoder_rewind(g->decoder, g->n_cached);
+    while (g->options.should_stop && g->sequence.count - g->n_cached > TOKENS_BETWEEN_STOPS) {
+        if (g->options.should_stop(g->options.should_stop_user))
+            return AG__FAIL(AG_ERR_CANCELLED, "stopped while reading the prompt");
+        AG__TRY(ag_decoder_feed(g->decoder, g->sequence.items + g->n_cached, TOKENS_BETWEEN_STOPS, NULL));
+        g->n_cached += TOKENS_BETWEEN_STOPS;
+    }
     AG__TRY(ag_decoder_feed(g->decoder, g->sequence.items + g->n_cached, g->sequence.count - g->n_cached,
                             logits));
     g->n_cached = g->sequence.count;
@@ -125,7 +136,7 @@ static ag_status decode(ag_generator *g, const float *logits) {
     int32_t turn_end     = ag__chat_open_turn_end(g->tokenizer, g->sequence.items, g->sequence.count), id;
     bool    is_cancelled = false;
     for (size_t n_new = 1;; n_new++) {
-        AG__TRY(ag__sample(&g->sampler, logits, n_choices, &id));
+        AG__TRY(ag_sampler_pick(g->sampler, logits, n_choices, g->sequence.items, g->sequence.count, &id));
         AG__TRY(ag__ids_append(&g->sequence, &id, 1));
         bool stops   = id == turn_end || is_stop(g->tokenizer, id),
              is_last = stops || n_new == g->options.max_tokens;

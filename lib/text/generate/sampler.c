@@ -1,14 +1,74 @@
-#include "text/generate/sampler.h"
-
+/* Chooses the next token, in the order of transformers: repetition penalty, temperature, top-k, top-p,
+ * then min-p. */
 #include "base/dtype.h"
+#include "base/options.h"
 #include "base/random.h"
+#include "text/generate/settings.h"
+#include "text/heap.h"
 
-/* A candidate's key falls as its weight, exp((logit - largest) / temperature), rises. */
+#include <math.h>
+#include <stdlib.h>
+
+struct ag_sampler {
+    ag_sampler_options options; /* with the defaults filled in */
+    uint64_t           random;
+    ag__heap           candidates;
+    float             *penalized; /* a copy of the logits */
+    size_t             penalized_capacity;
+};
+
+static ag_status check_options(const ag_sampler_options *options) {
+    if (!(options->temperature >= 0 && isfinite(options->temperature)))
+        return AG__FAIL(AG_ERR_INVALID, "temperature must be finite, and not below 0");
+    if (!(options->top_p >= 0 && options->top_p <= 1))
+        return AG__FAIL(AG_ERR_INVALID, "top_p must be from 0 to 1");
+    if (!(options->min_p <= 1)) return AG__FAIL(AG_ERR_INVALID, "min_p must be at most 1");
+    if (!(options->repetition_penalty >= 0 && isfinite(options->repetition_penalty)))
+        return AG__FAIL(AG_ERR_INVALID, "repetition_penalty must be finite, and above 0");
+    return AG_OK;
+}
+
+ag_status ag_sampler_create(const ag_sampler_options *given, ag_sampler **out) {
+    ag_sampler_options options;
+    if (!out) return AG__FAIL(AG_ERR_INVALID, "ag_sampler_create: the result is NULL");
+    *out = NULL;
+    AG__TRY(ag__options_read(given, &options, sizeof options, "ag_sampler_options"));
+    AG__TRY(check_options(&options));
+    if (options.tokenizer) AG__TRY(ag__sampling_defaults(&options));
+    if (options.repetition_penalty == 0) options.repetition_penalty = 1;
+    *out = calloc(1, sizeof **out);
+    if (!*out) return AG__NO_MEMORY();
+    **out = (ag_sampler){options, .random = options.seed};
+    return AG_OK;
+}
+
+void ag_sampler_destroy(ag_sampler *sampler) {
+    if (!sampler) return;
+    free(sampler->candidates.items);
+    free(sampler->penalized);
+    free(sampler);
+}
+
+/* A token of the history has its logit divided by the penalty, or multiplied if it is negative. That
+ * happens once, however often it occurs. */
+static ag_status penalize(ag_sampler *sampler, const float *logits, size_t n_logits, const int32_t *history,
+                          size_t n_history) {
+    if (!ag__grow(&sampler->penalized, &sampler->penalized_capacity, n_logits, sizeof *logits))
+        return AG__NO_MEMORY();
+    memcpy(sampler->penalized, logits, n_logits * sizeof *logits);
+    float penalty = (float)sampler->options.repetition_penalty;
+    for (const int32_t *id = history; id < history + n_history; id++)
+        if (*id >= 0 && (size_t)*id < n_logits)
+            sampler->penalized[*id] = logits[*id] < 0 ? logits[*id] * penalty : logits[*id] / penalty;
+    return AG_OK;
+}
+
+/* A candidate's weight is exp((logit - largest logit) / temperature). Its key falls as that rises. */
 static double weight_of(ag__heap_item candidate) {
     return ag__bits_float(~(uint32_t)candidate.key);
 }
 
-/* Heapsort, cut short: the `count` likeliest end up last in the array, the very likeliest at its end. */
+/* A partial heapsort: the `count` likeliest end up last in the array, with the very likeliest at its end. */
 static void take_likeliest(ag__heap *heap, size_t most, double enough, size_t *count, double *sum) {
     for (*count = 0, *sum = 0; heap->count > 0 && *count < most && (*count == 0 || *sum < enough); ++*count) {
         ag__heap_item likeliest  = ag__heap_pop(heap);
@@ -18,42 +78,60 @@ static void take_likeliest(ag__heap *heap, size_t most, double enough, size_t *c
 }
 
 /* Of the last `count` candidates, which weigh `sum`, keeps those that top-k and top-p allow. */
-static void narrow(ag__sampler *sampler, size_t *count, double *sum) {
+static void keep_top(ag_sampler *sampler, size_t *count, double *sum) {
     ag__heap *heap      = &sampler->candidates;
     size_t    end       = heap->count;
-    bool      has_top_p = sampler->top_p > 0 && sampler->top_p < 1;
-    if (sampler->top_k == 0) {
-        if (has_top_p) take_likeliest(heap, end, sampler->top_p * *sum, count, sum);
+    double    top_p     = sampler->options.top_p;
+    bool      has_top_p = top_p > 0 && top_p < 1;
+    if (sampler->options.top_k == 0) {
+        if (has_top_p) take_likeliest(heap, end, top_p * *sum, count, sum);
         return;
     }
-    take_likeliest(heap, sampler->top_k, INFINITY, count, sum);
-    double enough = sampler->top_p * *sum;
+    take_likeliest(heap, sampler->options.top_k, INFINITY, count, sum);
+    double enough = top_p * *sum;
     while (has_top_p && *count > 1 && *sum - weight_of(heap->items[end - *count]) >= enough)
         *sum -= weight_of(heap->items[end - (*count)--]);
 }
 
-ag_status ag__sample(ag__sampler *sampler, const float *logits, size_t count, int32_t *id) {
-    size_t best = 0;
+/* The likeliest token weighs 1, so min-p is a bound on the weight itself. */
+static int32_t draw(ag_sampler *sampler, const ag__heap_item *kept, size_t count, double sum, int32_t id) {
+    double min_p = sampler->options.min_p;
     for (size_t i = 0; i < count; i++)
+        if (weight_of(kept[i]) < min_p) sum -= weight_of(kept[i]);
+    double left = ag__random_uniform(&sampler->random) * sum;
+    for (size_t i = 0; i < count && left >= 0; i++) {
+        if (weight_of(kept[i]) < min_p) continue;
+        id = (int32_t)kept[i].value;
+        left -= weight_of(kept[i]);
+    }
+    return id;
+}
+
+ag_status ag_sampler_pick(ag_sampler *sampler, const float *logits, size_t n_logits, const int32_t *history,
+                          size_t n_history, int32_t *id) {
+    if (!sampler || !logits || !n_logits || n_logits > INT32_MAX || (n_history && !history) || !id)
+        return AG__FAIL(AG_ERR_INVALID, "ag_sampler_pick: an argument is NULL, or there are no logits");
+    if (sampler->options.repetition_penalty != 1 && n_history) {
+        AG__TRY(penalize(sampler, logits, n_logits, history, n_history));
+        logits = sampler->penalized;
+    }
+    size_t best = 0;
+    for (size_t i = 0; i < n_logits; i++)
         if (logits[i] > logits[best] || isnan(logits[i])) best = i;
     if (!isfinite(logits[best])) return AG__FAIL(AG_ERR_DIVERGED, "the model's logits are not finite");
     *id = (int32_t)best;
-    if (sampler->temperature == 0) return AG_OK;
+    if (sampler->options.temperature == 0) return AG_OK;
 
     ag__heap *heap = &sampler->candidates;
     double    sum  = 0;
     heap->count    = 0;
-    for (size_t i = 0; i < count; i++) {
-        float weight = expf((float)fmax((logits[i] - logits[best]) / sampler->temperature, -200));
+    for (size_t i = 0; i < n_logits; i++) {
+        float weight = expf((float)fmax((logits[i] - logits[best]) / sampler->options.temperature, -200));
         if (weight > 0 && !ag__heap_push(heap, ~ag__float_bits(weight), i)) return AG__NO_MEMORY();
         sum += weight;
     }
     size_t end = heap->count, n_kept = end;
-    narrow(sampler, &n_kept, &sum);
-    double left = ag__random_uniform(&sampler->random) * sum;
-    for (size_t i = end - n_kept; i < end && left >= 0; i++) {
-        *id = (int32_t)heap->items[i].value;
-        left -= weight_of(heap->items[i]);
-    }
+    keep_top(sampler, &n_kept, &sum);
+    *id = draw(sampler, heap->items + end - n_kept, n_kept, sum, *id);
     return AG_OK;
 }

@@ -19,6 +19,29 @@ ag_status ag__generation_config_parse(const char *text, cJSON **out) {
     return AG__FAIL(AG_ERR_FILE, AG__GENERATION_CONFIG_FILE ": must hold a JSON object");
 }
 
+static ag_status read_sampling(const cJSON *settings, ag_sampler_options *options) {
+    if (options->repetition_penalty == 0) {
+        options->repetition_penalty = 1;
+        AG__TRY(ag__json_number(settings, "repetition_penalty", &options->repetition_penalty));
+        if (options->repetition_penalty <= 0)
+            return AG__FAIL(AG_ERR_FILE, "\"repetition_penalty\" must be above 0");
+    }
+    if (options->min_p == 0) {
+        AG__TRY(ag__json_number(settings, "min_p", &options->min_p));
+        if (options->min_p < 0 || options->min_p > 1)
+            return AG__FAIL(AG_ERR_FILE, "\"min_p\" must be from 0 to 1");
+    }
+    return AG_OK;
+}
+
+ag_status ag__sampling_defaults(ag_sampler_options *options) {
+    cJSON *settings;
+    AG__TRY(ag__generation_config_parse(ag__generation_config_text(options->tokenizer), &settings));
+    ag_status status = read_sampling(settings, options);
+    cJSON_Delete(settings);
+    return status == AG_OK ? AG_OK : AG__CONTEXT(status, AG__GENERATION_CONFIG_FILE);
+}
+
 const char *ag_tokenizer_prompt_format(const ag_tokenizer *tokenizer) {
     cJSON      *settings;
     const char *text = tokenizer ? ag__generation_config_text(tokenizer) : NULL;

@@ -13,4 +13,7 @@ const char *ag__generation_config_text(const ag_tokenizer *tokenizer); /* NULL i
 /* NULL text gives an empty object. *out is freed with cJSON_Delete. */
 ag_status ag__generation_config_parse(const char *text, cJSON **out);
 
+/* Fills the options that are 0 from the file of options->tokenizer. */
+ag_status ag__sampling_defaults(ag_sampler_options *options);
+
 #endif

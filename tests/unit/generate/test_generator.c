@@ -1,8 +1,8 @@
 /* Sampling, generation and evaluation, on a model whose answers the test dictates. */
 #include "support/text_fixtures.h"
 
+#include "base/memory.h"
 #include "base/string.h"
-#include "text/generate/sampler.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -34,6 +34,11 @@ ag_status ag_model_score(ag_model *model, size_t batch, size_t seq, const int32_
     (void)model, (void)tokens;
     for (size_t i = 0; i < batch * seq; i++)
         losses[i] = targets[i] == AG_NO_TARGET ? 0 : (float)targets[i];
+    return AG_OK;
+}
+
+ag_status ag__decoder_check_memory(const ag_model *model, size_t capacity) {
+    (void)model, (void)capacity;
     return AG_OK;
 }
 
@@ -151,24 +156,32 @@ static void a_later_prompt_reuses_the_cache_which_grows(void **state) {
     ag_tokenizer_destroy(tokenizer);
 }
 
-static void samples_follow_temperature_top_k_and_top_p(void **state) {
+static void samples_follow_temperature_top_k_top_p_and_min_p(void **state) {
     (void)state;
     enum { DRAWS = 40000 };
     const float logits[] = {logf(0.1f), logf(0.4f), -INFINITY, logf(0.2f), logf(0.3f)};
     static const struct {
         double temperature;
         size_t top_k;
-        double top_p, weights[5];
+        double top_p, min_p, weights[5];
     } cases[] = {
-        {0, 0, 0, {0, 1, 0, 0, 0}},    {1, 0, 0, {1, 4, 0, 2, 3}},    {0.5, 0, 1, {1, 16, 0, 4, 9}},
-        {1, 2, 0, {0, 4, 0, 0, 3}},    {1, 99, 0, {1, 4, 0, 2, 3}},   {1, 0, 0.75, {0, 4, 0, 2, 3}},
-        {1, 3, 0.75, {0, 4, 0, 0, 3}}, {1, 0, 1e-9, {0, 1, 0, 0, 0}}, {1e-300, 0, 0, {0, 1, 0, 0, 0}},
+        {0, 0, 0, 0, {0, 1, 0, 0, 0}},      {1, 0, 0, 0, {1, 4, 0, 2, 3}},
+        {0.5, 0, 1, 0, {1, 16, 0, 4, 9}},   {1, 2, 0, 0, {0, 4, 0, 0, 3}},
+        {1, 99, 0, 0, {1, 4, 0, 2, 3}},     {1, 0, 0.75, 0, {0, 4, 0, 2, 3}},
+        {1, 3, 0.75, 0, {0, 4, 0, 0, 3}},   {1, 0, 1e-9, 0, {0, 1, 0, 0, 0}},
+        {1e-300, 0, 0, 0, {0, 1, 0, 0, 0}}, {1, 0, 0, 0.3, {0, 4, 0, 2, 3}},
+        {0.5, 0, 0, 0.3, {0, 16, 0, 0, 9}}, {1, 0, 0.75, 0.3, {0, 4, 0, 2, 3}},
+        {1, 0, 0, 1, {0, 1, 0, 0, 0}},
     };
     for (size_t c = 0; c < AG__COUNT(cases); c++) {
-        ag__sampler sampler   = {cases[c].temperature, cases[c].top_k, cases[c].top_p, .random = c};
-        double      counts[5] = {0}, total = 0;
+        const ag_sampler_options options = {sizeof options, cases[c].temperature,
+                                            cases[c].top_k, cases[c].top_p,
+                                            .seed = c,      .min_p = cases[c].min_p};
+        ag_sampler              *sampler;
+        assert_ok(ag_sampler_create(&options, &sampler));
+        double counts[5] = {0}, total = 0;
         for (int32_t draw = 0, id; draw < DRAWS; draw++) {
-            assert_ok(ag__sample(&sampler, logits, 5, &id));
+            assert_ok(ag_sampler_pick(sampler, logits, 5, NULL, 0, &id));
             counts[id]++;
         }
         for (size_t i = 0; i < 5; i++)
@@ -178,10 +191,26 @@ static void samples_follow_temperature_top_k_and_top_p(void **state) {
             if (fabs(counts[i] - DRAWS * p) > 4 * sqrt(DRAWS * p * (1 - p))) /* four standard deviations */
                 FAIL("case %zu drew token %zu %g times, not about %g", c, i, counts[i], DRAWS * p);
         }
-        free(sampler.candidates.items);
+        assert_fails(ag_sampler_pick(sampler, (float[]){0, NAN, 1}, 3, NULL, 0, &(int32_t){0}),
+                     AG_ERR_DIVERGED, "not finite");
+        ag_sampler_destroy(sampler);
     }
-    assert_fails(ag__sample(&(ag__sampler){0}, (float[]){0, NAN, 1}, 3, &(int32_t){0}), AG_ERR_DIVERGED,
-                 "not finite");
+}
+
+static void a_repeated_token_is_penalized_once_whatever_its_sign(void **state) {
+    (void)state;
+    const ag_sampler_options options   = {sizeof options, .repetition_penalty = 2};
+    const int32_t            history[] = {0, 0, 7, -1};
+    ag_sampler              *sampler;
+    int32_t                  id;
+    assert_ok(ag_sampler_create(&options, &sampler));
+    const float cases[][3] = {
+        {4, 1.5f, 0}, {4, 2.5f, 1}, {-1, -1.5f, 1}, {-1, -2.5f, 0}}; /* two logits, the winner */
+    for (size_t i = 0; i < AG__COUNT(cases); i++) {
+        assert_ok(ag_sampler_pick(sampler, cases[i], 2, history, AG__COUNT(history), &id));
+        assert_int_equal(id, (int)cases[i][2]);
+    }
+    ag_sampler_destroy(sampler);
 }
 
 /* 90 targets at loss 4 fill a window, and 10 at loss 2 make a short one. */
@@ -215,7 +244,8 @@ int main(void) {
         cmocka_unit_test(only_whole_characters_are_streamed),
         cmocka_unit_test(the_callback_can_end_a_run),
         cmocka_unit_test(a_later_prompt_reuses_the_cache_which_grows),
-        cmocka_unit_test(samples_follow_temperature_top_k_and_top_p),
+        cmocka_unit_test(a_repeated_token_is_penalized_once_whatever_its_sign),
+        cmocka_unit_test(samples_follow_temperature_top_k_top_p_and_min_p),
         cmocka_unit_test(validation_weighs_every_target_alike),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

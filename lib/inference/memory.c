@@ -1,0 +1,79 @@
+#include "inference/memory.h"
+
+#include "base/machine.h"
+#include "cpu/cpu.h"
+#include "model/model.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *plan, ag__plan_memory *out) {
+    size_t *counted_end = calloc(graph->params.count + 1, sizeof *counted_end);
+    if (!counted_end) return AG__NO_MEMORY();
+    for (size_t t = 0; t < plan->tasks.count; t++) {
+        const ag__task *task = &plan->tasks.items[t];
+        const ag__func *func = plan->kernels.items[task->kernel].func;
+        for (size_t i = 0; i < func->inputs.count; i++) {
+            ag__binding binding = task->bindings[i];
+            if (binding.kind != AG__BIND_WEIGHT || binding.offset < counted_end[binding.index]) continue;
+            counted_end[binding.index] = binding.offset + 1;
+            out->weight_copies += ag__port_bytes(func, &func->inputs.items[i]);
+            const ag__param *param = &graph->params.items[binding.index];
+            if (param->is_mapped && !param->trainable && binding.offset == 0)
+                out->released += ag__param_size(param) * ag__dtype_bytes(param->dtype);
+        }
+    }
+    free(counted_end);
+    return AG_OK;
+}
+
+/* What the kernels need inside. Compiling for the CPU is quick, and its memory is never touched. */
+static ag_status count_scratch(const ag_device *device, const ag__plan *plan, size_t *total_bytes) {
+    ag__cpu *cpu;
+    AG__TRY(ag__cpu_create(ag__cpu_isa_name(device->host), device->host->n_threads, &cpu));
+    ag_status status = AG_OK;
+    for (size_t i = 0; status == AG_OK && i < plan->kernels.count; i++) {
+        ag__cpu_kernel *kernel;
+        bool is_bf16 = device->traits.precision == AG__BF16 && plan->kernels.items[i].lane == AG__LANE_DEVICE;
+        status = ag__cpu_compile(cpu, plan->kernels.items[i].func, is_bf16 ? AG__CPU_BF16 : AG__CPU_EXACT,
+                                 &kernel);
+        ag__cpu_kernel_destroy(kernel);
+    }
+    *total_bytes += cpu->temporaries.size_bytes + cpu->workspaces.size_bytes + cpu->panels.size_bytes;
+    ag__cpu_destroy(cpu);
+    return status;
+}
+
+ag_status ag__plan_memory_count(const ag_model *model, const ag__plan *plan, ag__plan_memory *out) {
+    *out = (ag__plan_memory){0};
+    for (size_t i = 0; i < plan->buffers.count; i++)
+        out->activations += plan->buffers.items[i].size_bytes;
+    for (size_t i = 0; i < plan->cache_bytes.count; i++)
+        out->caches += plan->cache_bytes.items[i];
+    AG__TRY(count_weight_copies(model->graph, plan, out));
+    return count_scratch(model->device, plan, &out->activations);
+}
+
+static bool has_weight_copies(const ag_model *model) {
+    for (size_t i = 0; i < model->graph->params.count; i++)
+        if (model->runtime->params[i].weights) return true;
+    return false;
+}
+
+/* Mapped weights are left out, since the system can drop their pages and read them again. */
+ag_status ag__decoder_check_memory(const ag_model *model, size_t capacity) {
+    ag__plan_spec spec = {AG__DECODE, 1, AG__ANE_ROW_ALIGN, ag__round_up(capacity, AG__ANE_ROW_ALIGN),
+                          .traits = model->device->traits};
+    spec.traits.bake   = false; /* baked weights take as much room, and planning them would read them */
+    ag__plan       *plan;
+    ag__plan_memory memory;
+    AG__TRY(ag__plan_create(model->graph, &spec, &plan));
+    ag_status status = ag__plan_memory_count(model, plan, &memory);
+    ag__plan_destroy(plan);
+    AG__TRY(status);
+    char what[64];
+    snprintf(what, sizeof what, "running the model on %zu tokens", capacity);
+    size_t copies = has_weight_copies(model) ? 0 : memory.weight_copies;
+    return ag__memory_check((double)memory.activations + (double)memory.caches + (double)copies, what,
+                            memory.caches > copies ? "use a shorter text" : "use a smaller model");
+}

@@ -7,7 +7,8 @@ static void declare(ag_builder *b) {
 }
 
 static void forward(ag_builder *b) {
-    ag_output(b, "y", ag_embed(b, "model.embed_tokens"));
+    ag_val rows = ag_embed(b, "model.embed_tokens");
+    ag_output(b, "y", ag_scale(b, rows, ag_config_number(b, "builtin.embedding_scale", 1)));
 }
 
 const ag_node_type ag__embedding_node = {
@@ -15,4 +16,5 @@ const ag_node_type ag__embedding_node = {
     .name    = "embedding",
     .declare = declare,
     .forward = forward,
+    .layer   = AG_EMBEDDING,
 };

@@ -51,7 +51,7 @@ void cli_suggest(cli_suggestion *suggestion, const char *candidate);
  *     size_t         seq     = 256;
  *     const cli_flag flags[] = {
  *         {"--data", "PATH", "text to score", .text = &data, .required = true},
- *         {"--seq", "N", "tokens in a window (256)", .size = &seq, .min = 1},
+ *         {"--seq", "N", "tokens in a sequence. Default: 256.", .size = &seq, .min = 1},
  *         CLI_DEVICE_FLAGS(&device),
  *         CLI_JSON_FLAG(&json),
  *     };
@@ -69,7 +69,7 @@ typedef struct cli_list {
 typedef struct cli_flag {
     const char *name;  /* "--seq"; NULL for an argument that stands alone */
     const char *value; /* its value in the help, such as "N"; NULL for a switch. "a|b|c" lists the choices */
-    const char *help;  /* with the default in brackets */
+    const char *help;  /* a default reads "Default: 100." */
 
     /* Exactly one of these gets the value, and is left alone if the flag is absent. */
     bool        *on;
@@ -95,8 +95,8 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
     {"--device", "auto|ane|cpu", "where the kernels run", .text = &(options)->name},                       \
     {"--precision", "auto|fp32|bf16|fp16", "fp16 on the CPU emulates the ANE's arithmetic",                \
      .text = &(options)->precision},                                                                       \
-    {"--threads", "N", "CPU threads (one per core)", .size = &(options)->threads, .max = 1024},            \
-    {"--isa", "NAME", "avx512bf16, avx512, avx2, neon or portable (the best there is)",                    \
+    {"--threads", "N", "CPU threads. Default: one for each core.", .size = &(options)->threads, .max = 1024},          \
+    {"--isa", "NAME", "avx512bf16, avx512, avx2, neon or portable. Default: the best here.",               \
      .text = &(options)->isa},                                                                             \
     {"--dw", "auto|cblas|device", "where weight gradients are computed", .text = &(options)->dw},          \
     {"--weights", "auto|inputs|baked", "in fp16, how weights reach the kernels",                           \
@@ -106,20 +106,28 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
 /* These fill a cli_model_source. */
 #define CLI_MODEL_FLAGS(source)                                                                            \
     {"--model", "DIR", "a Hugging Face model folder", .text = &(source)->folder},                          \
-    {"--adapter", "DIR", "a PEFT LoRA adapter to load on top", .text = &(source)->adapter}
+    {"--adapter", "DIR", "a PEFT LoRA adapter to load on top", .text = &(source)->adapter},                  \
+    CLI_PLUGIN_FLAG(&(source)->plugins)
+#define CLI_PLUGIN_FLAG(plugins)                                                                           \
+    {"--plugin", "FILE", "a shared library that adds node types or model families; it can be repeated",    \
+     .list = (plugins)}
 #define CLI_CONFIG_FLAG(source)                                                                            \
-    {"--config", "FILE", "a config.json, for a new model with random weights", .text = &(source)->config}
+    {"--config", "FILE", "a config.json for a new model. With --model, its keys replace the folder's,"     \
+     " and only new parameters are drawn", .text = &(source)->config}
 /* clang-format on */
 
 /* ---- Devices and models. Both return an exit status, and have printed the message if it is not 0. ---- */
 
 typedef struct cli_model_source {
     const char *config, *folder, *adapter;
+    cli_list    plugins;
 } cli_model_source;
 
 /* The options' `size` is filled in, and notices go to cli_log unless they name another function. */
 int cli_open_device(const cli_call *call, const ag_device_options *options, ag_device **device);
-/* Exactly one of config and folder must be set. `options` may be NULL; the source gives its adapter. */
+/* *registry is NULL if there is no plug-in. The caller destroys it, whatever the status. */
+int cli_load_plugins(const cli_list *plugins, ag_registry **registry);
+/* The config or the folder must be set. `options` may be NULL; the source gives its adapter and plug-ins. */
 int cli_open_model(const cli_call *call, ag_device *device, const cli_model_source *source,
                    const ag_model_options *options, ag_model **model);
 

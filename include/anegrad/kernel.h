@@ -35,15 +35,23 @@ typedef struct ag_node_type {
     void       *user;           /* for ag_builder_user */
     const char *forward_kernel; /* names in traces and dumps; NULL derives them from `name` */
     const char *backward_kernel;
+    int64_t layer; /* AG_EMBEDDING or AG_HEAD for a node that belongs there, so that a check can place it */
 } ag_node_type;
 
-/* A set of custom node types. It need not outlive the models made with it. */
+/* A set of custom node types and model families. It need not outlive the models made with it. */
 AG_API ag_status ag_registry_create(ag_registry **out);
 AG_API void      ag_registry_destroy(ag_registry *registry);
 AG_API ag_status ag_registry_add(ag_registry *registry, const ag_node_type *type);
 /* The built-in types, then those of the registry, which may be NULL. NULL past the last. The result lasts
  * until the registry changes. */
 AG_API const ag_node_type *ag_registry_type(const ag_registry *registry, size_t index);
+
+/* Loads a plug-in, which is a shared library, and calls its ag_plugin_register. This runs the file's code,
+ * and the file stays loaded until the process ends. The plug-in links nothing, so the program must export
+ * anegrad's functions to it: the shared library does, and so does a program that is linked with -rdynamic. */
+AG_API ag_status ag_registry_load_plugin(ag_registry *registry, const char *path);
+/* Defined by a plug-in, not by anegrad. It adds the plug-in's node types and families. */
+__attribute__((visibility("default"))) ag_status ag_plugin_register(ag_registry *registry);
 
 AG_API void *ag_builder_user(const ag_builder *b);
 /* The number of the node's layer, from 0, or AG_EMBEDDING or AG_HEAD. */

@@ -21,6 +21,10 @@ typedef struct ag_model_options {
     double             lora_alpha;   /* the adapter is scaled by alpha / rank; 0 takes twice the rank */
     const char        *lora_targets; /* such as "q_proj,v_proj"; NULL takes every projection of the blocks */
     const ag_graph    *graph;        /* NULL takes the nodes that the config names */
+    /* For ag_model_load: the path of a config whose keys replace the folder's. With it, or with `graph`,
+     * the parameters that the folder's own graph lacks are drawn, and the device's log lists them. */
+    const char *config;
+    const char *train_only; /* as for ag_model_train_only. Default: everything, or the whole adapter. */
 } ag_model_options;
 
 /* A model with random weights from a Hugging Face config.json, given as a file or as text. */
@@ -48,6 +52,14 @@ typedef struct ag_export_options {
 AG_API ag_status ag_model_export(const ag_model *model, const char *folder, const ag_export_options *options);
 
 AG_API size_t ag_model_vocab_size(const ag_model *model);
+/* The longest sequence that a model with learnt positions takes. 0 if there is no such limit. */
+AG_API size_t ag_model_max_positions(const ag_model *model);
+
+/* Config values, with defaults filled in and under their usual keys: "hidden_size" works in every family.
+ * A key with dots reaches into objects and lists. true and false count as 1 and 0. For a key that is absent
+ * or of another kind, the first gives `fallback` and the second NULL. A string lasts as long as the model. */
+AG_API double      ag_model_config_number(const ag_model *model, const char *key, double fallback);
+AG_API const char *ag_model_config_string(const ag_model *model, const char *key);
 
 /* Parameters, by their names in model.safetensors. Past the last index the name is NULL; an unknown
  * name has 0 values. Values are row-major, and `n_values` must be the parameter's. */
@@ -56,6 +68,23 @@ AG_API size_t      ag_model_param_size(const ag_model *model, const char *name);
 AG_API ag_status ag_model_read_param(const ag_model *model, const char *name, float *values, size_t n_values);
 AG_API ag_status ag_model_write_param(ag_model *model, const char *name, const float *values,
                                       size_t n_values);
+
+typedef struct ag_param_info {
+    size_t size;
+    size_t rank; /* 2 for a matrix, 1 for a vector */
+    size_t rows,
+        cols; /* A linear layer's are [out,in], even if files hold it transposed. A vector has 1 column. */
+    int is_trainable;
+    int is_new; /* it was drawn, because the folder that was loaded has no such parameter */
+} ag_param_info;
+
+AG_API ag_status ag_model_param_info(const ag_model *model, const char *name, ag_param_info *info);
+
+/* Both take a comma-separated list, and match the parameters whose names contain one of its items. An item
+ * that matches none is an error. The first trains those and freezes the rest; the second freezes those and
+ * leaves the rest. With a LoRA adapter, only the adapter can be trained. The model must have no trainer. */
+AG_API ag_status ag_model_train_only(ag_model *model, const char *list);
+AG_API ag_status ag_model_freeze(ag_model *model, const char *list);
 
 /* A target that is left out of the loss. */
 #define AG_NO_TARGET (-1)

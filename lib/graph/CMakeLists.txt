@@ -2,9 +2,11 @@ target_sources(anegrad_objects PRIVATE
   attention.c
   binding.c
   builder.c
+  family.c
   graph.c
   layers.c
   norm.c
+  plugin.c
   primitives.c
   registry.c
   rope.c

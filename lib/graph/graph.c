@@ -45,11 +45,10 @@ static void declare(ag_builder *b, const char *name, const char *suffix, ag__par
         ag__func_fail(b->func, AG_ERR_MEMORY, "out of memory");
 }
 
-/* Finds the next of a list's comma-separated words. False at its end. */
-static bool next_target(const char **list, const char **target, size_t *length) {
-    *target = *list + strspn(*list, ", ");
-    *length = strcspn(*target, ", ");
-    *list   = *target + *length;
+bool ag__next_item(const char **list, const char **item, size_t *length) {
+    *item   = *list + strspn(*list, ", ");
+    *length = strcspn(*item, ", ");
+    *list   = *item + *length;
     return *length > 0;
 }
 
@@ -66,7 +65,7 @@ static bool gets_adapter(const ag_builder *b, const char *name) {
     char module[MAX_NAME_BYTES + 1];
     snprintf(module, sizeof module, "%s%s", b->node->prefix, name);
     const char *list = graph->lora.targets, *target;
-    for (size_t length; list && next_target(&list, &target, &length);)
+    for (size_t length; list && ag__next_item(&list, &target, &length);)
         if (is_named_by(module, strlen(module), target, length)) return true;
     return !list;
 }
@@ -136,7 +135,7 @@ static ag_status check_lora_targets(const ag__graph *graph) {
     const char *list = graph->lora.targets, *target;
     size_t      length, n_targets = 0;
     if (!graph->lora.rank || !list) return AG_OK;
-    for (; next_target(&list, &target, &length); n_targets++)
+    for (; ag__next_item(&list, &target, &length); n_targets++)
         if (!has_adapter_for(graph, target, length))
             return AG__FAIL(AG_ERR_INVALID,
                             "the LoRA target \"%.*s\" is no projection of this model's blocks", (int)length,
@@ -146,10 +145,13 @@ static ag_status check_lora_targets(const ag__graph *graph) {
 
 static ag_status add_node(ag_builder *b, const ag__graph_spec *spec, size_t index) {
     const ag__node_spec *wanted = &spec->nodes[index];
-    const ag_node_type  *type   = ag__registry_find(spec->registry, wanted->type);
+    const ag_node_type  *type   = ag__family_node(spec->family, wanted->type);
+    if (!type) type = ag__registry_find(spec->registry, wanted->type);
     if (!type)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "the model needs the node type \"%s\", which is not registered",
-                        wanted->type);
+        return AG__FAIL(
+            AG_ERR_UNSUPPORTED,
+            "the model needs the node type \"%s\", which is not registered: load the plug-in that has it",
+            wanted->type);
     ag__node *node = &b->graph->nodes[index];
     *node          = (ag__node){.type   = *type,
                                 .prefix = ag__arena_string(&b->graph->arena, wanted->prefix, strlen(wanted->prefix)),

@@ -3,7 +3,7 @@
 #ifndef AG_GRAPH_GRAPH_H
 #define AG_GRAPH_GRAPH_H
 
-#include <anegrad/kernel.h>
+#include <anegrad/family.h>
 
 #include "base/dtype.h"
 #include "base/memory.h"
@@ -24,7 +24,7 @@ typedef struct ag__param {
     bool     is_matrix;            /* stored as [rows, cols] and decayed; otherwise as [rows] */
     bool     is_stored_transposed; /* a model's files hold it as [cols, rows] */
     bool     is_adapter;
-    bool     trainable; /* everything, or the adapter alone where there is one */
+    bool     trainable; /* at first everything, or the adapter alone where there is one */
     size_t   node;      /* the first to declare it */
     ag__init init;
     float    init_value;
@@ -32,8 +32,12 @@ typedef struct ag__param {
     /* Set by the model, which owns the memory: dense, row-major and aligned to an element. */
     void     *data;
     ag__dtype dtype;
-    bool      is_mapped; /* in a read-only file: whoever copies it calls ag__mapped_pages_release */
-    float    *gradient;  /* set by the trainer, which owns it */
+    bool      is_mapped;   /* in a read-only file: whoever copies it calls ag__mapped_pages_release */
+    bool      needs_check; /* copied from a file, and not yet found to be finite */
+    bool      is_new;      /* the model was loaded from a folder that has no such parameter */
+    /* For a weight that is stored transposed: its values in the file, until `data` is made from them. */
+    const void *transposed_source;
+    float      *gradient; /* set by the trainer, which owns it */
 } ag__param;
 
 typedef struct ag__node_spec {
@@ -58,6 +62,7 @@ typedef struct ag__graph_spec {
     const ag_registry   *registry; /* may be NULL */
     const ag__node_spec *nodes;    /* the embedding first, the head last */
     size_t               n_nodes;
+    const ag_family     *family;        /* may be NULL */
     size_t               max_positions; /* the longest sequence, where positions are learnt; otherwise 0 */
     ag__lora             lora;
 } ag__graph_spec;
@@ -92,6 +97,12 @@ ag__param *ag__graph_param(const ag__graph *graph, const char *name); /* NULL if
 
 /* The value at a key that may have dots, as kernel.h describes. NULL if it is absent or null. */
 const cJSON *ag__setting(const cJSON *settings, const char *key);
+
+/* Finds the next item of a comma-separated list, and moves *list past it. False at the list's end. */
+bool ag__next_item(const char **list, const char **item, size_t *length);
+
+/* Runs the family's `configure`, if it has one. */
+ag_status ag__family_configure(const ag_family *family, cJSON *settings);
 
 static inline size_t ag__param_size(const ag__param *param) {
     return param->rows * param->cols;

@@ -5,23 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* What sets a family apart, and the defaults of its class in transformers. */
-typedef struct family {
-    const char *model_type, *architecture;
-    bool        always_qkv_bias; /* and never one on the output; otherwise "attention_bias" sets all four */
-    bool        may_have_mlp_bias;
-    bool        qk_norm;
-    bool        windows_are_opt_in; /* "sliding_window" counts only with "use_sliding_window" */
-    bool        needs_whole_heads;  /* transformers insists that the heads divide the hidden size */
-    size_t      head_dim;           /* 0 derives it from the hidden size */
-} family;
-
-static const family families[] = {
-    {"llama", "LlamaForCausalLM", .may_have_mlp_bias = true, .needs_whole_heads = true},
-    {"qwen2", "Qwen2ForCausalLM", .always_qkv_bias = true, .windows_are_opt_in = true},
-    {"qwen3", "Qwen3ForCausalLM", .qk_norm = true, .windows_are_opt_in = true, .head_dim = 128},
-};
-
 enum {
     MOST_TOKENS       = 1 << 24,
     MOST_HIDDEN       = 1 << 16,
@@ -31,126 +14,116 @@ enum {
     MOST_HEAD_DIM     = 4096
 };
 
-static ag_status read_family(const cJSON *source, const family **out) {
-    const char *name = NULL;
-    AG__TRY(ag__json_string(source, "model_type", &name));
-    if (!name)
-        return AG__FAIL(AG_ERR_FILE, "\"model_type\" is missing; the choices are llama, qwen2 and qwen3");
-    for (*out = families; *out < families + AG__COUNT(families); ++*out)
-        if (strcmp(name, (*out)->model_type) == 0) return AG_OK;
-    return AG__FAIL(AG_ERR_UNSUPPORTED,
-                    "the \"model_type\" \"%.200s\" is not supported; the choices are llama, qwen2 and qwen3",
-                    name);
-}
-
 /* Reads a size and makes it explicit in the settings. It is required where `fallback` is 0. */
-static ag_status settle_size(cJSON *settings, const char *key, size_t fallback, size_t limit, size_t *value) {
-    if (!fallback && !ag__json_get(settings, key))
-        return AG__FAIL(AG_ERR_FILE, "\"%s\" is %s, and has no default", key,
-                        cJSON_GetObjectItemCaseSensitive(settings, key) ? "null" : "missing");
+static ag_status resolve_size(ag__config *config, const char *key, size_t fallback, size_t limit,
+                              size_t *value) {
+    const cJSON *item = ag__json_get(config->settings, key);
+    const char  *name = ag__config_key_name(config, key);
+    if (!fallback && !item)
+        return AG__FAIL(AG_ERR_FILE, "\"%s\" is %s, and has no default", name,
+                        cJSON_GetObjectItemCaseSensitive(config->source, name) ? "null" : "missing");
     *value = fallback;
-    AG__TRY(ag__json_size(settings, key, value));
-    if (*value == 0) return AG__FAIL(AG_ERR_FILE, "\"%s\" must be at least 1", key);
+    AG__TRY(ag__json_size(config->source, name, value)); /* first, so that an error has the family's name */
+    AG__TRY(ag__json_size(config->settings, key, value));
+    if (*value == 0) return AG__FAIL(AG_ERR_FILE, "\"%s\" must be at least 1", name);
     if (*value > limit)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is %zu, above the limit of %zu", key, *value, limit);
-    return ag__json_set(settings, key, cJSON_CreateNumber((double)*value));
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is %zu, above the limit of %zu", name, *value, limit);
+    return ag__json_set(config->settings, key, cJSON_CreateNumber((double)*value));
 }
 
-static ag_status settle_fraction(cJSON *settings, const char *key, double value) {
-    AG__TRY(ag__json_number(settings, key, &value));
+static ag_status resolve_fraction(ag__config *config, const char *key, double value) {
+    AG__TRY(ag__json_number(config->settings, key, &value));
     if (value < 0 || value > 1)
-        return AG__FAIL(AG_ERR_FILE, "\"%s\" must be from 0 to 1, not %g", key, value);
-    return ag__json_set(settings, key, cJSON_CreateNumber(value));
+        return AG__FAIL(AG_ERR_FILE, "\"%s\" must be from 0 to 1, not %g", ag__config_key_name(config, key),
+                        value);
+    return ag__json_set(config->settings, key, cJSON_CreateNumber(value));
 }
 
-static ag_status settle_heads(ag__config *config, const family *kind, size_t hidden,
-                              const ag__config_reading *reading) {
-    cJSON *settings = config->settings;
+static ag_status resolve_heads(ag__config *config, size_t hidden, const ag__config_reading *reading) {
     size_t heads, kv_heads;
-    AG__TRY(settle_size(settings, "num_attention_heads", 0, MOST_HEADS, &heads));
-    AG__TRY(settle_size(settings, "num_key_value_heads", heads, MOST_HEADS, &kv_heads));
+    AG__TRY(resolve_size(config, "num_attention_heads", 0, MOST_HEADS, &heads));
+    AG__TRY(resolve_size(config, "num_key_value_heads", heads, MOST_HEADS, &kv_heads));
     if (heads % kv_heads)
         return AG__FAIL(AG_ERR_FILE,
                         "\"num_attention_heads\" (%zu) is not a multiple of \"num_key_value_heads\" (%zu)",
                         heads, kv_heads);
-    if (kind->needs_whole_heads && hidden % heads) {
-        ag__set_error("\"hidden_size\" (%zu) is not a multiple of \"num_attention_heads\" (%zu)", hidden,
-                      heads);
-        if (!ag__json_get(settings, "head_dim")) return AG_ERR_FILE;
+    if (config->family.flags & AG_FAMILY_WHOLE_HEADS && hidden % heads) {
+        ag__set_error("\"%s\" (%zu) is not a multiple of \"%s\" (%zu)",
+                      ag__config_key_name(config, "hidden_size"), hidden,
+                      ag__config_key_name(config, "num_attention_heads"), heads);
+        if (!ag__json_get(config->settings, "head_dim")) return AG_ERR_FILE;
         ag__notice(reading->log, "%s: %s, so transformers will not load this model", reading->name,
                    ag_last_error());
     }
-    size_t fallback = kind->head_dim ? kind->head_dim : hidden / heads;
-    AG__TRY(settle_size(settings, "head_dim", fallback, MOST_HEAD_DIM, &config->head_dim));
-    if (config->head_dim % 2 == 0) return AG_OK;
-    return AG__FAIL(AG_ERR_FILE, "\"head_dim\" is %zu, and RoPE needs an even size of head",
-                    config->head_dim);
+    return resolve_size(config, "head_dim", hidden / heads, MOST_HEAD_DIM, &config->head_dim);
 }
 
-static ag_status settle_sizes(ag__config *config, const family *kind, const ag__config_reading *reading) {
-    size_t hidden, unused;
-    AG__TRY(settle_size(config->settings, "vocab_size", 0, MOST_TOKENS, &unused));
-    AG__TRY(settle_size(config->settings, "hidden_size", 0, MOST_HIDDEN, &hidden));
-    AG__TRY(settle_size(config->settings, "intermediate_size", 0, MOST_INTERMEDIATE, &unused));
-    AG__TRY(settle_size(config->settings, "num_hidden_layers", 0, MOST_LAYERS, &config->n_layers));
-    return settle_heads(config, kind, hidden, reading);
+/* A bias that the family lacks would be ignored by transformers, so it is refused. */
+static ag_status read_bias(const ag__config *config, const char *key, bool *has_bias) {
+    *has_bias = false;
+    AG__TRY(ag__json_bool(config->settings, key, has_bias));
+    if (!*has_bias || ag__config_family_has(config, key)) return AG_OK;
+    return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is not supported in a %s model", key,
+                    config->family.model_type);
 }
 
-static ag_status settle_switches(ag__config *config, const family *kind) {
+static ag_status resolve_switches(ag__config *config) {
     cJSON *settings = config->settings;
-    bool   bias = false, mlp_bias = false;
+    bool   bias, mlp_bias;
     AG__TRY(ag__json_bool(settings, "tie_word_embeddings", &config->is_tied));
-    AG__TRY(ag__json_bool(settings, "attention_bias", &bias));
-    AG__TRY(ag__json_bool(settings, "mlp_bias", &mlp_bias));
-    if (mlp_bias && !kind->may_have_mlp_bias)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "\"mlp_bias\" is not supported in a %s model", kind->model_type);
+    AG__TRY(read_bias(config, "attention_bias", &bias));
+    AG__TRY(read_bias(config, "mlp_bias", &mlp_bias));
     AG__TRY(ag__json_set(settings, "tie_word_embeddings", cJSON_CreateBool(config->is_tied)));
     AG__TRY(ag__json_set(settings, "mlp_bias", cJSON_CreateBool(mlp_bias)));
-    AG__TRY(ag__json_set(settings, "qkv_bias", cJSON_CreateBool(bias || kind->always_qkv_bias)));
-    AG__TRY(ag__json_set(settings, "o_bias", cJSON_CreateBool(bias && !kind->always_qkv_bias)));
-    return ag__json_set(settings, "qk_norm", cJSON_CreateBool(kind->qk_norm));
+    AG__TRY(ag__json_set(settings, "qkv_bias", cJSON_CreateBool(bias)));
+    AG__TRY(ag__json_set(settings, "o_bias", cJSON_CreateBool(bias)));
+    return ag__json_set(settings, "qk_norm", cJSON_CreateFalse());
 }
 
-static ag_status refuse_windows(const cJSON *source, const family *kind, size_t n_layers) {
-    const cJSON *types = ag__json_get(source, "layer_types"), *type;
-    cJSON_ArrayForEach (type, types) {
-        if (!cJSON_IsString(type) || strcmp(type->valuestring, "full_attention") != 0)
-            return AG__FAIL(AG_ERR_UNSUPPORTED,
-                            "\"layer_types\" has %.200s; only full_attention is supported",
-                            cJSON_IsString(type) ? type->valuestring : ag__json_kind(type));
+/* A checkpoint holds the settings, so those of a released family must stay as they are. */
+static ag_status resolve_settings(ag__config *config, const ag__config_reading *reading) {
+    size_t hidden, unused;
+    AG__TRY(resolve_size(config, "vocab_size", 0, MOST_TOKENS, &unused));
+    AG__TRY(resolve_size(config, "hidden_size", 0, MOST_HIDDEN, &hidden));
+    AG__TRY(resolve_size(config, "num_hidden_layers", 0, MOST_LAYERS, &config->n_layers));
+    AG__TRY(resolve_heads(config, hidden, reading));
+    AG__TRY(resolve_switches(config));
+    AG__TRY(resolve_fraction(config, "rms_norm_eps", 1e-6));
+    AG__TRY(resolve_fraction(config, "initializer_range", 0.02));
+    ag_status status = ag__family_configure(&config->family, config->settings);
+    if (status != AG_OK) return status == AG_ERR_INVALID ? AG_ERR_FILE : status;
+
+    AG__TRY(resolve_size(config, "intermediate_size", 0, MOST_INTERMEDIATE, &unused));
+    AG__TRY(ag__config_check_windows(config));
+    if (config->family.flags & AG_FAMILY_LEARNED_POSITIONS)
+        return resolve_size(config, "max_position_embeddings", 0, MOST_TOKENS, &config->max_positions);
+    return ag__rope_read(config, reading);
+}
+
+static ag_status check_dropout(const cJSON *source, const ag__config_reading *reading) {
+    double dropout = 0;
+    AG__TRY(ag__json_number(source, "attention_dropout", &dropout));
+    if (dropout != 0 && reading->is_handwritten)
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "\"attention_dropout\" is not supported");
+    if (dropout != 0)
+        ag__notice(reading->log, "%s: \"attention_dropout\" is not applied in training", reading->name);
+    const cJSON *item;
+    cJSON_ArrayForEach (item, source) {
+        if (!strstr(item->string, "_pdrop") || !cJSON_IsNumber(item) || item->valuedouble == 0) continue;
+        ag__notice(reading->log, "%s: dropout, such as \"%.200s\", is not applied in training", reading->name,
+                   item->string);
+        break;
     }
-    const cJSON *window      = cJSON_GetObjectItemCaseSensitive(source, "sliding_window");
-    bool         is_used     = !kind->windows_are_opt_in && window;
-    size_t       full_layers = kind->windows_are_opt_in ? 28 : 0;
-    AG__TRY(ag__json_bool(source, "use_sliding_window", &is_used));
-    AG__TRY(ag__json_size(source, "max_window_layers", &full_layers));
-    if (types || !is_used || cJSON_IsNull(window) || full_layers >= n_layers) return AG_OK;
-    return AG__FAIL(AG_ERR_UNSUPPORTED,
-                    "attention in a \"sliding_window\" (\"use_sliding_window\") is not supported");
+    return AG_OK;
 }
 
-/* The built-in feed-forward node is the one that it would apply to. */
-static ag_status refuse_other_activations(const ag__config *config) {
-    const char *name = "silu";
-    AG__TRY(ag__json_string(config->source, "hidden_act", &name));
-    if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0 || !ag__config_has_node(config, "ffn"))
-        return AG_OK;
-    return AG__FAIL(AG_ERR_UNSUPPORTED, "the \"hidden_act\" \"%.200s\" is not supported; only silu is", name);
-}
-
-static ag_status refuse_other_maths(const cJSON *source, const ag__config_reading *reading) {
+static ag_status refuse_other_maths(const cJSON *source) {
     static const char *const foreign[] = {"quantization_config", "quantization", "num_experts",
                                           "num_local_experts"};
     for (size_t i = 0; i < AG__COUNT(foreign); i++)
         if (ag__json_get(source, foreign[i]))
             return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is not supported: only dense, unquantized models are",
                             foreign[i]);
-    double dropout = 0;
-    AG__TRY(ag__json_number(source, "attention_dropout", &dropout));
-    if (dropout == 0) return AG_OK;
-    if (reading->is_handwritten)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "\"attention_dropout\" is not supported");
-    ag__notice(reading->log, "%s: \"attention_dropout\" is not applied in training", reading->name);
     return AG_OK;
 }
 
@@ -162,31 +135,30 @@ static ag_status deny_special_tokens(cJSON *source) {
     return AG_OK;
 }
 
+static ag_status apply_changes(cJSON *source, const cJSON *changes) {
+    const cJSON *item;
+    cJSON_ArrayForEach (item, changes) {
+        AG__TRY(ag__json_set(source, item->string, cJSON_Duplicate(item, true)));
+    }
+    return ag__config_unmark_custom(source);
+}
+
 static ag_status read_all(ag__config *config, const ag__config_reading *reading) {
-    const family *kind;
     if (!cJSON_IsObject(config->source))
         return AG__FAIL(AG_ERR_FILE, "holds %s, where a JSON object was expected",
                         ag__json_kind(config->source));
-    if (reading->graph) AG__TRY(ag__config_set_graph(config->source, reading->graph));
     AG__TRY(ag__config_unmark_custom(config->source));
-    ag_status status = read_family(config->source, &kind);
-    if (status == AG_ERR_UNSUPPORTED) return status; /* its keys would all be unknown */
-    AG__TRY(ag__config_check_keys(config->source, reading));
-    AG__TRY(read_family(config->source, &kind));
-    AG__TRY(refuse_other_maths(config->source, reading));
+    if (reading->changes) AG__TRY(apply_changes(config->source, reading->changes));
+    AG__TRY(ag__config_read_family(config, reading->registry));
+    if (reading->graph) AG__TRY(ag__config_set_graph(config, reading->graph));
+    AG__TRY(ag__config_check_keys(config, reading));
+    AG__TRY(refuse_other_maths(config->source));
+    AG__TRY(check_dropout(config->source, reading));
     if (reading->is_handwritten) AG__TRY(deny_special_tokens(config->source));
 
-    config->settings = cJSON_Duplicate(config->source, true);
-    if (!config->settings) return AG__NO_MEMORY();
-    AG__TRY(settle_sizes(config, kind, reading));
-    AG__TRY(ag__config_read_nodes(config));
-    config->architecture = config->has_custom_graph ? "AnegradForCausalLM" : kind->architecture;
-    AG__TRY(refuse_other_activations(config));
-    AG__TRY(settle_switches(config, kind));
-    AG__TRY(settle_fraction(config->settings, "rms_norm_eps", 1e-6));
-    AG__TRY(settle_fraction(config->settings, "initializer_range", 0.02));
-    AG__TRY(refuse_windows(config->source, kind, config->n_layers));
-    return ag__rope_read(config->source, reading, &config->rope);
+    AG__TRY(ag__config_make_settings(config));
+    AG__TRY(resolve_settings(config, reading));
+    return ag__config_read_nodes(config);
 }
 
 ag_status ag__config_read(cJSON *source, const ag__config_reading *reading, ag__config *config) {
@@ -200,41 +172,14 @@ ag_status ag__config_read(cJSON *source, const ag__config_reading *reading, ag__
 void ag__config_free(ag__config *config) {
     cJSON_Delete(config->source);
     cJSON_Delete(config->settings);
+    cJSON_Delete(config->family_keys);
+    cJSON_Delete(config->renamed_keys);
     free(config->nodes.items);
     ag__arena_free(&config->arena);
     *config = (ag__config){0};
 }
 
-/* transformers checks types, and refuses a null for most of the keys whose default it stands for here. */
-static void drop_nulls(cJSON *json) {
-    for (cJSON *item = json->child, *next; item; item = next) {
-        next = item->next;
-        if (cJSON_IsNull(item) && !strstr(item->string, "_token_id") &&
-            strcmp(item->string, "sliding_window") != 0)
-            cJSON_Delete(cJSON_DetachItemViaPointer(json, item));
-    }
-}
-
-ag_status ag__config_export(const ag__config *config, ag__dtype dtype, cJSON **out) {
-    static const char *const exact[]  = {"num_key_value_heads", "head_dim", "tie_word_embeddings"};
-    static const char *const floats[] = {"rms_norm_eps", "initializer_range"};
-    const char *dtype_name = dtype == AG__F32 ? "float32" : dtype == AG__BF16 ? "bfloat16" : "float16";
-    cJSON      *json = *out = cJSON_Duplicate(config->source, true);
-    if (!json) return AG__NO_MEMORY();
-    drop_nulls(json);
-    if (config->has_custom_graph) AG__TRY(ag__config_mark_custom(json));
-    AG__TRY(ag__json_set(json, "architectures", cJSON_CreateArray()));
-    if (!cJSON_AddItemToArray(cJSON_GetObjectItemCaseSensitive(json, "architectures"),
-                              cJSON_CreateString(config->architecture)))
-        return AG__NO_MEMORY();
-    for (size_t i = 0; i < AG__COUNT(exact); i++)
-        AG__TRY(
-            ag__json_set(json, exact[i], cJSON_Duplicate(ag__json_get(config->settings, exact[i]), false)));
-    for (size_t i = 0; i < AG__COUNT(floats); i++)
-        AG__TRY(
-            ag__json_set(json, floats[i],
-                         ag__json_float(cJSON_GetNumberValue(ag__json_get(config->settings, floats[i])))));
-    AG__TRY(ag__json_set(json, "torch_dtype", cJSON_CreateString(dtype_name)));
-    AG__TRY(ag__json_set(json, "dtype", cJSON_CreateString(dtype_name)));
-    return ag__rope_write(&config->rope, json);
+ag_status ag__config_untie(ag__config *config) {
+    config->is_tied = false;
+    return ag__json_set(config->settings, "tie_word_embeddings", cJSON_CreateFalse());
 }

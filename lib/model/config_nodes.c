@@ -10,6 +10,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define BASE_TYPE_KEY "base_model_type"
 #define CUSTOM_TYPE "anegrad"
@@ -55,7 +56,8 @@ static ag_status check_member(const cJSON *member, size_t n_layers) {
 static ag_status append(ag__config *config, const char *type, const char *prefix, int64_t layer) {
     ag__node_spec *node = prefix ? AG__PUSH(&config->nodes) : NULL;
     if (!node) return AG__NO_MEMORY();
-    *node = (ag__node_spec){type, prefix, .layer = layer};
+    bool slides = config->has_sliding_rope && layer >= 0 && ag__config_layer_slides(config, (size_t)layer);
+    *node = (ag__node_spec){type, prefix, layer, config->max_positions ? NULL : &config->rope[slides].table};
     return AG_OK;
 }
 
@@ -67,10 +69,10 @@ static ag_status append_end(ag__config *config, const cJSON *graph, const char *
 }
 
 static ag_status append_layer(ag__config *config, const cJSON *graph, size_t layer) {
-    char         text[40];
-    int          length = snprintf(text, sizeof text, "model.layers.%zu.", layer);
-    const char  *prefix = ag__arena_string(&config->arena, text, (size_t)length);
-    const cJSON *types  = ag__json_get(graph, key_of(layer).text), *type;
+    size_t size_bytes = strlen(config->family.layer_prefix) + sizeof(layer_key);
+    char  *prefix     = ag__arena_alloc(&config->arena, size_bytes, 1);
+    if (prefix) snprintf(prefix, size_bytes, "%s%zu.", config->family.layer_prefix, layer);
+    const cJSON *types = ag__json_get(graph, key_of(layer).text), *type;
     if (!types) types = ag__json_get(graph, "layers");
     if (!types) {
         AG__TRY(append(config, "attention", prefix, (int64_t)layer));
@@ -98,12 +100,6 @@ ag_status ag__config_read_nodes(ag__config *config) {
     for (size_t layer = 0; layer < config->n_layers; layer++)
         AG__TRY(append_layer(config, graph, layer));
     return append_end(config, graph, "head");
-}
-
-bool ag__config_has_node(const ag__config *config, const char *type) {
-    for (size_t i = 0; i < config->nodes.count; i++)
-        if (strcmp(config->nodes.items[i].type, type) == 0) return true;
-    return false;
 }
 
 /* ---- The saved model_type ---- */
@@ -164,8 +160,9 @@ ag_status ag_graph_add(ag_graph *graph, int64_t layer, const char *type) {
     return AG_OK;
 }
 
-ag_status ag__config_set_graph(cJSON *source, const ag_graph *graph) {
+ag_status ag__config_set_graph(ag__config *config, const ag_graph *graph) {
     if (!graph->n_layers) return AG__FAIL(AG_ERR_INVALID, "the graph that was given has no layer");
-    AG__TRY(ag__json_set(source, "num_hidden_layers", cJSON_CreateNumber((double)graph->n_layers)));
-    return ag__json_set(source, AG__NODES_KEY, cJSON_Duplicate(graph->nodes, true));
+    AG__TRY(ag__json_set(config->source, ag__config_key_name(config, "num_hidden_layers"),
+                         cJSON_CreateNumber((double)graph->n_layers)));
+    return ag__json_set(config->source, AG__NODES_KEY, cJSON_Duplicate(graph->nodes, true));
 }

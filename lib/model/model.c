@@ -4,27 +4,26 @@
 #include "base/encoding.h"
 #include "base/folder_save.h"
 #include "base/options.h"
+#include "graph/registry.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+static ag_status create_graph(const ag__config *config, const ag_registry *registry, ag__lora lora,
+                              ag__graph **out) {
+    ag__graph_spec spec = {config->settings,
+                           registry,
+                           config->nodes.items,
+                           config->nodes.count,
+                           .family        = &config->family,
+                           .max_positions = config->max_positions,
+                           .lora          = lora};
+    return ag__graph_create(&spec, out);
+}
+
 static ag_status make_graph(ag_model *model, const ag_registry *registry, ag__lora lora) {
-    ag__config     *config      = &model->config;
-    size_t          n_rows      = config->head_dim / 2;
-    float          *frequencies = ag__arena_alloc(&config->arena, n_rows, sizeof *frequencies);
-    ag__rope_row   *rows        = ag__arena_alloc(&config->arena, n_rows, sizeof *rows);
-    ag__rope_table *table       = ag__arena_alloc(&config->arena, 1, sizeof *table);
-    if (!frequencies || !rows || !table) return AG__NO_MEMORY();
-    ag__rope_frequencies(&config->rope, config->head_dim, frequencies);
-    for (size_t i = 0; i < n_rows; i++)
-        rows[i] = (ag__rope_row){frequencies[i], .scale = 1};
-    *table = (ag__rope_table){rows, n_rows, config->head_dim, config->rope.theta};
-    for (size_t i = 0; i < config->nodes.count; i++)
-        config->nodes.items[i].rope = table;
-    ag__graph_spec spec = {config->settings, registry, config->nodes.items, config->nodes.count,
-                           .lora = lora};
-    return ag__graph_create(&spec, &model->graph);
+    return create_graph(&model->config, registry, lora, &model->graph);
 }
 
 static ag_status make_graph_for_adapter(ag_model *model, const ag_model_options *options) {
@@ -52,21 +51,65 @@ static ag_status check_lora_options(const ag_model_options *options) {
     return AG_OK;
 }
 
+static ag_status make_graph_with_options(ag_model *model, const ag_model_options *options) {
+    if (options->adapter) return make_graph_for_adapter(model, options);
+    size_t rank       = options->lora_rank;
+    model->lora_alpha = options->lora_alpha != 0 ? options->lora_alpha : 2 * (double)rank;
+    ag__lora lora     = {rank, rank ? model->lora_alpha / (double)rank : 0, options->lora_targets};
+    return make_graph(model, options->registry, lora);
+}
+
+/* Maps the weights into a graph that is not the folder's own. The folder's graph tells a parameter that is
+ * new from one whose tensor has been lost. */
+static ag_status map_into_changed_graph(ag_model *model, const ag__folder_tensors *tensors,
+                                        const cJSON *stored, const ag_registry *registry) {
+    ag__config config;
+    ag__graph *graph  = NULL;
+    cJSON     *source = cJSON_Duplicate(stored, true);
+    if (!source) return AG__NO_MEMORY();
+    AG__TRY(ag__config_read(source, &(ag__config_reading){model->folder, &(ag__log){0}, .registry = registry},
+                            &config));
+    ag_status status = create_graph(&config, registry, (ag__lora){0}, &graph);
+    if (status == AG_OK) status = ag__model_map_folder(model, tensors, graph);
+    ag__graph_destroy(graph);
+    ag__config_free(&config);
+    return status;
+}
+
+static ag_status load_weights(ag_model *model, const cJSON *stored, const ag_model_options *options) {
+    ag__folder_tensors tensors = {0};
+    ag_status          status  = ag__model_open_folder(model, &tensors);
+    if (status == AG_OK) status = make_graph_with_options(model, options);
+    if (status == AG_OK)
+        status = options->config || options->graph
+                     ? map_into_changed_graph(model, &tensors, stored, options->registry)
+                     : ag__model_map_folder(model, &tensors, NULL);
+    free(tensors.items);
+    return status;
+}
+
+static ag_status read_config(ag_model *model, const cJSON *given, const char *name,
+                             const ag_model_options *options) {
+    cJSON *changes = NULL;
+    if (options->config) AG__TRY(ag__json_read(options->config, AG__CONFIG_LIMIT_BYTES, &changes));
+    const ag__config_reading reading = {
+        changes ? options->config : name, &model->device->log,     .is_handwritten = !model->is_loaded,
+        .registry                    = options->registry,    .graph = options->graph, .changes = changes};
+    cJSON    *source = cJSON_Duplicate(given, true);
+    ag_status status = source ? ag__config_read(source, &reading, &model->config) : AG__NO_MEMORY();
+    cJSON_Delete(changes);
+    return status;
+}
+
 /* Takes over `source`. */
 static ag_status assemble(ag_model *model, cJSON *source, const char *name, const ag_model_options *options) {
-    const ag__config_reading reading = {name, &model->device->log, .is_handwritten = !model->is_loaded,
-                                        .has_custom_nodes = options->registry != NULL,
-                                        .graph            = options->graph};
-    AG__TRY(ag__config_read(source, &reading, &model->config));
-    if (options->adapter) {
-        AG__TRY(make_graph_for_adapter(model, options));
-    } else {
-        size_t rank       = options->lora_rank;
-        model->lora_alpha = options->lora_alpha != 0 ? options->lora_alpha : 2 * (double)rank;
-        ag__lora lora     = {rank, rank ? model->lora_alpha / (double)rank : 0, options->lora_targets};
-        AG__TRY(make_graph(model, options->registry, lora));
-    }
-    if (model->is_loaded) AG__TRY(ag__model_map_folder(model));
+    ag_status status = read_config(model, source, name, options);
+    if (status == AG_OK)
+        status =
+            model->is_loaded ? load_weights(model, source, options) : make_graph_with_options(model, options);
+    cJSON_Delete(source);
+    AG__TRY(status);
+    if (options->train_only) AG__TRY(ag_model_train_only(model, options->train_only));
     return ag__runtime_create(model->graph, model->device, &model->runtime);
 }
 
@@ -122,11 +165,14 @@ static ag_status create(ag_device *device, model_source *fill, const char *argum
     if (!device || !argument || !out) return AG__FAIL(AG_ERR_INVALID, "the device, source or result is NULL");
     AG__TRY(ag__options_read(given, &options, sizeof options, "ag_model_options"));
     AG__TRY(check_lora_options(&options));
+    if (options.config && fill != from_folder)
+        return AG__FAIL(AG_ERR_INVALID, "the option `config` changes a model that is loaded from a folder");
     ag_model *model = calloc(1, sizeof *model);
     if (!model) return AG__NO_MEMORY();
     model->device    = device;
     model->seed      = options.seed;
-    ag_status status = fill(model, argument, &options);
+    ag_status status = ag__registry_copy(options.registry, &model->registry);
+    if (status == AG_OK) status = fill(model, argument, &options);
     if (status == AG_OK)
         *out = model;
     else
@@ -158,12 +204,9 @@ void ag_model_destroy(ag_model *model) {
     for (size_t i = 0; i < model->files.count; i++)
         ag__safetensors_close(&model->files.items[i]);
     ag__config_free(&model->config);
+    ag_registry_destroy(model->registry);
     free(model->files.items);
     free(model->generation_config);
     free(model->folder);
     free(model);
-}
-
-size_t ag_model_vocab_size(const ag_model *model) {
-    return model ? model->graph->vocab_size : 0;
 }

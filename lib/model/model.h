@@ -16,12 +16,14 @@ struct ag_model {
     bool         is_loaded; /* its weights came from a folder */
     bool         has_trainer;
 
-    ag__config config;
-    uint64_t   seed;
-    double     lora_alpha; /* such that the graph's scale is alpha / rank */
-    bool       is_prepared;
-    char      *folder;               /* that it was loaded from, or NULL */
-    char      *generation_config;    /* the text of that folder's generation_config.json, or NULL */
+    ag_registry *registry; /* a copy of the one that it was made with, or NULL */
+    ag__config   config;
+    uint64_t     seed;
+    double       lora_alpha; /* such that the graph's scale is alpha / rank */
+    bool         is_prepared;
+    bool         has_finite_weights; /* ag__model_check_weights has passed */
+    char        *folder;             /* that it was loaded from, or NULL */
+    char        *generation_config;  /* the text of that folder's generation_config.json, or NULL */
     AG__LIST(ag__safetensors) files; /* that parameters are mapped from */
 };
 
@@ -37,5 +39,9 @@ ag_status ag__model_make_trainable(ag_model *model);
 /* Fails, naming the file, if one that a parameter is still mapped from has been changed. Call it before
  * keeping or reporting a result. */
 ag_status ag__model_check_files(const ag_model *model);
+
+/* Fails, naming the tensor, if a weight that is still mapped from a file is not finite. That means reading
+ * them all, so call it only once a result has come out non-finite. After passing once it costs nothing. */
+ag_status ag__model_check_weights(ag_model *model);
 
 #endif

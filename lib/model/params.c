@@ -1,24 +1,44 @@
 /* The memory of a model's parameters. One starts with no values or in a mapped file, and gets memory of
- * its own only when it is drawn, trained or overwritten, or lies misaligned in the file. */
+ * its own only when it is drawn, trained or overwritten, or lies misaligned or transposed in the file. */
 #include "model/weights.h"
 
+#include "cpu/cpu.h"
+
+#include <math.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { COPY_PIECE_VALUES = 1 << 20 };
+enum { COPY_CHUNK_VALUES = 1 << 20 };
 
 ag__stored_tensor ag__param_layout(const ag__param *param) {
-    return (ag__stored_tensor){param->name, AG__F32, param->is_matrix ? 2 : 1,
-                               .shape = {param->rows, param->cols}};
+    ag__stored_tensor layout = {param->name, AG__F32, param->is_matrix ? 2 : 1,
+                                .shape = {param->rows, param->cols}};
+    if (param->is_stored_transposed) layout.shape[0] = param->cols, layout.shape[1] = param->rows;
+    return layout;
 }
 
 ag_status ag__param_map(ag__param *param, const ag__safetensors *file, const char *name) {
     const ag__stored_tensor layout = ag__param_layout(param), *tensor;
     AG__TRY(ag__safetensors_expect(file, name, layout.rank, layout.shape, &tensor));
-    param->data      = (void *)tensor->data;
-    param->dtype     = tensor->dtype;
-    param->is_mapped = true;
+    param->dtype = tensor->dtype;
+    if (param->is_stored_transposed) {
+        param->transposed_source = tensor->data;
+    } else {
+        param->data      = (void *)tensor->data;
+        param->is_mapped = true;
+    }
     return AG_OK;
+}
+
+/* A few stored rows at a time, so that each cache line of the result is filled at once. */
+static void transpose_from_file(const ag__param *param, void *to, ag__dtype dtype) {
+    enum { TILE = 32 };
+    for (size_t first = 0; first < param->cols; first += TILE)
+        for (size_t row = 0; row < param->rows; row++)
+            for (size_t col = first; col < ag__min(first + TILE, param->cols); col++)
+                ag__dtype_set(to, dtype, row * param->cols + col,
+                              ag__dtype_get(param->transposed_source, param->dtype, col * param->rows + row));
+    ag__mapped_pages_release(param->transposed_source, ag__param_size(param) * ag__dtype_bytes(param->dtype));
 }
 
 static ag_status allocate(const ag__param *param, ag__dtype dtype, void **memory) {
@@ -30,6 +50,11 @@ static ag_status allocate(const ag__param *param, ag__dtype dtype, void **memory
 
 ag_status ag__param_realize(ag__param *param, uint64_t seed) {
     if (param->data) return AG_OK;
+    if (param->transposed_source) {
+        AG__TRY(allocate(param, param->dtype, &param->data));
+        transpose_from_file(param, param->data, param->dtype);
+        return AG_OK;
+    }
     void *drawn;
     AG__TRY(allocate(param, AG__F32, &drawn));
     ag__param_draw(param, seed, drawn);
@@ -43,11 +68,11 @@ ag_status ag__param_realize(ag__param *param, uint64_t seed) {
     return status;
 }
 
-/* Piece by piece, so that no tensor is in memory twice. */
+/* In chunks, so that no tensor is in memory twice. */
 static void copy_out(const ag__param *param, void *to, ag__dtype dtype) {
     size_t count = ag__param_size(param), item_bytes = ag__dtype_bytes(param->dtype);
-    for (size_t done = 0; done < count; done += COPY_PIECE_VALUES) {
-        size_t      n    = ag__min(count - done, COPY_PIECE_VALUES);
+    for (size_t done = 0; done < count; done += COPY_CHUNK_VALUES) {
+        size_t      n    = ag__min(count - done, COPY_CHUNK_VALUES);
         const char *from = (const char *)param->data + done * item_bytes;
         ag__dtype_convert((char *)to + done * ag__dtype_bytes(dtype), dtype, from, param->dtype, n);
         if (param->is_mapped) ag__mapped_pages_release(from, n * item_bytes);
@@ -87,18 +112,40 @@ static ag_status check_fit(const ag__graph *graph, bool for_training) {
                     needed >> 20, present >> 20);
 }
 
+static ag_status check_finite(const ag_model *model, const ag__param *param) {
+    enum { CHUNK_VALUES = 2048 };
+    const ag__isa *isa = model->device->host->isa;
+    float          values[CHUNK_VALUES];
+    for (size_t done = 0; done < ag__param_size(param); done += CHUNK_VALUES) {
+        size_t count = ag__min(ag__param_size(param) - done, CHUNK_VALUES), at = 0;
+        isa->convert(values, AG__F32, (const char *)param->data + done * ag__dtype_bytes(param->dtype),
+                     param->dtype, count);
+        if (isfinite(isa->abs_max(values, count))) continue;
+        while (isfinite(values[at]))
+            at++;
+        return AG__FAIL(AG_ERR_FILE, "the stored weights are not finite: tensor \"%s\" has %s in row %zu",
+                        param->name, isnan(values[at]) ? "a NaN" : "an infinity", (done + at) / param->cols);
+    }
+    return AG_OK;
+}
+
 static ag_status prepare(ag_model *model, bool for_training) {
     AG__TRY(check_fit(model->graph, for_training));
     for (size_t i = 0; i < model->graph->params.count; i++) {
         ag__param *param = &model->graph->params.items[i];
         ag__dtype  dtype;
         void      *memory;
+        bool       was_in_file = param->is_mapped || (param->transposed_source && !param->data);
         AG__TRY(ag__param_realize(param, model->seed));
-        if (!needs_memory(param, for_training, &dtype)) continue;
-        AG__TRY(allocate(param, dtype, &memory));
-        copy_out(param, memory, dtype);
-        adopt(param, memory, dtype);
-        ag__runtime_weights_changed(model->runtime);
+        if (needs_memory(param, for_training, &dtype)) {
+            AG__TRY(allocate(param, dtype, &memory));
+            copy_out(param, memory, dtype);
+            adopt(param, memory, dtype);
+            ag__runtime_weights_changed(model->runtime);
+        }
+        if (was_in_file && !param->is_mapped) param->needs_check = true;
+        if (param->needs_check) AG__TRY(check_finite(model, param));
+        param->needs_check = false;
     }
     model->is_prepared = true;
     return AG_OK;
@@ -127,13 +174,16 @@ ag_status ag__model_check_files(const ag_model *model) {
     return AG_OK;
 }
 
-const char *ag_model_param_name(const ag_model *model, size_t index) {
-    return model && index < model->graph->params.count ? model->graph->params.items[index].name : NULL;
-}
-
-size_t ag_model_param_size(const ag_model *model, const char *name) {
-    const ag__param *param = model && name ? ag__graph_param(model->graph, name) : NULL;
-    return param ? ag__param_size(param) : 0;
+ag_status ag__model_check_weights(ag_model *model) {
+    for (size_t i = 0; !model->has_finite_weights && i < model->graph->params.count; i++) {
+        const ag__param *param = &model->graph->params.items[i];
+        if (!param->is_mapped) continue; /* it was checked as it was copied */
+        ag_status status = check_finite(model, param);
+        ag__mapped_pages_release(param->data, ag__param_size(param) * ag__dtype_bytes(param->dtype));
+        AG__TRY(status);
+    }
+    model->has_finite_weights = true;
+    return AG_OK;
 }
 
 static ag_status find(const ag_model *model, const char *name, const float *values, size_t n_values,
@@ -150,6 +200,8 @@ ag_status ag_model_read_param(const ag_model *model, const char *name, float *va
     AG__TRY(find(model, name, values, n_values, &param));
     if (param->data)
         copy_out(param, values, AG__F32);
+    else if (param->transposed_source)
+        transpose_from_file(param, values, AG__F32);
     else
         ag__param_draw(param, model->seed, values);
     return AG_OK;
@@ -163,6 +215,7 @@ ag_status ag_model_write_param(ag_model *model, const char *name, const float *v
         AG__TRY(allocate(param, AG__F32, &memory));
         adopt(param, memory, AG__F32);
     }
+    param->needs_check = false;
     memcpy(param->data, values, n_values * sizeof *values);
     ag__runtime_weights_changed(model->runtime);
     return AG_OK;

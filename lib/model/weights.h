@@ -24,7 +24,8 @@ ag__stored_tensor ag__param_layout(const ag__param *param);
 /* Points it at the tensor `name` of a file, if the shapes agree. */
 ag_status ag__param_map(ag__param *param, const ag__safetensors *file, const char *name);
 
-/* Draws it if it has no values yet. Mapped values may still be misaligned. */
+/* Draws it, or transposes it from its file, if it has no values yet. Mapped values may still be misaligned.
+ */
 ag_status ag__param_realize(ag__param *param, uint64_t seed);
 
 /* ---- Folders ---- */
@@ -32,8 +33,20 @@ ag_status ag__param_realize(ag__param *param, uint64_t seed);
 /* Opens a file that then lives as long as the model. *file lasts until the next call. */
 ag_status ag__model_open_file(ag_model *model, const char *path, const ag__safetensors **file);
 
-/* Maps all parameters but the adapter's from the model's folder. */
-ag_status ag__model_map_folder(ag_model *model);
+/* The tensors in a model's folder. free(items) ends it. */
+typedef struct ag__folder_tensor {
+    size_t                   file; /* among the model's */
+    const ag__stored_tensor *tensor;
+} ag__folder_tensor;
+typedef AG__LIST(ag__folder_tensor) ag__folder_tensors;
+
+/* Opens the weight files. If the config ties a head that is stored with other values, it unties it. */
+ag_status ag__model_open_folder(ag_model *model, ag__folder_tensors *tensors);
+/* Maps all parameters but the adapter's. Where the model's graph was changed, `stored_graph` is the one that
+ * the folder was saved with, and otherwise NULL. A parameter that it lacks is new, and is left to be drawn.
+ */
+ag_status ag__model_map_folder(ag_model *model, const ag__folder_tensors *tensors,
+                               const ag__graph *stored_graph);
 
 /* ---- PEFT adapters ---- */
 

@@ -20,14 +20,20 @@ static bool read_config(const void *bytes, size_t size_bytes, ag__config *config
 }
 
 static void check_same_model(const ag__config *a, const ag__config *b) {
-    float *first = calloc(a->head_dim, sizeof *first), *second = first + a->head_dim / 2;
-    if (!first || a->head_dim != b->head_dim || a->n_layers != b->n_layers || a->is_tied != b->is_tied)
+    if (a->head_dim != b->head_dim || a->n_layers != b->n_layers || a->is_tied != b->is_tied ||
+        a->max_positions != b->max_positions)
         abort();
-    ag__rope_frequencies(&a->rope, a->head_dim, first);
-    ag__rope_frequencies(&b->rope, b->head_dim, second);
-    for (size_t i = 0; i < a->head_dim / 2; i++)
-        if (!isfinite(first[i]) || first[i] != second[i]) abort();
-    free(first);
+    for (size_t layer = 0; layer < a->n_layers; layer++)
+        if (ag__config_layer_slides(a, layer) != ag__config_layer_slides(b, layer)) abort();
+    for (size_t kind = 0; kind < AG__COUNT(a->rope); kind++) {
+        const ag__rope_table *x = &a->rope[kind].table, *y = &b->rope[kind].table;
+        if (x->n_rows != y->n_rows) abort();
+        for (size_t i = 0; i < x->n_rows; i++)
+            if (!isfinite(x->rows[i].frequency) || x->rows[i].frequency != y->rows[i].frequency ||
+                x->rows[i].long_frequency != y->rows[i].long_frequency ||
+                x->rows[i].scale != y->rows[i].scale)
+                abort();
+    }
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -39,7 +39,6 @@ def test_version(anegrad):
         ("export --out x --threads 99999", "at most 1024"),
         ("export --out x --threads 99999999999999999999", "too large"),
         ("export --out x --precision fp64", "fp32|bf16|fp16"),
-        ("train --data x --config a --model b", "not both"),
     ],
 )
 def test_wrong_usage_exits_with_2(anegrad, tmp_path, words, message):

@@ -54,7 +54,7 @@ if(TARGET anegrad_cli)
   add_executable(anegrad_standin $<TARGET_OBJECTS:anegrad_cli>)
   anegrad_target_defaults(anegrad_standin)
   target_link_libraries(anegrad_standin PRIVATE anegrad_standin_library ${cli_libraries})
-  set_target_properties(anegrad_standin PROPERTIES OUTPUT_NAME anegrad-stand-in
+  set_target_properties(anegrad_standin PROPERTIES OUTPUT_NAME anegrad-stand-in ENABLE_EXPORTS ON
                         RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
 endif()
 

@@ -76,6 +76,15 @@ static void defaults_are_those_of_each_family(void **state) {
          "'qkv_bias':true,'o_bias':false,'qk_norm':false,'head_dim':12"},
         {"'model_type':'qwen3','layer_types':['full_attention','full_attention']",
          "'qkv_bias':false,'qk_norm':true,'head_dim':128"},
+        {"'model_type':'qwen2','use_sliding_window':true,'sliding_window':9,'max_window_layers':1",
+         "'layer_types':['full_attention','sliding_attention']"},
+        {"'model_type':'mistral'",
+         "'sliding_window':4096,'layer_types':['sliding_attention','sliding_attention']"},
+        {"'model_type':'mistral','sliding_window':null", "'sliding_window':null"},
+        {"'model_type':'gemma3_text','sliding_window_pattern':2",
+         "'head_dim':256,'tie_word_embeddings':true,'layer_types':['sliding_attention','full_attention']"},
+        {"'model_type':'gpt2','n_embd':40,'intermediate_size':'absent'",
+         "'hidden_size':40,'intermediate_size':160,'max_position_embeddings':1024,'rms_norm_eps':1e-5"},
     };
     for (size_t i = 0; i < AG__COUNT(cases); i++) {
         ag__config config;
@@ -111,15 +120,30 @@ static void what_is_wrong_or_unsupported_is_named(void **state) {
         {"'Tie-Word-Embedings':true", "did you mean \"tie_word_embeddings\"?", AG_ERR_FILE},
         {"'rope_parameters':{'rope_thetta':5}", "did you mean \"rope_theta\"?", AG_ERR_FILE},
         {"'num_hidden_layers':1e9", "above the limit of 1024", AG_ERR_UNSUPPORTED},
-        {"'model_type':'gpt2'", "\"gpt2\" is not supported", AG_ERR_UNSUPPORTED},
-        {"'hidden_act':'gelu'", "\"gelu\"", AG_ERR_UNSUPPORTED},
-        {"'rope_scaling':{'type':'yarn','factor':4}", "\"yarn\"", AG_ERR_UNSUPPORTED},
+        {"'model_type':'mamba'", "\"mamba\" is not supported", AG_ERR_UNSUPPORTED},
+        {"'model_type':'granite','num_local_experts':8", "num_local_experts", AG_ERR_UNSUPPORTED},
+        {"'model_type':'qwen3','layer_types':['linear_attention']", "linear_attention", AG_ERR_UNSUPPORTED},
+        {"'rope_scaling':{'type':'dynamic','factor':4}", "\"dynamic\"", AG_ERR_UNSUPPORTED},
+        {"'rope_scaling':{'type':'yarn','factor':4}", "original_max_position_embeddings", AG_ERR_FILE},
+        {"'model_type':'phi3','rope_scaling':{'type':'longrope','short_factor':[1],'long_factor':[1]}",
+         "list of 6 positive", AG_ERR_FILE},
+        {"'model_type':'phi3','partial_rotary_factor':0.25", "rotate 3 channels", AG_ERR_FILE},
+        {"'model_type':'phi3','attention_bias':true", "attention_bias", AG_ERR_UNSUPPORTED},
+        {"'model_type':'mistral','sliding_window':0", "\"sliding_window\" from 1", AG_ERR_FILE},
+        {"'model_type':'mistral','layer_types':['sliding_attention']", "each of the 2 layers", AG_ERR_FILE},
+        {"'model_type':'smollm3','no_rope_layers':[1]", "each of the 2 layers", AG_ERR_FILE},
+        {"'model_type':'smollm3','no_rope_layer_interval':0", "positive integer", AG_ERR_FILE},
+        {"'model_type':'granite','logits_scaling':0", "\"logits_scaling\" must be above 0", AG_ERR_FILE},
+        {"'model_type':'granite','logit_scaling':2", "did you mean \"logits_scaling\"?", AG_ERR_FILE},
+        {"'model_type':'gemma3_text','use_bidirectional_attention':true", "causal", AG_ERR_UNSUPPORTED},
+        {"'model_type':'gemma3_text','rope_parameters':{'rope_theta':5}", "sliding_attention", AG_ERR_FILE},
+        {"'model_type':'gpt2','hidden_size':'absent'", "\"n_embd\" is missing", AG_ERR_FILE},
+        {"'model_type':'gpt2','n_head':'4'", "\"n_head\" must be a whole number", AG_ERR_FILE},
+        {"'model_type':'gpt2','activation_function':'mish'", "\"mish\"", AG_ERR_UNSUPPORTED},
         {"'rope_parameters':{'rope_type':'invented'}", "\"invented\"", AG_ERR_UNSUPPORTED},
         {"'rope_parameters':{'full_attention':{}}", "each kind of layer", AG_ERR_UNSUPPORTED},
         {"'partial_rotary_factor':0.5", "partial_rotary_factor", AG_ERR_UNSUPPORTED},
         {"'sliding_window':16", "sliding_window", AG_ERR_UNSUPPORTED},
-        {"'model_type':'qwen2','use_sliding_window':true,'max_window_layers':1", "sliding",
-         AG_ERR_UNSUPPORTED},
         {"'layer_types':['full_attention','sliding_attention']", "sliding_attention", AG_ERR_UNSUPPORTED},
         {"'model_type':'qwen3','mlp_bias':true", "mlp_bias", AG_ERR_UNSUPPORTED},
         {"'attention_dropout':0.1", "attention_dropout", AG_ERR_UNSUPPORTED},
@@ -158,11 +182,9 @@ static void both_rope_spellings_give_the_same_frequencies(void **state) {
                                (float)(pow(second, 5) / 8)};
     for (size_t i = 0; i < AG__COUNT(spellings); i++) {
         ag__config config;
-        float      frequencies[6];
         assert_ok(read_json(changed(spellings[i]), true, &config));
-        ag__rope_frequencies(&config.rope, config.head_dim, frequencies);
         for (size_t pair = 0; pair < 6; pair++)
-            REQUIRE(relative_error(frequencies + pair, expected + pair, 1) < 1e-6);
+            REQUIRE(relative_error(&config.rope[0].table.rows[pair].frequency, expected + pair, 1) < 1e-6);
         ag__config_free(&config);
     }
 }

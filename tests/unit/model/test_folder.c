@@ -41,8 +41,12 @@ static void a_tied_head_may_be_stored_or_not(void **state) {
 
     notices[0] = '\0';
     rewrite_tensors(path, NULL, &head);
-    assert_loads_as(folder, true);
+    ag_model *untied;
+    assert_ok(ag_model_load(device, folder, NULL, &untied));
     assert_non_null(strstr(notices, "lm_head.weight differs"));
+    assert_memory_equal(values_of(untied, head.name), values, sizeof values);
+    assert_memory_equal(values_of(untied, EMBEDDING), values_of(model, EMBEDDING), sizeof values);
+    ag_model_destroy(untied);
 
     notices[0] = '\0';
     assert_ok(ag_model_read_param(model, EMBEDDING, values, AG__COUNT(values)));

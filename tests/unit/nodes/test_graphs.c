@@ -132,10 +132,10 @@ static void a_bad_list_is_refused_by_name(void **state) {
 static void another_activation_needs_every_ffn_replaced(void **state) {
     (void)state;
     assert_ok(
-        try_config(CONFIG_AND("\"hidden_act\": \"gelu\", \"graph_nodes\": {\"layers\": [\"geglu\"]}"), NULL));
+        try_config(CONFIG_AND("\"hidden_act\": \"mish\", \"graph_nodes\": {\"layers\": [\"geglu\"]}"), NULL));
     assert_fails(
-        try_config(CONFIG_AND("\"hidden_act\": \"gelu\", \"graph_nodes\": {\"0\": [\"geglu\"]}"), NULL),
-        AG_ERR_UNSUPPORTED, "hidden_act");
+        try_config(CONFIG_AND("\"hidden_act\": \"mish\", \"graph_nodes\": {\"0\": [\"geglu\"]}"), NULL),
+        AG_ERR_UNSUPPORTED, "activation \"mish\"");
 }
 
 static void a_graph_has_no_gaps_and_one_of_each_end(void **state) {

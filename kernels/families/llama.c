@@ -1,0 +1,10 @@
+/* Llama 2 and 3, and SmolLM2: the built-in nodes as they are. */
+#include "builtin.h"
+
+const ag_family ag__llama_family = {
+    .size         = sizeof(ag_family),
+    .model_type   = "llama",
+    .architecture = "LlamaForCausalLM",
+    .keys         = "{\"attention_bias\": null, \"mlp_bias\": null}",
+    .flags        = AG_FAMILY_WHOLE_HEADS,
+};

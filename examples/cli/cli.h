@@ -37,6 +37,10 @@ void cli_divert_messages(ag_log_fn to);        /* errors go there, with a NULL u
 void cli_write(FILE *stream, const char *text, size_t length);
 void cli_print(FILE *stream, const char *format, ...) CLI_PRINTF(2);
 
+/* As ag_format_figure. The text lasts to the end of the enclosing block. */
+#define CLI_FIGURE(value, unit) ag_format_figure((double)(value), unit, (char[40]){0}, 40)
+#define CLI_MIB 1048576.0
+
 /* Finds what a misspelt word was meant to be: set `word`, offer each candidate, then read `best`. */
 typedef struct cli_suggestion {
     const char *word;

@@ -3,7 +3,6 @@
 #include "cli.h"
 
 #include <stdlib.h>
-#include <sys/stat.h>
 
 /* One window, with its last target after its tokens. */
 typedef struct preview {
@@ -95,12 +94,6 @@ static int report(const ag_dataset *dataset, const ag_dataset_options *options, 
     return exit_status;
 }
 
-static bool is_same_file(const char *a, const char *b) {
-    struct stat first, second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
-}
-
 int cli_data(const cli_call *call) {
     ag_dataset_options options = {sizeof options, .seq = 256, .val_fraction = 1, .log = cli_log};
     cli_list           data    = {0};
@@ -118,9 +111,9 @@ int cli_data(const cli_call *call) {
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
-    for (size_t i = 0; out && i < data.count; i++)
-        if (is_same_file(data.items[i], out))
-            return cli_usage_error(call, "--out would replace the data, %s", out);
+    if (out &&
+        (ag_output_check(out, data.items, data.count) != AG_OK || ag_output_check(out, &model, 1) != AG_OK))
+        return cli_usage_error(call, "%s", ag_last_error());
 
     ag_tokenizer *tokenizer;
     ag_dataset   *dataset = NULL;

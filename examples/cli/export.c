@@ -113,6 +113,9 @@ int cli_export(const cli_call *call) {
         device_options.precision = "fp32";
     }
 
+    const char *inputs[] = {r.source.folder, r.source.adapter};
+    if (ag_output_check(r.out, inputs, CLI_COUNT(inputs)) != AG_OK) return cli_fail("%s", ag_last_error());
+
     ag_device *device = NULL;
     probe      p      = {0};
     exit_status       = cli_open_device(call, &device_options, &device);

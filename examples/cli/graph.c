@@ -1,6 +1,5 @@
 /* `anegrad graph`: the plan of a training step, as a table, as JSON or as a Graphviz drawing. */
 #include "cli.h"
-#include "train/units.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,8 +25,12 @@ static bool is_buffer(const ag_task_port *port) {
 }
 
 /* "layer 3 attention", or "head". */
-static train_words place_of(const ag_task *task) {
-    train_words place;
+typedef struct place_text {
+    char text[40];
+} place_text;
+
+static place_text place_of(const ag_task *task) {
+    place_text  place;
     const char *layer = task->prefix + strcspn(task->prefix, "0123456789");
     if (*layer)
         snprintf(place.text, sizeof place.text, "layer %lu %.20s", strtoul(layer, NULL, 10), task->node);
@@ -91,7 +94,7 @@ static void print_totals(const printer *self, const ag_device *device) {
         printf("%-17s %-6s %6zu %12.1f %5.1f%%\n", total->name, total->lane, total->calls, total->flops / 1e6,
                100 * total->flops / self->flops);
     printf("\n%zu tasks, %.3g GFLOP, %zu buffers of %s in all. The device is %s, in %s.\n", self->n_tasks,
-           self->flops / 1e9, self->n_buffers, train_bytes((double)self->buffer_bytes).text,
+           self->flops / 1e9, self->n_buffers, CLI_FIGURE(self->buffer_bytes, "bytes"),
            ag_device_name(device), ag_device_precision(device));
 }
 
@@ -138,7 +141,7 @@ static void write_totals(printer *self, const ag_device *device) {
     cli_json_close(&self->json, ']');
     cli_json_number(&self->json, "flops", self->flops);
     cli_json_size(&self->json, "buffers", self->n_buffers);
-    cli_json_number(&self->json, "buffer_mb", (double)self->buffer_bytes / TRAIN_MIB);
+    cli_json_number(&self->json, "buffer_mb", (double)self->buffer_bytes / CLI_MIB);
     cli_json_string(&self->json, "device", ag_device_name(device));
     cli_json_string(&self->json, "precision", ag_device_precision(device));
     cli_json_end(&self->json);
@@ -155,7 +158,7 @@ static void draw_edge(const ag_task *task, size_t first) {
         if (i < first) return;
         size_bytes += task->ports[i]->buffer_bytes;
     }
-    printf("  t%zu -> t%zu [label=\" %s\"%s];\n", writer, task->index, train_bytes((double)size_bytes).text,
+    printf("  t%zu -> t%zu [label=\" %s\"%s];\n", writer, task->index, CLI_FIGURE(size_bytes, "bytes"),
            writer + 1 == task->index ? ", weight=20" : ", color=gray60, fontcolor=gray45");
 }
 

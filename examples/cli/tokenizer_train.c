@@ -24,8 +24,10 @@ int cli_tokenizer_train(const cli_call *call) {
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
-    if (holds(out, "model.safetensors") || holds(out, "model.safetensors.index.json"))
+    if (holds(out, "model.safetensors") || holds(out, "model.safetensors.index.json") ||
+        holds(out, "adapter_model.safetensors"))
         return cli_fail("%s holds a model, which a new tokenizer would ruin: choose another --out", out);
+    if (ag_output_check(out, data.items, data.count) != AG_OK) return cli_fail("%s", ag_last_error());
 
     ag_tokenizer *tokenizer;
     ag_status     status = ag_tokenizer_train(data.items, data.count, &options, &tokenizer);

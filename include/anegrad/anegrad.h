@@ -9,6 +9,7 @@
 #include "exchange.h"
 #include "graph.h"
 #include "model.h"
+#include "run.h"
 #include "text.h"
 #include "train.h"
 

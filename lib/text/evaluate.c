@@ -36,10 +36,11 @@ static ag_status score_batch(ag_model *model, const ag_dataset *dataset, evaluat
     return AG_OK;
 }
 
-static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluation *e, size_t batch) {
+static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluation *e,
+                             const ag_evaluate_options *options) {
     size_t count = e->end - e->begin;
     if (count == 0) return AG_OK;
-    size_t most      = batch ? batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq);
+    size_t most      = options->batch ? options->batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq);
     size_t n_batches = ag__ceil_div(count, ag__min(count, most));
     e->batch         = ag__ceil_div(count, n_batches); /* evened out, to fill the last one least */
     size_t n_tokens  = ag__max(1, e->batch * dataset->seq);
@@ -47,8 +48,12 @@ static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluat
     e->targets       = calloc(n_tokens, sizeof *e->targets);
     e->losses        = calloc(n_tokens, sizeof *e->losses);
     ag_status status = e->tokens && e->targets && e->losses ? AG_OK : AG__NO_MEMORY();
-    for (size_t first = e->begin; status == AG_OK && first < e->end; first += e->batch)
-        status = score_batch(model, dataset, e, first);
+    for (size_t first = e->begin; status == AG_OK && first < e->end; first += e->batch) {
+        if (options->should_stop && options->should_stop(options->should_stop_user))
+            status = AG__FAIL(AG_ERR_CANCELLED, "the scoring was cancelled");
+        else
+            status = score_batch(model, dataset, e, first);
+    }
     free(e->tokens);
     free(e->targets);
     free(e->losses);
@@ -62,7 +67,7 @@ static ag_status score_together(ag_model *model, const ag_dataset *dataset, eval
     AG__TRY(exchange.broadcast(exchange.user, &e->n_windows, sizeof e->n_windows, 0));
     e->begin = e->n_windows * exchange.rank / exchange.n_ranks;
     e->end   = e->n_windows * (exchange.rank + 1) / exchange.n_ranks;
-    AG__TRY(ag_exchange_agree(&exchange, score_share(model, dataset, e, options->batch)));
+    AG__TRY(ag_exchange_agree(&exchange, score_share(model, dataset, e, options)));
     double totals[] = {e->sum, (double)e->n_targets};
     AG__TRY(exchange.combine(exchange.user, totals, AG__COUNT(totals), AG_SUM));
     e->sum       = totals[0];
@@ -78,7 +83,7 @@ ag_status ag_model_evaluate(ag_model *model, const ag_dataset *dataset, const ag
     if (n_windows == 0) return AG__FAIL(AG_ERR_INVALID, "none of the data set is held out");
     evaluation e = {.n_windows = n_windows, .end = n_windows};
     AG__TRY(read.exchange ? score_together(model, dataset, &e, &read)
-                          : score_share(model, dataset, &e, read.batch));
+                          : score_share(model, dataset, &e, &read));
     *loss = e.sum / (double)e.n_targets;
     if (n_targets) *n_targets = e.n_targets;
     return AG_OK;

@@ -1,6 +1,5 @@
 /* The process itself: signals, the machine's sleep, and restarting with exec. */
-#include "machine.h"
-#include "run.h"
+#include "command.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -19,6 +18,14 @@
 
 /* Restarts in quick succession have been seen to break the ANE's compiler for the whole machine. */
 #define SHORTEST_LIFE_SECONDS 1.0
+
+static double started_at;
+
+double train_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
 
 /* ---- Signals. ---- */
 
@@ -43,6 +50,7 @@ static void block_stop_signals(int how) {
 }
 
 void train_catch_signals(void) {
+    started_at              = train_now();
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART}, before;
     sigemptyset(&action.sa_mask);
     for (size_t i = 0; i < CLI_COUNT(stop_signals); i++) {
@@ -50,9 +58,7 @@ void train_catch_signals(void) {
         bool is_under_nohup = stop_signals[i] == SIGHUP && before.sa_handler == SIG_IGN;
         if (!is_under_nohup) sigaction(stop_signals[i], &action, NULL);
     }
-    /* A closed pipe or a capped file then fails one write, and does not end the run unsaved. */
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN); /* a closed pipe then fails one write, and does not end the run unsaved */
     block_stop_signals(SIG_UNBLOCK); /* a restart holds them back across exec */
 }
 
@@ -94,40 +100,65 @@ void train_hold_off_sleep(bool hold) {
 /* ---- Going on. ---- */
 
 /* The command line with --out and --resume, to be freed with free(); NULL when memory runs out. */
-static char **resume_arguments(const train_run *run) {
+static char **resume_arguments(const cli_call *call, const train_options *options, const char *out) {
     size_t count = 0;
-    while (run->call->argv[count])
+    while (call->argv[count])
         count++;
     char **arguments = calloc(count + 4, sizeof *arguments);
     if (!arguments) return NULL;
-    memcpy(arguments, run->call->argv, count * sizeof *arguments);
-    if (!run->options.out) {
+    memcpy(arguments, call->argv, count * sizeof *arguments);
+    if (!options->run.out) {
         arguments[count++] = "--out";
-        arguments[count++] = (char *)run->out;
+        arguments[count++] = (char *)out;
     }
-    if (!run->options.resume) arguments[count] = "--resume";
+    if (!options->run.resume) arguments[count] = "--resume";
     return arguments;
 }
 
-static void print_shell_word(const char *word) {
+static void put_shell_word(FILE *stream, const char *word) {
     static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+,-./:=@_";
-    const char       *quote   = *word && !word[strspn(word, plain)] ? "" : "'";
-    fprintf(stderr, " %s", quote);
+    bool              has_control_code = false;
+    for (const char *at = word; *at; at++)
+        has_control_code |= (unsigned char)*at < ' ' || *at == 0x7f;
+    if (*word && !word[strspn(word, plain)]) {
+        fputs(word, stream);
+        return;
+    }
+    fputs(has_control_code ? "$'" : "'", stream); /* the first form takes escapes, in bash and zsh */
     for (; *word; word++)
-        if (*word == '\'')
-            fputs("'\\''", stderr);
+        if (has_control_code && ((unsigned char)*word < ' ' || strchr("\x7f'\\", *word)))
+            fprintf(stream, "\\%03o", (unsigned)*word);
+        else if (*word == '\'')
+            fputs("'\\''", stream);
         else
-            fputc(*word, stderr);
-    fputs(quote, stderr);
+            fputc(*word, stream);
+    fputc('\'', stream);
 }
 
-void train_print_resume_command(const train_run *run) {
-    char **arguments = run->rank ? NULL : resume_arguments(run);
-    if (!arguments) return;
-    fputs(run->exchange ? "To continue, with any number of ranks:\n " : "To continue:\n ", stderr);
-    for (char **word = arguments; *word; word++)
-        print_shell_word(*word);
-    fputc('\n', stderr);
+char *train_command_line(char *const *arguments) {
+    char  *line = NULL;
+    size_t length;
+    FILE  *stream = open_memstream(&line, &length);
+    if (!stream) return NULL;
+    for (char *const *word = arguments; *word; word++) {
+        if (word != arguments) fputc(' ', stream);
+        put_shell_word(stream, *word);
+    }
+    if (fclose(stream) == 0) return line;
+    free(line);
+    return NULL;
+}
+
+void train_print_resume_command(const cli_call *call, const train_options *options, const char *out) {
+    char **arguments = resume_arguments(call, options, out);
+    char  *line      = arguments ? train_command_line(arguments) : NULL;
+    if (line)
+        cli_print(stderr, "To continue%s:\n  %s\n",
+                  options->run.exchange                 ? ", with any number of ranks"
+                  : train_reads_standard_input(options) ? ", with the same standard input"
+                                                        : "",
+                  line);
+    free(line);
     free(arguments);
 }
 
@@ -143,15 +174,15 @@ static void execute_self(const char *name, char **arguments) {
     execvp(name, arguments);
 }
 
-int train_restart(train_run *run) {
-    while (train_now() - run->started_at < SHORTEST_LIFE_SECONDS && !train_is_interrupted())
+int train_restart(const cli_call *call, const train_options *options, const char *out) {
+    while (train_now() - started_at < SHORTEST_LIFE_SECONDS && !train_is_interrupted())
         nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
-    char **arguments = resume_arguments(run);
+    char **arguments = resume_arguments(call, options, out);
     if (!arguments) return cli_fail("out of memory");
     block_stop_signals(SIG_BLOCK);
-    if (!train_is_interrupted()) execute_self(run->call->argv[0], arguments);
+    if (!train_is_interrupted()) execute_self(call->argv[0], arguments);
     int status = train_is_interrupted() ? CLI_INTERRUPTED : cli_fail("cannot restart: %s", strerror(errno));
     free(arguments);
-    train_print_resume_command(run);
+    train_print_resume_command(call, options, out);
     return status;
 }

@@ -1,6 +1,5 @@
 /* Starting and ending MPI. */
-#include "run.h"
-#include "units.h"
+#include "command.h"
 
 #include <anegrad/mpi.h>
 
@@ -18,7 +17,7 @@ static int abort_job(void) {
     return CLI_FAILED;
 }
 
-int train_connect(train_run *run, size_t n_launched) {
+int train_connect(size_t n_launched, const ag_exchange **exchange) {
     const char *timeout = getenv(TIMEOUT);
     if (timeout && !(train_parse_duration(timeout, &options.timeout_seconds) && options.timeout_seconds >= 1))
         return cli_fail(TIMEOUT " takes a span of at least 1s, such as 90s or 5m, not \"%s\"", timeout);
@@ -32,22 +31,23 @@ int train_connect(train_run *run, size_t n_launched) {
         return abort_job();
     }
     if (cli_exit_status(ag_mpi_create(MPI_COMM_WORLD, &options, &mpi)) != CLI_DONE) return abort_job();
-    run->exchange = ag_mpi_exchange(mpi);
+    *exchange = ag_mpi_exchange(mpi);
     return CLI_DONE;
 }
 
 /* Aborting kills every rank, so the others first leave rank 0 time to save and to say what happened. If
  * they live through that, it is rank 0 that is gone. */
-int train_disconnect(train_run *run, int exit_status) {
+int train_disconnect(int exit_status) {
     if (!mpi) return exit_status;
+    size_t rank = ag_mpi_exchange(mpi)->rank;
     fflush(stdout);
     if (ag_mpi_destroy(mpi) == AG_OK) {
         MPI_Finalize();
         return exit_status;
     }
-    for (int waited = 0; run->rank && waited < options.timeout_seconds; waited++)
+    for (int waited = 0; rank && waited < options.timeout_seconds; waited++)
         sleep(1);
     cli_divert_messages(NULL);
-    if (run->rank || exit_status == CLI_DONE) cli_fail("%s", ag_last_error());
+    if (rank || exit_status == CLI_DONE) cli_fail("%s", ag_last_error());
     return abort_job();
 }

@@ -1,8 +1,6 @@
 /* Progress on stderr: a live panel in a terminal, plain lines anywhere else. The cursor rests at the top of
  * the panel, so erasing from there down makes room for a message or for the next picture. */
-#include "machine.h"
-#include "run.h"
-#include "units.h"
+#include "command.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -12,56 +10,42 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { PLOT_ROWS = 10, MAX_COLUMNS = 100, MARGIN = 10, BAR_COLUMNS = 24 };
+enum { PLOT_ROWS = 10, MAX_COLUMNS = 100, MARGIN = 10, BAR_COLUMNS = 24, CURVE_POINTS = 512 };
 
 #define FRAME_SECONDS 0.1
 #define ERASE_BELOW "\r\033[J"
 
 typedef enum colour { PLAIN = 0, BOLD = 1, DIM = 2, YELLOW = 33, CYAN = 36 } colour;
 
-void train_say(const train_run *run, const char *format, ...) {
-    if (run->rank) return;
+void train_say(const train_view *view, const char *format, ...) {
+    if (view->is_silent) return;
     char    message[2 * PATH_MAX];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    if (run->view.is_live) fputs(ERASE_BELOW, stderr);
+    if (view->is_live) fputs(ERASE_BELOW, stderr);
     cli_log(NULL, message);
 }
 
-void train_log(void *run, const char *message) {
-    train_say(run, "%s", message);
+void train_log(void *view, const char *message) {
+    train_say(view, "%s", message);
 }
 
-/* ---- The figures that both forms show. ---- */
-
-static double last_value(const train_curve *curve) {
-    return curve->count ? curve->points[curve->count - 1].value : NAN;
+static ag_run_info describe(const ag_run *run) {
+    ag_run_info info = AG_INIT(ag_run_info);
+    ag_run_describe(run, &info);
+    return info;
 }
 
-/* Once there are enough steps to spread them over, validations and saves are counted in. */
-static double seconds_left(const train_run *run) {
-    double n_taken  = (double)(run->state.step - run->first_step);
-    double pace     = n_taken > 500 ? (train_now() - run->started_at) / n_taken : run->recent_seconds;
-    double by_steps = (double)(run->state.steps - run->state.step) * pace;
-    double by_clock = run->options.budget_seconds - train_elapsed(run);
-    bool   is_timed = run->options.budget_seconds > 0 && run->state.steps < run->options.trainer.steps;
-    return is_timed && run->state.step < run->state.steps ? by_clock : by_steps;
-}
-
-static train_words speed(const train_run *run) {
-    return train_count((double)train_step_tokens(run) / run->recent_seconds);
-}
-
-static void print_line(const train_run *run) {
-    const train_state *state        = &run->state;
-    char               held_out[64] = "";
-    if (run->metrics.val_loss.count)
-        snprintf(held_out, sizeof held_out, "  held-out %s",
-                 train_loss(last_value(&run->metrics.val_loss)).text);
-    fprintf(stderr, "step %zu/%zu  loss %s%s  %s tokens/s  %s left\n", state->step, state->steps,
-            train_loss(state->loss).text, held_out, speed(run).text, train_duration(seconds_left(run)).text);
+static void print_line(const ag_run *run) {
+    ag_run_info info         = describe(run);
+    char        held_out[64] = "";
+    if (!isnan(info.sample_val_loss))
+        snprintf(held_out, sizeof held_out, "  held-out sample %s", CLI_FIGURE(info.sample_val_loss, "loss"));
+    fprintf(stderr, "step %zu/%zu  loss %s%s  %s tokens/s  %s left\n", info.step, info.steps,
+            CLI_FIGURE(info.loss, "loss"), held_out, CLI_FIGURE(info.tokens_per_s, "count"),
+            CLI_FIGURE(info.seconds_left, "seconds"));
 }
 
 /* ---- The loss curve, in braille cells of 2 x 4 dots, on a logarithmic axis. ---- */
@@ -95,14 +79,29 @@ static void draw_segment(plot *p, int x0, int y0, int x1, int y1) {
     }
 }
 
+typedef struct curve {
+    double steps[CURVE_POINTS], values[CURVE_POINTS];
+    size_t count;
+} curve;
+
+/* Widens the plot's range to hold it. */
+static void read_curve(const ag_run *run, const char *name, curve *read, plot *p) {
+    size_t count = ag_run_read_curve(run, name, read->steps, read->values, CURVE_POINTS);
+    read->count  = count < CURVE_POINTS ? count : CURVE_POINTS;
+    for (size_t i = 0; i < read->count; i++) {
+        p->low  = fmin(p->low, read->values[i]);
+        p->high = fmax(p->high, read->values[i]);
+    }
+}
+
 /* Points that fall in one column of dots are averaged. */
-static void draw_curve(plot *p, const train_curve *curve) {
+static void draw_curve(plot *p, const curve *line) {
     int last_x = -1, last_y = -1;
-    for (size_t i = 0; i < curve->count;) {
-        int    x   = dot_x(p, curve->points[i].step);
+    for (size_t i = 0; i < line->count;) {
+        int    x   = dot_x(p, line->steps[i]);
         double sum = 0, count = 0;
-        for (; i < curve->count && dot_x(p, curve->points[i].step) == x; i++, count++)
-            sum += curve->points[i].value;
+        for (; i < line->count && dot_x(p, line->steps[i]) == x; i++, count++)
+            sum += line->values[i];
         int y = dot_y(p, sum / count);
         draw_segment(p, last_x < 0 ? x : last_x, last_x < 0 ? y : last_y, x, y);
         last_x = x;
@@ -110,18 +109,19 @@ static void draw_curve(plot *p, const train_curve *curve) {
     }
 }
 
-static void fill_plot(plot *p, const train_metrics *metrics) {
+static void fill_plot(plot *p, const ag_run *run) {
+    curve loss, held_out;
     p->low  = INFINITY;
     p->high = 0;
-    train_curve_range(&metrics->loss, &p->low, &p->high);
-    train_curve_range(&metrics->val_loss, &p->low, &p->high);
+    read_curve(run, "loss", &loss, p);
+    read_curve(run, "val_loss", &held_out, p);
+    if (!loss.count) p->rows = 0;
+    if (!p->rows) return;
     p->low  = fmax(p->low, 1e-3);
     p->high = fmax(p->high, 1.01 * p->low);
-    draw_curve(p, &metrics->loss);
-    for (size_t i = 0; i < metrics->val_loss.count; i++) {
-        const train_point *point                                            = &metrics->val_loss.points[i];
-        p->is_marked[dot_y(p, point->value) / 4][dot_x(p, point->step) / 2] = true;
-    }
+    draw_curve(p, &loss);
+    for (size_t i = 0; i < held_out.count; i++)
+        p->is_marked[dot_y(p, held_out.values[i]) / 4][dot_x(p, held_out.steps[i]) / 2] = true;
 }
 
 /* ---- The panel. ---- */
@@ -168,55 +168,54 @@ static void put_plot(const panel *out, const plot *p) {
     }
 }
 
-static void put_progress(const panel *out, const train_run *run) {
-    const train_state *state = &run->state;
-    double             share = (double)state->step / (double)state->steps;
+static void put_progress(const panel *out, const ag_run_info *info) {
+    double share = (double)info->step / (double)info->steps;
     put(out, PLAIN, "  ");
     for (int i = 0; i < BAR_COLUMNS; i++) {
         bool is_done = i < (int)(share * BAR_COLUMNS);
         put(out, is_done ? CYAN : DIM, "%s", is_done ? glyph(out, "━", "#") : glyph(out, "─", "-"));
     }
     put(out, BOLD, " %3.0f%%", floor(100 * share));
-    put(out, PLAIN, "  step %s of %s", train_count((double)state->step).text,
-        train_count((double)state->steps).text);
-    if (run->view.activity)
-        put(out, YELLOW, "  %s\n", run->view.activity);
+    put(out, PLAIN, "  step %s of %s", CLI_FIGURE(info->step, "count"), CLI_FIGURE(info->steps, "count"));
+    if (*out->view->activity)
+        put(out, YELLOW, "  %s\n", out->view->activity);
     else
-        put(out, PLAIN, "  %s left\n", train_duration(seconds_left(run)).text);
+        put(out, PLAIN, "  %s left\n", CLI_FIGURE(info->seconds_left, "seconds"));
 }
 
-static void put_figures(const panel *out, const train_run *run) {
-    put(out, DIM, "  loss ");
-    put(out, CYAN, "%s", train_loss(run->state.smooth_loss).text);
-    if (run->metrics.val_loss.count) {
-        put(out, DIM, "  held-out ");
-        put(out, YELLOW, "%s", train_loss(last_value(&run->metrics.val_loss)).text);
+static void put_figures(const panel *out, const ag_run_info *info) {
+    put(out, DIM, "  smoothed loss ");
+    put(out, CYAN, "%s", CLI_FIGURE(info->smooth_loss, "loss"));
+    if (!isnan(info->sample_val_loss)) {
+        put(out, DIM, "  held-out sample ");
+        put(out, YELLOW, "%s", CLI_FIGURE(info->sample_val_loss, "loss"));
     }
     put(out, DIM, "  lr ");
-    put(out, PLAIN, "%.1e  %s", last_value(&run->metrics.learning_rate), speed(run).text);
+    put(out, PLAIN, "%.1e  %s", info->learning_rate, CLI_FIGURE(info->tokens_per_s, "count"));
     put(out, DIM, " tokens/s");
-    if (run->saved_step) put(out, DIM, "  saved at %s", train_count((double)run->saved_step).text);
+    if (info->checkpoint) put(out, DIM, "  saved at %s", CLI_FIGURE(info->checkpoint_step, "count"));
     put(out, PLAIN, "\n");
 }
 
 /* Built in memory and written at once, so that it does not flicker. Long lines are clipped, not wrapped. */
-static void draw_panel(const train_run *run, bool stays) {
+static void draw_panel(const train_view *view, const ag_run *run, bool stays) {
+    ag_run_info    info = describe(run);
     struct winsize size = {0};
     ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
     int  width = size.ws_col ? size.ws_col : 80, height = size.ws_row ? size.ws_row : 24;
-    plot p = {.rows = height > PLOT_ROWS + 5 && width > 3 * MARGIN && run->metrics.loss.count ? PLOT_ROWS : 0,
+    plot p = {.rows    = height > PLOT_ROWS + 5 && width > 3 * MARGIN ? PLOT_ROWS : 0,
               .columns = (width < MAX_COLUMNS ? width : MAX_COLUMNS) - MARGIN - 2,
-              .steps   = (double)run->state.steps};
-    if (p.rows) fill_plot(&p, &run->metrics);
+              .steps   = (double)info.steps};
+    fill_plot(&p, run);
 
     char  *text = NULL;
     size_t length;
-    panel  out = {open_memstream(&text, &length), &run->view};
+    panel  out = {open_memstream(&text, &length), view};
     if (!out.stream) return;
     fputs(ERASE_BELOW "\033[?7l\n", out.stream);
     put_plot(&out, &p);
-    put_progress(&out, run);
-    put_figures(&out, run);
+    put_progress(&out, &info);
+    put_figures(&out, &info);
     fputs("\033[?7h\n", out.stream);
     if (!stays) fprintf(out.stream, "\033[%dA", p.rows + 4);
     if (fclose(out.stream) == 0) fwrite(text, 1, length, stderr);
@@ -234,49 +233,53 @@ static bool locale_is_utf8(void) {
     return false;
 }
 
-void train_open_view(train_run *run) {
+void train_open_view(train_view *view, const ag_device *device, const ag_run *run) {
     const char *terminal = getenv("TERM"), *no_colour = getenv("NO_COLOR");
-    run->view = (train_view){
-        .is_live     = isatty(STDERR_FILENO) && terminal && strcmp(terminal, "dumb") != 0,
-        .has_unicode = locale_is_utf8(),
-        .has_colour  = !no_colour || !*no_colour,
-        .shown_step  = run->state.step,
-    };
-    train_say(run, "training %s parameters on %s tokens (%s, %s) into %s",
-              train_count((double)run->plan.estimate.n_trainable).text,
-              train_count((double)run->data.n_tokens).text, ag_device_name(run->device),
-              ag_device_precision(run->device), run->out);
-}
-
-static bool has_news(const train_run *run) {
-    return !run->rank && run->state.step > run->first_step;
+    ag_run_info info  = describe(run);
+    view->is_live     = isatty(STDERR_FILENO) && terminal && strcmp(terminal, "dumb") != 0;
+    view->has_unicode = locale_is_utf8();
+    view->has_colour  = !no_colour || !*no_colour;
+    view->opened_at   = train_now();
+    view->first_step = view->shown_step = info.step;
+    train_say(view, "training %s parameters on %s tokens (%s, %s) into %s",
+              CLI_FIGURE(info.estimate->n_trainable, "count"), CLI_FIGURE(info.data->n_tokens, "count"),
+              ag_device_name(device), ag_device_precision(device), info.out);
 }
 
 /* Lines come more slowly as the run gets older, down to one a minute. */
-void train_show_progress(train_run *run) {
-    train_view *view     = &run->view;
-    double      now      = train_now();
-    double      pause    = view->is_live ? FRAME_SECONDS : fmin(fmax((now - run->started_at) / 10, 2), 60);
-    bool        is_first = view->shown_step == run->first_step;
-    if (!has_news(run) || (!is_first && now - view->shown_at < pause)) return;
+static void show_step(train_view *view, const ag_run_event *event) {
+    double now      = train_now();
+    double pause    = view->is_live ? FRAME_SECONDS : fmin(fmax((now - view->opened_at) / 10, 2), 60);
+    *view->activity = '\0';
+    if (view->shown_step > view->first_step && now - view->shown_at < pause) return;
     view->shown_at   = now;
-    view->shown_step = run->state.step;
+    view->shown_step = event->step;
     if (view->is_live)
-        draw_panel(run, false);
+        draw_panel(view, event->run, false);
     else
-        print_line(run);
+        print_line(event->run);
 }
 
-void train_show_activity(train_run *run, const char *activity) {
-    run->view.activity = activity;
-    if (activity && run->view.is_live && has_news(run)) draw_panel(run, false);
+static void show_activity(train_view *view, const ag_run_event *event) {
+    if (!view->is_live || strcmp(event->name, "training") == 0 || strcmp(event->name, view->activity) == 0)
+        return;
+    snprintf(view->activity, sizeof view->activity, "%s", event->name);
+    draw_panel(view, event->run, false);
 }
 
-void train_close_view(train_run *run) {
-    if (has_news(run) && run->view.is_live)
-        draw_panel(run, true);
-    else if (has_news(run) && run->view.shown_step < run->state.step)
+void train_show_event(train_view *view, const ag_run_event *event) {
+    if (view->is_silent || event->step == view->first_step) return;
+    if (event->kind == AG_RUN_STEPPED) show_step(view, event);
+    if (event->kind == AG_RUN_WORKING) show_activity(view, event);
+}
+
+void train_close_view(train_view *view, const ag_run *run) {
+    size_t step     = describe(run).step;
+    bool   has_news = !view->is_silent && step > view->first_step;
+    *view->activity = '\0';
+    if (has_news && view->is_live)
+        draw_panel(view, run, true);
+    else if (has_news && view->shown_step < step)
         print_line(run);
-    run->view.is_live    = false;
-    run->view.shown_step = run->state.step;
+    view->is_live = false;
 }

@@ -1,6 +1,6 @@
-#include "chart.h"
+#include "run/chart.h"
 
-#include "units.h"
+#include "base/units.h"
 
 #include <math.h>
 
@@ -30,10 +30,10 @@ static double y_of(const frame *f, double value) {
 }
 
 /* A loss that spans more than a factor of ten would be a flat line on a linear axis. */
-static frame fit_frame(const train_chart *chart) {
+static frame fit_frame(const ag__chart *chart) {
     frame f = {fmax(chart->steps, 1), chart->height, chart->from_zero ? 0 : INFINITY, 0, false};
-    train_curve_range(chart->line, &f.low, &f.high);
-    if (chart->dots) train_curve_range(chart->dots, &f.low, &f.high);
+    ag__curve_range(chart->line, &f.low, &f.high);
+    if (chart->dots) ag__curve_range(chart->dots, &f.low, &f.high);
     f.is_logarithmic = !chart->from_zero && f.high > 10 * fmax(f.low, SMALLEST_LOGARITHMIC);
     if (f.is_logarithmic) {
         f.low = 0.9 * fmax(f.low, SMALLEST_LOGARITHMIC);
@@ -46,13 +46,13 @@ static frame fit_frame(const train_chart *chart) {
     return f;
 }
 
-static void write_level(FILE *page, const frame *f, double value) {
+static void write_level(ag__string *page, const frame *f, double value) {
     double y = y_of(f, value);
-    fprintf(page, "<path class='grid' d='M%d %.1fH%d'/>", LEFT, y, WIDTH - RIGHT);
-    fprintf(page, "<text x='%d' y='%.1f' text-anchor='end'>%.4g</text>\n", LEFT - 8, y + 4, value);
+    ag__string_printf(page, "<path class='grid' d='M%d %.1fH%d'/>", LEFT, y, WIDTH - RIGHT);
+    ag__string_printf(page, "<text x='%d' y='%.1f' text-anchor='end'>%.4g</text>\n", LEFT - 8, y + 4, value);
 }
 
-static void write_levels(FILE *page, const frame *f) {
+static void write_levels(ag__string *page, const frame *f) {
     if (f->is_logarithmic) {
         double last_y = INFINITY, value = round_number(f->low);
         while (value <= f->high) {
@@ -69,36 +69,36 @@ static void write_levels(FILE *page, const frame *f) {
         write_level(page, f, (double)i * gap);
 }
 
-static void write_steps(FILE *page, const frame *f) {
+static void write_steps(ag__string *page, const frame *f) {
     double gap = round_number(fmax(f->steps / 8, 1));
     for (int i = 0; i * gap <= f->steps; i++)
-        fprintf(page, "<text x='%.1f' y='%.0f' text-anchor='middle'>%s</text>\n", x_of(f, i * gap),
-                f->height - 8, train_count(i * gap).text);
+        ag__string_printf(page, "<text x='%.1f' y='%.0f' text-anchor='middle'>%s</text>\n", x_of(f, i * gap),
+                          f->height - 8, ag__count_text(i * gap).text);
 }
 
-static void write_line(FILE *page, const frame *f, const train_curve *curve, const char *style) {
-    fprintf(page, "<polyline class='%s' points='", style);
-    for (size_t i = 0; i < curve->count + (curve->count == 1);
-         i++) { /* a lone point is drawn twice, as a dot */
-        const train_point *point = &curve->points[i % curve->count];
-        fprintf(page, "%.1f,%.1f ", x_of(f, point->step), y_of(f, point->value));
+static void write_line(ag__string *page, const frame *f, const ag__curve *curve, const char *style) {
+    ag__string_printf(page, "<polyline class='%s' points='", style);
+    size_t count = curve->count + (curve->count == 1); /* a lone point is drawn twice, as a dot */
+    for (size_t i = 0; i < count; i++) {
+        const ag__curve_point *point = &curve->points[i % curve->count];
+        ag__string_printf(page, "%.1f,%.1f ", x_of(f, point->step), y_of(f, point->value));
     }
-    fputs("'/>\n", page);
+    ag__string_printf(page, "'/>\n");
 }
 
-static void write_dots(FILE *page, const frame *f, const train_curve *curve) {
+static void write_dots(ag__string *page, const frame *f, const ag__curve *curve) {
     for (size_t i = 0; i < curve->count; i++) {
-        const train_point *point = &curve->points[i];
-        fprintf(page, "<circle cx='%.1f' cy='%.1f' r='3.5'><title>step %s: %s</title></circle>\n",
-                x_of(f, point->step), y_of(f, point->value), train_count(point->step).text,
-                train_loss(point->value).text);
+        const ag__curve_point *point = &curve->points[i];
+        ag__string_printf(page, "<circle cx='%.1f' cy='%.1f' r='3.5'><title>step %s: %s</title></circle>\n",
+                          x_of(f, point->step), y_of(f, point->value), ag__count_text(point->step).text,
+                          ag__loss_text(point->value).text);
     }
 }
 
-void train_write_chart(FILE *page, const train_chart *chart) {
+void ag__write_chart(ag__string *page, const ag__chart *chart) {
     frame f = fit_frame(chart);
-    fprintf(page, "<div class='wide'><svg viewBox='0 0 %d %d' role='img' aria-label='%s'>\n", WIDTH,
-            chart->height, chart->label);
+    ag__string_printf(page, "<div class='wide'><svg viewBox='0 0 %d %d' role='img' aria-label='%s'>\n", WIDTH,
+                      chart->height, chart->label);
     write_levels(page, &f);
     write_steps(page, &f);
     write_line(page, &f, chart->line, "first");
@@ -106,5 +106,5 @@ void train_write_chart(FILE *page, const train_chart *chart) {
         write_line(page, &f, chart->dots, "second");
         write_dots(page, &f, chart->dots);
     }
-    fputs("</svg></div>\n", page);
+    ag__string_printf(page, "</svg></div>\n");
 }

@@ -1,0 +1,210 @@
+/* What a run needs of memory and disk, worked out before any weight is touched. */
+#include "run/run.h"
+
+#include "base/file.h"
+#include "text/tokenizer/tokenizer.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+/* Upper bounds for the small things on the disk. */
+enum {
+    HEADER_BYTES_PER_TENSOR = 192,
+    BLOCK_BYTES             = 4096, /* a file's size is rounded up to this */
+    STEP_LINE_BYTES         = 192,
+    TIMINGS_LINE_BYTES      = 2048,
+    REPORT_BYTES            = 40 << 10,
+    TRACE_BYTES_PER_NODE    = 4096 /* for each batch of a step */
+};
+
+/* ---- Memory ---- */
+
+/* A pass with no gradients holds about half the activations of one that recomputes its blocks. */
+static double validation_bytes(const ag_run *run) {
+    ag_trainer_options options  = run->settings.trainer;
+    ag_estimate        estimate = AG_INIT(ag_estimate);
+    options.batch               = ag__run_val_batch(run);
+    options.recompute           = true;
+    bool holds_out              = run->dataset ? run->data.n_val_windows > 0 : run->settings.val_fraction > 0;
+    if (options.steps < AG__RUN_FIRST_VALIDATION || !holds_out) return 0;
+    return ag_trainer_estimate(run->model, &options, &estimate) == AG_OK
+               ? (double)estimate.activation_bytes / 2
+               : 0;
+}
+
+/* What the run adds to the process. */
+static double added_bytes(const ag_run *run, const ag_estimate *estimate) {
+    double windows =
+        2 * sizeof(int32_t) * (double)run->settings.step_windows * (double)run->settings.trainer.seq;
+    double model = run->settings.trainer.steps ? (double)estimate->memory_bytes
+                                               : sizeof(float) * (double)estimate->n_params;
+    return model + windows + run->plan.validation_bytes;
+}
+
+static void measure_files(ag_run *run) {
+    ag__run_plan    *plan  = &run->plan;
+    const ag__graph *graph = run->model->graph;
+    plan->model_bytes      = sizeof(float) * (double)plan->estimate.n_trainable;
+    plan->checkpoint_bytes = 3 * plan->model_bytes; /* with AdamW's two moments */
+    plan->header_bytes     = 2 * BLOCK_BYTES;
+    plan->small_file_bytes = 3 * BLOCK_BYTES; /* the configs, and the folder itself */
+    for (size_t i = 0; i < graph->params.count; i++)
+        plan->header_bytes +=
+            graph->params.items[i].trainable || !graph->lora.rank ? HEADER_BYTES_PER_TENSOR : 0;
+    for (size_t i = 0; i < run->tokenizer->files.count; i++)
+        plan->small_file_bytes += (double)strlen(run->tokenizer->files.items[i].text) + BLOCK_BYTES;
+    if (!graph->lora.rank) plan->model_bytes = sizeof(float) * (double)plan->estimate.n_params;
+}
+
+ag_status ag__run_make_plan(ag_run *run) {
+    ag__run_plan *plan = &run->plan;
+    plan->estimate     = (ag_estimate)AG_INIT(ag_estimate);
+    AG__TRY(ag_trainer_estimate(run->model, &run->settings.trainer, &plan->estimate));
+    plan->validation_bytes = validation_bytes(run);
+    plan->memory_bytes = fmax(ag__peak_memory(), ag__resident_memory() + added_bytes(run, &plan->estimate));
+    plan->memory_limit_bytes = ag__memory_limit();
+    plan->window_flops       = plan->estimate.flops / (double)run->settings.trainer.batch;
+    measure_files(run);
+    return AG_OK;
+}
+
+static bool fits_with(const ag_run *run, size_t batch, bool recompute) {
+    ag_trainer_options options  = run->settings.trainer;
+    ag_estimate        estimate = AG_INIT(ag_estimate);
+    options.batch               = batch;
+    options.recompute           = recompute;
+    return ag_trainer_estimate(run->model, &options, &estimate) == AG_OK &&
+           added_bytes(run, &estimate) <= ag__available_memory();
+}
+
+static const char *memory_remedy(const ag_run *run) {
+    const ag_estimate *estimate = &run->plan.estimate;
+    if (fits_with(run, 1, false)) return "it would fit with a smaller --batch and a larger --accum";
+    if (fits_with(run, run->settings.trainer.batch, true)) return "it would fit with --recompute";
+    if (fits_with(run, 1, true))
+        return "it would fit with --recompute, a smaller --batch and a larger --accum";
+    if (added_bytes(run, estimate) - (double)estimate->activation_bytes < ag__available_memory())
+        return "try a shorter --seq";
+    bool could_adapt = run->model->is_loaded && estimate->n_trainable == estimate->n_params;
+    return could_adapt ? "try --lora-rank, or a smaller model" : "try a smaller model";
+}
+
+ag_status ag__run_check_memory(const ag_run *run) {
+    double added = added_bytes(run, &run->plan.estimate);
+    return added <= ag__available_memory() ? AG_OK : ag__memory_check(added, "this run", memory_remedy(run));
+}
+
+/* ---- The disk ---- */
+
+double ag__run_checkpoint_size(const ag_run *run) {
+    return run->plan.checkpoint_bytes + 3 * run->plan.header_bytes;
+}
+
+double ag__run_model_size(const ag_run *run) {
+    return run->plan.model_bytes + run->plan.header_bytes + run->plan.small_file_bytes;
+}
+
+/* What is still to come. */
+typedef struct outlook {
+    double n_steps;
+    double n_regular_saves; /* those before the last step that are sure to fall due */
+} outlook;
+
+/* Under a time budget the steps are not known, so this assumes a fast machine: 2 ms, and 1 TFLOP/s. */
+static outlook look_ahead(const ag_run *run, const ag__run_state *start) {
+    const ag__run_settings *settings = &run->settings;
+    double                  seconds  = fmax(settings->budget_seconds - start->seconds, 0);
+    double  step_seconds             = 2e-3 + run->plan.window_flops * (double)settings->step_windows / 1e12;
+    double  first = (double)start->step, every = (double)settings->save_every;
+    outlook ahead = {fmax((double)settings->trainer.steps - first, 0), 0};
+    if (settings->budget_seconds > 0) ahead.n_steps = fmin(ahead.n_steps, ceil(seconds / step_seconds));
+    if (settings->keep && ahead.n_steps > 0)
+        ahead.n_regular_saves = settings->save_every
+                                    ? floor((first + ahead.n_steps - 1) / every) - floor(first / every)
+                                    : floor(seconds / AG__RUN_SAVE_SECONDS);
+    return ahead;
+}
+
+static double log_bytes(const ag_run *run, outlook ahead) {
+    double n_batches = ceil((double)run->settings.step_windows / (double)run->settings.trainer.batch);
+    double trace =
+        run->settings.trace ? TRACE_BYTES_PER_NODE * (double)run->model->graph->n_nodes * n_batches : 0;
+    return STEP_LINE_BYTES * ahead.n_steps + TIMINGS_LINE_BYTES * (ahead.n_regular_saves + 1) + REPORT_BYTES +
+           trace;
+}
+
+static double stored_checkpoint_bytes(const ag_run *run, const ag__step_list *steps) {
+    double total = 0;
+    for (size_t i = 0; i < steps->count; i++) {
+        struct stat info;
+        if (stat(ag__run_checkpoint_path(&run->folder, steps->items[i]).text, &info) == 0)
+            total += (double)info.st_size;
+    }
+    return total;
+}
+
+/* The folder is at its largest in one of two moments, since older checkpoints and an interim model make way:
+ *
+ *     a regular save    two checkpoints, and best/
+ *     the end           one checkpoint, best/ and the model
+ *
+ * Replacing best/ takes no more than the end does. The model of a run that is extended stays until the end.
+ */
+static double added_disk_bytes(const ag_run *run, const ag__run_origin *origin, const ag__step_list *stored,
+                               size_t *n_checkpoints) {
+    outlook ahead      = look_ahead(run, &origin->state);
+    double  checkpoint = ag__run_checkpoint_size(run), model = ag__run_model_size(run);
+    bool    had_best = ag__is_folder(ag__run_path(&run->folder, AG__RUN_BEST).text);
+    bool    has_best =
+        run->data.n_val_windows && (double)origin->state.step + ahead.n_steps >= AG__RUN_FIRST_VALIDATION;
+    bool model_makes_way = ag__run_folder_has_weights(&run->folder) &&
+                           (!stored->count || origin->state.has_interim_model || ahead.n_steps == 0);
+
+    *n_checkpoints =
+        ahead.n_regular_saves > 0 ? 2 : stored->count || (run->settings.keep && ahead.n_steps > 0);
+    double peak = fmax((double)*n_checkpoints * checkpoint, (*n_checkpoints > 0) * checkpoint + model);
+    double reused =
+        stored_checkpoint_bytes(run, stored) + (had_best + model_makes_way) * run->plan.model_bytes;
+    return fmax(peak + (has_best || had_best) * model - reused, 0) + log_bytes(run, ahead);
+}
+
+static ag_status refuse(const ag_run *run, const ag__step_list *stored, int number, const char *reason) {
+    if (!stored->count)
+        return AG__FAIL(AG_ERR_FILE, "%s: %s: %s", run->folder.path, strerror(number), reason);
+    return AG__FAIL(AG_ERR_FILE, "%s: %s: %s; the last checkpoint is %s", run->folder.path, strerror(number),
+                    reason, ag__run_checkpoint_path(&run->folder, stored->items[stored->count - 1]).text);
+}
+
+ag_status ag__run_check_disk(ag_run *run, const ag__run_origin *origin) {
+    static const char *const contents[] = {"the model", "the model with one checkpoint",
+                                           "the run, with an old checkpoint beside a new one,"};
+    ag__step_list            stored;
+    AG__TRY(ag__run_list_checkpoints(&run->folder, &stored));
+    size_t n_checkpoints;
+    run->plan.disk_bytes = added_disk_bytes(run, origin, &stored, &n_checkpoints);
+    double available = ag__free_disk(run->folder.path), limit = ag__file_size_limit();
+    double largest =
+        n_checkpoints ? ag__run_checkpoint_size(run) : run->plan.model_bytes + run->plan.header_bytes;
+
+    char      reason[256];
+    ag_status status = AG_OK;
+    if (run->plan.disk_bytes > available) {
+        snprintf(reason, sizeof reason, "the disk has %s of space left, but %s needs %s%s",
+                 ag__bytes_text(available).text, contents[n_checkpoints],
+                 ag__bytes_text(run->plan.disk_bytes).text,
+                 stored.count    ? " more"
+                 : n_checkpoints ? "; --keep 0 saves the model alone"
+                                 : "");
+        status = refuse(run, &stored, ENOSPC, reason);
+    } else if (largest > limit) {
+        snprintf(reason, sizeof reason, "\"ulimit -f\" allows files of %s, but %s needs %s",
+                 ag__bytes_text(limit).text, n_checkpoints ? "a checkpoint" : "the model",
+                 ag__bytes_text(largest).text);
+        status = refuse(run, &stored, EFBIG, reason);
+    }
+    free(stored.items);
+    return status;
+}

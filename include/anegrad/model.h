@@ -16,7 +16,7 @@ typedef struct ag_model_options {
     size_t             size;
     uint64_t           seed;         /* for the weights that are drawn rather than loaded */
     const ag_registry *registry;     /* NULL has the built-in nodes only */
-    const char        *adapter;      /* a PEFT LoRA folder to load on top */
+    const char        *adapter;      /* a LoRA folder of PEFT or mlx-lm, to load on top */
     size_t             lora_rank;    /* above 0, adds a new LoRA adapter and freezes all else */
     double             lora_alpha;   /* the adapter is scaled by alpha / rank; 0 takes twice the rank */
     const char        *lora_targets; /* such as "q_proj,v_proj"; NULL takes every projection of the blocks */
@@ -40,16 +40,31 @@ AG_API void      ag_model_destroy(ag_model *model);
 /* Writes a folder that transformers loads, or, for a model with an adapter, one that PEFT loads. */
 AG_API ag_status ag_model_save(const ag_model *model, const char *folder);
 
+/* How an export compares with the model, on a few tokens, once it is loaded again. */
+typedef struct ag_export_result {
+    size_t size;
+    size_t n_tokens;
+    double max_logit_difference, max_logit;
+    /* The error in the logits, as a share of the adapter's effect on them. 0 in fp32, or with no adapter. */
+    double rounding_error;
+} ag_export_result;
+
 typedef struct ag_export_options {
     size_t      size;
-    const char *dtype; /* of the stored weights: "fp32", "bf16" or "fp16". Default: "fp32". */
+    const char *dtype; /* Of the stored weights: "fp32", "bf16" or "fp16". Default: "fp32". */
     /* Saved with the model. The folder then holds exactly this model, or the export is refused. */
     const struct ag_tokenizer *tokenizer;
+    /* "transformers" merges the adapter, if there is one, into the weights in fp32. "peft" and "mlx-adapter"
+     * hold the adapter alone. Default: "transformers". */
+    const char       *format;
+    ag_export_result *result;      /* If not NULL, the export is loaded again and compared. */
+    ag_stop_fn        should_stop; /* Stopping gives AG_ERR_CANCELLED, and leaves no unfinished file. */
+    void             *should_stop_user;
 } ag_export_options;
 
-/* Writes a folder that transformers loads, with the adapter, if there is one, merged into the weights
- * in fp32. The device's log is told if rounding to the dtype erases much of the adapter's update. */
-AG_API ag_status ag_model_export(const ag_model *model, const char *folder, const ag_export_options *options);
+/* Writes a model for another program. The device's log is told if rounding to the dtype erases much of the
+ * adapter's effect on the logits. */
+AG_API ag_status ag_model_export(const ag_model *model, const char *path, const ag_export_options *options);
 
 AG_API size_t ag_model_vocab_size(const ag_model *model);
 /* The longest sequence that a model with learnt positions takes. 0 if there is no such limit. */

@@ -69,7 +69,7 @@ static ag_status add_generation_config(ag__saving *saving) {
     const ag__save_options *options = &saving->options;
     const char             *text = options->tokenizer ? ag__generation_config_text(options->tokenizer) : NULL;
     if (!options->tokenizer || !options->prompt_format) {
-        if (!text && saving->format == AG__SAVE_TRANSFORMERS) text = saving->model->generation_config;
+        if (!text && !saving->format->is_adapter) text = saving->model->generation_config;
         return text ? ag__folder_save_add(&saving->files, AG__GENERATION_CONFIG_FILE, text) : AG_OK;
     }
     cJSON *settings;
@@ -81,22 +81,15 @@ static ag_status add_generation_config(ag__saving *saving) {
 }
 
 static ag_status add_config(ag__saving *saving) {
-    bool      is_adapter = saving->format != AG__SAVE_TRANSFORMERS;
     cJSON    *config;
-    ag_status status = is_adapter ? ag__adapter_config(saving->model, &config)
-                                  : ag__config_export(&saving->model->config, saving->dtype, &config);
-    if (status == AG_OK && !is_adapter) status = add_turn_end(config, &saving->options);
-    if (status == AG_OK)
-        status = add_json(&saving->files, is_adapter ? AG__ADAPTER_CONFIG_FILE : "config.json", config);
+    ag_status status = saving->format->make_config(saving, &config);
+    if (status == AG_OK && !saving->format->is_adapter) status = add_turn_end(config, &saving->options);
+    if (status == AG_OK) status = add_json(&saving->files, saving->format->config_name, config);
     cJSON_Delete(config);
     return status;
 }
 
-static const char *weights_name(const ag__saving *saving) {
-    return saving->format == AG__SAVE_PEFT ? AG__ADAPTER_WEIGHTS_FILE : AG__WEIGHTS_FILE;
-}
-
-static ag_status list_files(ag__saving *saving, const char *folder) {
+ag_status ag__saving_plan(ag__saving *saving, const char *folder) {
     const ag__save_options *options = &saving->options;
     if (!saving->model || !folder) return AG__FAIL(AG_ERR_INVALID, "the model or the folder is NULL");
     saving->files = (ag__folder_save){folder, .kinds = options->tokenizer ? AG__MODEL_FILES : 0,
@@ -107,41 +100,43 @@ static ag_status list_files(ag__saving *saving, const char *folder) {
     AG__TRY(add_config(saving));
     for (const char *const *extra = options->extra_files; extra && *extra; extra += 2)
         AG__TRY(ag__folder_save_add(&saving->files, extra[0], extra[1]));
-    return ag__folder_save_add(&saving->files, weights_name(saving), NULL);
+    return ag__folder_save_add(&saving->files, saving->format->weights_name, NULL);
 }
 
-ag_status ag__saving_write(ag__saving *saving, const char *folder) {
-    AG__TRY(list_files(saving, folder));
+ag_status ag__saving_write(ag__saving *saving) {
     AG__TRY(ag__model_check_files(saving->model));
     AG__TRY(ag__folder_save_begin(&saving->files));
-    const char *path = ag__folder_save_path(&saving->files, weights_name(saving));
-    AG__TRY(path ? ag__saving_write_weights(saving, path) : AG__NO_MEMORY());
-    return ag__model_check_files(saving->model);
+    const char *path = ag__folder_save_path(&saving->files, saving->format->weights_name);
+    AG__TRY(path ? saving->format->write_weights(saving, path) : AG__NO_MEMORY());
+    AG__TRY(ag__model_check_files(saving->model));
+    return ag__folder_save_commit(&saving->files);
 }
 
 void ag__saving_end(ag__saving *saving) {
+    ag__writer_discard(&saving->writer);
     ag__folder_save_end(&saving->files);
+    free(saving->merged.items);
 }
 
 /* ---- The calls ---- */
 
 static ag__saving saving_of(const ag_model *model, const ag__save_options *options) {
     bool has_adapter = model && model->graph->lora.rank;
-    return (ag__saving){model, has_adapter ? AG__SAVE_PEFT : AG__SAVE_TRANSFORMERS, AG__F32,
+    return (ag__saving){model, has_adapter ? &ag__peft_format : &ag__transformers_format, AG__F32,
                         .options = *options};
 }
 
 ag_status ag__save(const ag_model *model, const char *folder, const ag__save_options *options) {
     ag__saving saving = saving_of(model, options);
-    ag_status  status = ag__saving_write(&saving, folder);
-    if (status == AG_OK) status = ag__folder_save_commit(&saving.files);
+    ag_status  status = ag__saving_plan(&saving, folder);
+    if (status == AG_OK) status = ag__saving_write(&saving);
     ag__saving_end(&saving);
     return status;
 }
 
 ag_status ag__save_check(const ag_model *model, const char *folder, const ag__save_options *options) {
     ag__saving saving = saving_of(model, options);
-    ag_status  status = list_files(&saving, folder);
+    ag_status  status = ag__saving_plan(&saving, folder);
     if (status == AG_OK) status = ag__folder_save_check(&saving.files);
     ag__saving_end(&saving);
     return status;

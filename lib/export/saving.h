@@ -3,27 +3,42 @@
 #define AG_EXPORT_SAVING_H
 
 #include "base/folder_save.h"
+#include "export/merge.h"
 #include "export/save.h"
-#include "model/weights.h"
 
-typedef enum ag__save_format { AG__SAVE_TRANSFORMERS, AG__SAVE_PEFT } ag__save_format;
+typedef struct ag__saving ag__saving;
+
+/* A kind of folder: a config, and one safetensors file. */
+typedef struct ag__folder_format {
+    const char *config_name, *weights_name;
+    bool        is_adapter;
+    ag_status (*make_config)(const ag__saving *saving, cJSON **out); /* *out is freed even on failure */
+    ag_status (*write_weights)(ag__saving *saving, const char *path);
+} ag__folder_format;
+
+extern const ag__folder_format ag__transformers_format, ag__peft_format, ag__mlx_format;
 
 /* Set the first four fields and zero the rest. ag__saving_end ends it, whatever has failed. */
-typedef struct ag__saving {
-    const ag_model  *model;
-    ag__save_format  format;
-    ag__dtype        dtype;
-    ag__save_options options;
+struct ag__saving {
+    const ag_model          *model;
+    const ag__folder_format *format; /* NULL for GGUF */
+    ag__dtype                dtype;
+    ag__save_options         options;
 
     ag__folder_save files;
-    double          update_squares, lost_squares; /* sums over the merged weights */
-} ag__saving;
+    ag__writer      writer; /* of the weights */
+    ag__merged_list merged;
+};
 
-/* Writes all files, but does not put them in place: ag__folder_save_commit does. */
-ag_status ag__saving_write(ag__saving *saving, const char *folder);
+/* Lists a folder's files in `files`. Nothing is written yet. */
+ag_status ag__saving_plan(ag__saving *saving, const char *folder);
+ag_status ag__saving_write(ag__saving *saving);
 void      ag__saving_end(ag__saving *saving);
 
-/* Writes the safetensors file: the adapter alone, or the weights with the adapter merged in. */
-ag_status ag__saving_write_weights(ag__saving *saving, const char *path);
+/* Fails with AG_ERR_CANCELLED if the caller asks to stop. */
+ag_status ag__saving_go_on(const ag__saving *saving);
+/* Appends values to the weights' file as `dtype`. It fails if one is too large for that. */
+ag_status ag__saving_append(ag__saving *saving, const char *name, ag__dtype dtype, const float *values,
+                            size_t count);
 
 #endif

@@ -1,4 +1,5 @@
 target_sources(anegrad_objects PRIVATE
+  adapter.c
   attention.c
   binding.c
   builder.c

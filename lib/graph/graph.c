@@ -1,4 +1,5 @@
 /* Makes a graph by running its nodes' declarations. */
+#include "graph/adapter.h"
 #include "graph/builder.h"
 #include "graph/registry.h"
 
@@ -16,21 +17,21 @@ ag__param *ag__graph_param(const ag__graph *graph, const char *name) {
 
 /* ---- Declarations ---- */
 
-static void declare(ag_builder *b, const char *name, const char *suffix, ag__param param) {
-    if (!ag__builder_has_name(b, "a declaration", name)) return;
-    char   whole[MAX_NAME_BYTES + 1];
-    size_t length =
-        (size_t)snprintf(whole, sizeof whole, "%s%s%s", b->is_declaring ? b->node->prefix : "", name, suffix);
-    const char      *fault = !b->is_declaring             ? "is declared outside a node's `declare`"
-                             : length > MAX_NAME_BYTES    ? "has too long a name"
-                             : !param.rows || !param.cols ? "has a size of 0"
-                             : ag__size_mul(param.rows, param.cols) > (size_t)1 << 40 ? "has more than 2^40 values"
-                                                                                      : NULL;
-    const ag__param *old   = fault ? NULL : ag__graph_param(b->graph, whole);
+void ag__graph_add_param(ag_builder *b, const char *whole, ag__param param) {
+    size_t           length = strlen(whole);
+    const char      *fault  = !b->is_declaring             ? "is declared outside a node's `declare`"
+                              : length > MAX_NAME_BYTES    ? "has too long a name"
+                              : !param.rows || !param.cols ? "has a size of 0"
+                              : ag__size_mul(param.rows, param.cols) > (size_t)1 << 40 ? "has more than 2^40 values"
+                                                                                       : NULL;
+    const ag__param *old    = fault ? NULL : ag__graph_param(b->graph, whole);
     if (old && (old->rows != param.rows || old->cols != param.cols || old->is_matrix != param.is_matrix))
         fault = "is declared again in another shape";
     if (fault)
         ag__func_fail(b->func, AG_ERR_INVALID, "\"%s\" [%zu,%zu] %s", whole, param.rows, param.cols, fault);
+    if (!fault && old && old->node == 0 && old->is_matrix &&
+        b->node == b->graph->nodes + b->graph->n_nodes - 1)
+        b->graph->tied_param = (size_t)(old - b->graph->params.items) + 1;
     if (fault || old) return;
 
     param.name      = ag__arena_string(&b->graph->arena, whole, length);
@@ -52,22 +53,12 @@ bool ag__next_item(const char **list, const char **item, size_t *length) {
     return *length > 0;
 }
 
-/* As in PEFT, a target is a module's whole name or its end, from a dot on. */
-static bool is_named_by(const char *module, size_t module_length, const char *target, size_t length) {
-    return length <= module_length && memcmp(module + module_length - length, target, length) == 0 &&
-           (length == module_length || module[module_length - length - 1] == '.');
-}
-
-static bool gets_adapter(const ag_builder *b, const char *name) {
-    const ag__graph *graph = b->graph;
-    if (!graph->lora.rank || b->node == graph->nodes || b->node == graph->nodes + graph->n_nodes - 1)
-        return false;
-    char module[MAX_NAME_BYTES + 1];
-    snprintf(module, sizeof module, "%s%s", b->node->prefix, name);
-    const char *list = graph->lora.targets, *target;
-    for (size_t length; list && ag__next_item(&list, &target, &length);)
-        if (is_named_by(module, strlen(module), target, length)) return true;
-    return !list;
+static void declare(ag_builder *b, const char *name, const char *suffix, ag__param param) {
+    if (!ag__builder_has_name(b, "a declaration", name)) return;
+    char whole[MAX_NAME_BYTES + 2];
+    snprintf(whole, sizeof whole, "%s%s%s", b->is_declaring ? b->node->prefix : "", name, suffix);
+    ag__graph_add_param(b, whole, param);
+    if (b->func->status == AG_OK) ag__declare_copy(b, name, suffix, param);
 }
 
 static ag__param matrix(size_t rows, size_t cols, ag__init init, double value) {
@@ -92,13 +83,7 @@ void ag_declare_linear_with(ag_builder *b, const char *name, size_t out, size_t 
     weight.is_stored_transposed = options.is_stored_transposed != 0;
     declare(b, name, ".weight", weight);
     if (options.has_bias) declare(b, name, ".bias", vector(out, 0));
-    if (b->func->status != AG_OK || !gets_adapter(b, name)) return;
-    /* PEFT's start: A as torch draws any linear layer, and B zero. */
-    ag__param down  = matrix(b->graph->lora.rank, in, AG__INIT_UNIFORM, 1 / sqrt((double)in));
-    ag__param up    = matrix(out, b->graph->lora.rank, AG__INIT_FILL, 0);
-    down.is_adapter = up.is_adapter = true;
-    declare(b, name, ".lora_A.weight", down);
-    declare(b, name, ".lora_B.weight", up);
+    ag__declare_lora(b, name, out, in);
 }
 
 void ag_declare_linear(ag_builder *b, const char *name, size_t out, size_t in, int has_bias) {
@@ -120,28 +105,6 @@ void ag_declare_vector(ag_builder *b, const char *name, size_t channels, double 
 }
 
 /* ---- The graph ---- */
-
-static bool has_adapter_for(const ag__graph *graph, const char *target, size_t length) {
-    for (size_t i = 0; i < graph->params.count; i++) {
-        const ag__param *param = &graph->params.items[i];
-        if (param->is_adapter &&
-            is_named_by(param->name, strlen(param->name) - strlen(".lora_A.weight"), target, length))
-            return true;
-    }
-    return false;
-}
-
-static ag_status check_lora_targets(const ag__graph *graph) {
-    const char *list = graph->lora.targets, *target;
-    size_t      length, n_targets = 0;
-    if (!graph->lora.rank || !list) return AG_OK;
-    for (; ag__next_item(&list, &target, &length); n_targets++)
-        if (!has_adapter_for(graph, target, length))
-            return AG__FAIL(AG_ERR_INVALID,
-                            "the LoRA target \"%.*s\" is no projection of this model's blocks", (int)length,
-                            target);
-    return n_targets ? AG_OK : AG__FAIL(AG_ERR_INVALID, "the list of LoRA targets is empty");
-}
 
 static ag_status add_node(ag_builder *b, const ag__graph_spec *spec, size_t index) {
     const ag__node_spec *wanted = &spec->nodes[index];
@@ -183,7 +146,7 @@ static ag_status fill(ag_builder *b, const ag__graph_spec *spec) {
     AG__TRY(ag__func_status(b->func));
     for (size_t i = 0; i < spec->n_nodes; i++)
         AG__TRY(add_node(b, spec, i));
-    return check_lora_targets(graph);
+    return ag__check_lora_targets(graph);
 }
 
 ag_status ag__graph_create(const ag__graph_spec *spec, ag__graph **out) {

@@ -24,8 +24,9 @@ typedef struct ag__param {
     bool     is_matrix;            /* stored as [rows, cols] and decayed; otherwise as [rows] */
     bool     is_stored_transposed; /* a model's files hold it as [cols, rows] */
     bool     is_adapter;
-    bool     trainable; /* at first everything, or the adapter alone where there is one */
-    size_t   node;      /* the first to declare it */
+    double   lora_scale; /* of an adapter's A and B: alpha / rank */
+    bool     trainable;  /* at first everything, or the adapter alone where there is one */
+    size_t   node;       /* the first to declare it */
     ag__init init;
     float    init_value;
 
@@ -47,10 +48,23 @@ typedef struct ag__node_spec {
     const ag__rope_table *rope;   /* the layer's; may be NULL. It outlives the graph. */
 } ag__node_spec;
 
+typedef struct ag__lora_module {
+    const char *name; /* "model.layers.0.mlp.up_proj" */
+    size_t      rank;
+    double      scale;
+} ag__lora_module;
+
+/* See adapter.h. */
 typedef struct ag__lora {
     size_t      rank;    /* 0 for none */
     double      scale;   /* alpha / rank */
     const char *targets; /* comma-separated ends of module names; NULL for all in the residual nodes */
+    /* A loaded adapter lists its modules in place of targets, and the names of its copies of parameters.
+     * Both lists outlive the graph. */
+    const ag__lora_module *modules;
+    const char *const     *copies;
+    size_t                 n_modules, n_copies;
+    bool                   is_off; /* nodes that are traced from now on ignore the adapter */
 } ag__lora;
 
 typedef struct ag__graph_spec {
@@ -86,6 +100,7 @@ typedef struct ag__graph {
     /* These two grow and shrink as nodes are traced, so they are complete once a plan has been made. */
     AG__LIST(ag__rope_row) rope_rows;
     size_t    max_positions; /* 0 for no limit */
+    size_t    tied_param;    /* from 1: the embedding's weight, where the head declares it too */
     ag__lora  lora;
     ag__arena arena;
 } ag__graph;
@@ -103,6 +118,10 @@ bool ag__next_item(const char **list, const char **item, size_t *length);
 
 /* Runs the family's `configure`, if it has one. */
 ag_status ag__family_configure(const ag_family *family, cJSON *settings);
+
+static inline ag__param *ag__tied_embedding(const ag__graph *graph) {
+    return graph->tied_param ? &graph->params.items[graph->tied_param - 1] : NULL;
+}
 
 static inline size_t ag__param_size(const ag__param *param) {
     return param->rows * param->cols;

@@ -1,4 +1,5 @@
 /* The builder's parameters, linear layers and embeddings. */
+#include "graph/adapter.h"
 #include "graph/builder.h"
 
 #include <stdio.h>
@@ -29,10 +30,12 @@ static ag__id param_rows(ag_builder *b, const ag__param *param, size_t first, si
     return ag__builder_leaf(b, site, ag__shape4(1, count, 1, param->cols));
 }
 
-/* The parameter "<the node's prefix><name><suffix>", or NULL. */
+/* The parameter "<the node's prefix><name><suffix>" or the adapter's copy of it, or NULL. */
 static ag__param *find_param(const ag_builder *b, const char *name, const char *suffix) {
     char whole[NAME_BYTES];
     if (!b->graph) return NULL;
+    ag__param *copy = ag__adapter_param(b, name, suffix, AG__COPY);
+    if (copy) return copy;
     snprintf(whole, sizeof whole, "%s%s%s", b->node->prefix, name, suffix);
     return ag__graph_param(b->graph, whole);
 }
@@ -99,31 +102,49 @@ static ag__id matmul_in_chunks(ag_builder *b, const char *name, const ag__param 
     return ag__concat(b->func, pieces, n_pieces, 1);
 }
 
-static ag__id weight_matmul(ag_builder *b, const char *name, ag__id x) {
-    const ag__param *weight = b->max_extent ? find_param(b, name, ".weight") : NULL;
-    if (weight && (weight->cols > b->max_extent || weight->rows > MAX_PIECES * b->max_extent))
+/* A weight that is too tall for the device is cut into pieces. */
+static ag__id param_matmul(ag_builder *b, const char *name, const ag__param *weight, ag__id x) {
+    if (b->max_extent && (weight->cols > b->max_extent || weight->rows > MAX_PIECES * b->max_extent))
         return ag__func_fail(
             b->func, AG_ERR_UNSUPPORTED,
             "linear %s: the weight is [%zu,%zu], and the ANE takes at most [%zu,%zu] [max-extent]", name,
             weight->rows, weight->cols, MAX_PIECES * b->max_extent, b->max_extent);
-    if (weight && weight->rows > b->max_extent) return matmul_in_chunks(b, name, weight, x);
-    return matmul(b, name, ag__required_param(b, "ag_linear", name, ".weight", x), x);
+    if (b->max_extent && weight->rows > b->max_extent) return matmul_in_chunks(b, name, weight, x);
+    return matmul(b, name, param_rows(b, weight, 0, weight->rows), x);
+}
+
+/* y + B (scale ax) */
+static ag__id add_lora(ag_builder *b, ag__id y, const ag__param *up, ag__id ax) {
+    return ag__add(b->func, y, param_matmul(b, "lora_B", up, ag__scale(b->func, ax, up->lora_scale)));
 }
 
 /* W x + B (scale A x) + bias */
 ag_val ag_linear(ag_builder *b, const char *name, ag_val x) {
     if (!ag__builder_has_name(b, "ag_linear", name)) return (ag_val){0};
-    ag__id y    = weight_matmul(b, name, x.id),
-           down = b->graph ? ag__optional_param(b, name, ".lora_A.weight") : 0;
-    if (down) {
-        ag__id low_rank = ag__scale(b->func, matmul(b, "lora_A", down, x.id), b->graph->lora.scale);
-        y = ag__add(b->func, y, matmul(b, "lora_B", ag__optional_param(b, name, ".lora_B.weight"), low_rank));
-    }
+    const ag__param *weight = find_param(b, name, ".weight"),
+                    *down   = ag__adapter_param(b, name, AG__LORA_A, "");
+    if (ag__adapter_param(b, name, AG__EMBEDDING_A, ""))
+        ag__func_fail(b->func, AG_ERR_UNSUPPORTED,
+                      "ag_linear(%s): in the embedding's node, LoRA adapts only tables", name);
+    ag__id y = weight ? param_matmul(b, name, weight, x.id)
+                      : matmul(b, name, ag__required_param(b, "ag_linear", name, ".weight", x.id), x.id);
+    if (down)
+        y = add_lora(b, y, ag__adapter_param(b, name, AG__LORA_B, ""), param_matmul(b, "lora_A", down, x.id));
     ag__id bias = ag__optional_param(b, name, ".bias");
     return (ag_val){bias ? ag__add(b->func, y, bias) : y};
 }
 
 /* ---- Embeddings ---- */
+
+/* The table's row for each id of a feed, plus B (scale times that row of A). */
+static ag_val look_up(ag_builder *b, const char *name, ag__id table, ag__feed which) {
+    const ag__param *down = ag__adapter_param(b, name, AG__EMBEDDING_A, "");
+    ag__id           ids  = ag__builder_feed(b, which, 1, ag__builder_tokens(b));
+    ag__id           y    = ag__binary(b->func, AG__OP_GATHER, table, ids);
+    if (!down) return (ag_val){y};
+    ag__id rows = ag__binary(b->func, AG__OP_GATHER, param_rows(b, down, 0, down->rows), ids);
+    return (ag_val){add_lora(b, y, ag__adapter_param(b, name, AG__EMBEDDING_B, ""), rows)};
+}
 
 ag_val ag_embed(ag_builder *b, const char *name) {
     ag__id table = ag__required_param(b, "ag_embed", name, ".weight", 0);
@@ -132,8 +153,7 @@ ag_val ag_embed(ag_builder *b, const char *name) {
     if (table && ag__shape_of(b->func, table).dim[1] < b->graph->vocab_size)
         ag__func_fail(b->func, AG_ERR_INVALID, "ag_embed: \"%s\" has fewer rows than the vocabulary's %zu",
                       name, b->graph->vocab_size);
-    return (ag_val){
-        ag__binary(b->func, AG__OP_GATHER, table, ag__builder_feed(b, AG__TOKENS, 1, ag__builder_tokens(b)))};
+    return look_up(b, name, table, AG__TOKENS);
 }
 
 ag_val ag_embed_positions(ag_builder *b, const char *name) {
@@ -143,6 +163,5 @@ ag_val ag_embed_positions(ag_builder *b, const char *name) {
             ag__func_fail(b->func, AG_ERR_INVALID, "ag_embed_positions: only a model has positions")};
     size_t n_rows = ag__shape_of(b->func, table).dim[1], *limit = &b->graph->max_positions;
     if (table && (!*limit || n_rows < *limit)) *limit = n_rows;
-    return (ag_val){ag__binary(b->func, AG__OP_GATHER, table,
-                               ag__builder_feed(b, AG__POSITIONS, 1, ag__builder_tokens(b)))};
+    return look_up(b, name, table, AG__POSITIONS);
 }

@@ -1,5 +1,7 @@
 target_sources(anegrad_objects PRIVATE
   adapter.c
+  adapter_mlx.c
+  adapter_peft.c
   config.c
   config_export.c
   config_family.c

@@ -1,186 +1,173 @@
-/* LoRA adapters in PEFT's format. A layer computes W x + (alpha / rank) B A x. */
 #include "model/weights.h"
 
 #include "base/folder_save.h"
+#include "base/random.h"
 
-#include <math.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-size_t ag__module_length(const char *name, const char *suffix) {
-    size_t length = strlen(name), suffix_length = strlen(suffix);
-    return length > suffix_length && strcmp(name + length - suffix_length, suffix) == 0
-               ? length - suffix_length
-               : 0;
+enum { MOST_ADAPTER_TENSORS = 16384 };
+
+const char *ag__adapter_name(ag__adapter *adapter, const char *name, size_t length, const char *suffix) {
+    size_t suffix_bytes = strlen(suffix) + 1;
+    char  *text         = ag__arena_alloc(&adapter->arena, length + suffix_bytes, 1);
+    if (!text) return NULL;
+    memcpy(text, name, length);
+    memcpy(text + length, suffix, suffix_bytes);
+    return text;
 }
 
-/* ---- Reading ---- */
-
-static bool is_set(const cJSON *item) {
-    if (cJSON_IsArray(item) || cJSON_IsObject(item)) return item->child != NULL;
-    return item && !cJSON_IsFalse(item) && !(cJSON_IsString(item) && strcmp(item->valuestring, "none") == 0);
-}
-
-static ag_status refuse_variants(const cJSON *config) {
-    static const char *const variants[] = {"use_dora",
-                                           "use_qalora",
-                                           "bias",
-                                           "lora_bias",
-                                           "rank_pattern",
-                                           "alpha_pattern",
-                                           "modules_to_save",
-                                           "arrow_config",
-                                           "fan_in_fan_out",
-                                           "trainable_token_indices",
-                                           "layer_replication",
-                                           "target_parameters",
-                                           "alora_invocation_tokens"};
-    const char              *type       = "";
-    AG__TRY(ag__json_string(config, "peft_type", &type));
-    if (strcmp(type, "LORA") != 0)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "the \"peft_type\" \"%.200s\" is not supported; only LORA is",
-                        type);
-    for (size_t i = 0; i < AG__COUNT(variants); i++)
-        if (is_set(ag__json_get(config, variants[i])))
-            return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is not supported; only plain LoRA is", variants[i]);
-    const char *init = cJSON_GetStringValue(ag__json_get(config, "init_lora_weights"));
-    if (!init || strcmp(init, "gaussian") == 0 || strcmp(init, "eva") == 0 || strcmp(init, "orthogonal") == 0)
-        return AG_OK;
-    return AG__FAIL(AG_ERR_UNSUPPORTED,
-                    "the \"init_lora_weights\" \"%.200s\" changes the base weights, which is not supported",
-                    init);
-}
-
-static ag_status read_scale(const cJSON *config, ag__lora *lora, double *alpha) {
-    bool is_rank_stabilized = false;
-    lora->rank              = 8; /* PEFT's defaults */
-    *alpha                  = 8;
-    AG__TRY(refuse_variants(config));
-    AG__TRY(ag__json_size(config, "r", &lora->rank));
-    AG__TRY(ag__json_number(config, "lora_alpha", alpha));
-    AG__TRY(ag__json_bool(config, "use_rslora", &is_rank_stabilized));
-    if (lora->rank == 0 || lora->rank > AG__MOST_LORA_RANK)
-        return AG__FAIL(AG_ERR_FILE, "\"r\" must be from 1 to %d, not %zu", AG__MOST_LORA_RANK, lora->rank);
-    if (is_rank_stabilized) *alpha *= sqrt((double)lora->rank);
-    lora->scale = *alpha / (double)lora->rank;
+ag_status ag__adapter_add(ag__adapter *adapter, const ag__lora *lora, ag__adapter_tensor tensor) {
+    ag__adapter_tensor *added = tensor.param ? AG__PUSH(&adapter->tensors) : NULL;
+    if (!added) return AG__NO_MEMORY();
+    *added        = tensor;
+    size_t length = ag__lora_module_length(tensor.param);
+    if (length) {
+        const char      *name   = ag__adapter_name(adapter, tensor.param, length, "");
+        ag__lora_module *module = name ? AG__PUSH(&adapter->modules) : NULL;
+        if (!module) return AG__NO_MEMORY();
+        *module = (ag__lora_module){name, lora->rank, lora->scale};
+    } else if (ag__module_length(tensor.param, AG__COPY)) {
+        const char **copy = AG__PUSH(&adapter->copies);
+        if (!copy) return AG__NO_MEMORY();
+        *copy = tensor.param;
+    }
     return AG_OK;
 }
 
-static ag_status read_config(const char *path, ag__lora *lora, double *alpha) {
+static ag_status read_folder(ag_model *model, const char *config_path, const cJSON *config, ag__lora *lora) {
+    ag__adapter *adapter = &model->adapter;
+    bool         is_mlx  = !ag__json_get(config, "peft_type") &&
+                  (ag__json_get(config, "lora_parameters") || ag__json_get(config, "fine_tune_type"));
+    ag_status status = is_mlx ? ag__mlx_check(config) : ag__peft_check(config);
+    if (status != AG_OK) return AG__CONTEXT(status, "%s", config_path);
+
+    const char *path = ag__adapter_name(adapter, adapter->folder, strlen(adapter->folder),
+                                        is_mlx ? "/" AG__MLX_WEIGHTS_FILE : "/" AG__ADAPTER_WEIGHTS_FILE);
+    AG__TRY(path ? ag__safetensors_open(path, &adapter->file) : AG__NO_MEMORY());
+    if (adapter->file.n_tensors > MOST_ADAPTER_TENSORS)
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "%s: more tensors than the limit of %d", path,
+                        MOST_ADAPTER_TENSORS);
+    status =
+        is_mlx ? ag__mlx_read(config, model->graph, adapter, lora) : ag__peft_read(config, adapter, lora);
+    if (status != AG_OK) return AG__CONTEXT(status, "%s", config_path);
+    return adapter->modules.count ? AG_OK : AG__FAIL(AG_ERR_FILE, "%s: holds no lora_A tensor", path);
+}
+
+/* The file says which modules are adapted, so the config's list of them may be a pattern or anything. */
+ag_status ag__adapter_open(ag_model *model, const char *folder, ag__lora *lora) {
+    ag__adapter *adapter = &model->adapter;
+    ag__adapter_free(adapter);
+    ag__folder_save_recover(folder);
+    adapter->folder  = ag__adapter_name(adapter, folder, strlen(folder), "");
+    const char *path = ag__adapter_name(adapter, folder, strlen(folder), "/" AG__ADAPTER_CONFIG_FILE);
+    if (!adapter->folder || !path) return AG__NO_MEMORY();
     cJSON *config;
     AG__TRY(ag__json_read(path, AG__CONFIG_LIMIT_BYTES, &config));
-    ag_status status = read_scale(config, lora, alpha);
+    ag_status status = read_folder(model, path, config, lora);
     cJSON_Delete(config);
-    return status == AG_OK ? AG_OK : AG__CONTEXT(status, "%s", path);
-}
-
-/* The parameter that a tensor of an adapter's file stands for, or NULL if it is not a LoRA factor. */
-static const char *param_name(const ag__stored_tensor *tensor) {
-    if (strncmp(tensor->name, AG__PEFT_PREFIX, strlen(AG__PEFT_PREFIX)) != 0) return NULL;
-    const char *name = tensor->name + strlen(AG__PEFT_PREFIX);
-    return ag__module_length(name, AG__LORA_A) || ag__module_length(name, AG__LORA_B) ? name : NULL;
-}
-
-/* The file says which modules are adapted, so "target_modules" may be a list, a pattern or anything. */
-static ag_status list_targets(const ag__safetensors *file, char **targets) {
-    for (size_t i = 0; i < file->n_tensors; i++)
-        if (!param_name(&file->tensors[i]))
-            return AG__FAIL(AG_ERR_UNSUPPORTED,
-                            "%s: tensor \"%.200s\" is not a LoRA factor of a linear layer", file->path,
-                            file->tensors[i].name);
-    ag__string list = {0};
-    for (size_t i = 0; i < file->n_tensors; i++) {
-        const char *name   = param_name(&file->tensors[i]);
-        size_t      length = ag__module_length(name, AG__LORA_A);
-        if (length) ag__string_printf(&list, "%s%.*s", list.length ? "," : "", (int)length, name);
-    }
-    AG__TRY(ag__string_finish(&list, targets));
-    return **targets ? AG_OK : AG__FAIL(AG_ERR_FILE, "%s: holds no lora_A tensor", file->path);
-}
-
-ag_status ag__adapter_open(ag_model *model, const char *folder, ag__lora *lora, char **targets) {
-    ag__folder_save_recover(folder);
-    const ag__safetensors *file;
-    char                  *config_path  = ag__format("%s/" AG__ADAPTER_CONFIG_FILE, folder);
-    char                  *weights_path = ag__format("%s/" AG__ADAPTER_WEIGHTS_FILE, folder);
-    ag_status              status =
-        config_path && weights_path ? read_config(config_path, lora, &model->lora_alpha) : AG__NO_MEMORY();
-    *targets = NULL;
-    if (status == AG_OK) status = ag__model_open_file(model, weights_path, &file);
-    if (status == AG_OK) status = list_targets(file, targets);
-    lora->targets = *targets;
-    free(config_path);
-    free(weights_path);
+    lora->modules     = adapter->modules.items;
+    lora->n_modules   = adapter->modules.count;
+    lora->copies      = adapter->copies.items;
+    lora->n_copies    = adapter->copies.count;
+    model->lora_alpha = lora->scale * (double)lora->rank;
     return status;
 }
 
-ag_status ag__adapter_map(ag_model *model) {
-    const ag__safetensors *file = &model->files.items[model->files.count - 1];
-    for (size_t i = 0; i < file->n_tensors; i++) {
-        ag__param *param = ag__graph_param(model->graph, param_name(&file->tensors[i]));
+void ag__adapter_free(ag__adapter *adapter) {
+    ag__safetensors_close(&adapter->file);
+    free(adapter->tensors.items);
+    free(adapter->modules.items);
+    free(adapter->copies.items);
+    ag__arena_free(&adapter->arena);
+    *adapter = (ag__adapter){0};
+}
+
+/* ---- Values ---- */
+
+static ag_status read_transposed(ag__param *param, const ag__safetensors *file, const char *name) {
+    const ag__stored_tensor *stored;
+    AG__TRY(ag__safetensors_expect(file, name, 2, (size_t[]){param->cols, param->rows}, &stored));
+    float *values = ag__pages_alloc(ag__param_size(param) * sizeof *values);
+    if (!values) return AG__NO_MEMORY();
+    for (size_t col = 0; col < param->cols; col++)
+        for (size_t row = 0; row < param->rows; row++)
+            values[row * param->cols + col] =
+                ag__dtype_get(stored->data, stored->dtype, col * param->rows + row);
+    param->data  = values;
+    param->dtype = AG__F32;
+    return AG_OK;
+}
+
+static ag_status map_tensors(ag_model *model, bool replaces_base) {
+    const ag__adapter *adapter = &model->adapter;
+    for (size_t i = 0; i < adapter->tensors.count; i++) {
+        const ag__adapter_tensor *tensor = &adapter->tensors.items[i];
+        if (tensor->replaces_base != replaces_base) continue;
+        ag__param *param = ag__graph_param(model->graph, tensor->param);
+        if (!param && replaces_base && strcmp(tensor->param, AG__HEAD_MODULE ".weight") == 0)
+            param = ag__tied_embedding(model->graph);
         if (!param)
-            return AG__FAIL(AG_ERR_FILE, "%s: tensor \"%.200s\" has no place in this model", file->path,
-                            file->tensors[i].name);
-        AG__TRY(ag__param_map(param, file, file->tensors[i].name));
+            return AG__FAIL(AG_ERR_FILE, "%s: tensor \"%.200s\" has no place in this model",
+                            adapter->file.path, tensor->stored->name);
+        if (param->data && !param->is_mapped) ag__pages_free(param->data);
+        param->data              = NULL;
+        param->transposed_source = NULL;
+        param->is_mapped         = false;
+        bool is_transposed       = tensor->is_transposed || param->is_stored_transposed;
+        AG__TRY(
+            (is_transposed ? read_transposed : ag__param_map)(param, &adapter->file, tensor->stored->name));
     }
+    return AG_OK;
+}
+
+ag_status ag__adapter_map(ag_model *model) {
+    AG__TRY(map_tensors(model, false));
     for (size_t i = 0; i < model->graph->params.count; i++) {
         const ag__param *param = &model->graph->params.items[i];
         if (param->is_adapter && !param->data)
-            return AG__FAIL(AG_ERR_FILE, "%s: tensor \"" AG__PEFT_PREFIX "%s\" is missing", file->path,
+            return AG__FAIL(AG_ERR_FILE, "%s: the tensor for \"%s\" is missing", model->adapter.file.path,
                             param->name);
     }
     return AG_OK;
 }
 
-/* ---- Writing ---- */
+/* ---- Merges ---- */
 
-/* The modules called `leaf` (such as ".q_proj") that have a parameter `suffix`, before index `end`. */
-static size_t count_modules(const ag__graph *graph, size_t end, const char *leaf, size_t leaf_length,
-                            const char *suffix) {
-    size_t count = 0;
-    for (size_t i = 0; i < end; i++) {
-        const char *name   = graph->params.items[i].name;
-        size_t      length = ag__module_length(name, suffix);
-        count += length >= leaf_length && memcmp(name + length - leaf_length, leaf, leaf_length) == 0;
+/* A sum, so that the order of the parameters does not matter. */
+ag_status ag__adapter_fingerprint(const ag_model *model, char text[17]) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < model->graph->params.count; i++) {
+        const ag__param *param = &model->graph->params.items[i];
+        if (!param->is_adapter || ag__module_length(param->name, AG__COPY)) continue;
+        size_t    count  = ag__param_size(param);
+        float    *values = malloc(count * sizeof *values);
+        ag_status status = values ? ag_model_read_param(model, param->name, values, count) : AG__NO_MEMORY();
+        if (status == AG_OK) sum += ag__hash_bytes(0, values, count * sizeof *values);
+        free(values);
+        AG__TRY(status);
     }
-    return count;
+    snprintf(text, 17, "%016" PRIx64, sum);
+    return AG_OK;
 }
 
-/* Lists a module as "q_proj", once, if all of that name are adapted; otherwise by its whole name. */
-static ag_status add_target(const ag__graph *graph, size_t index, cJSON *targets) {
-    const char *name = graph->params.items[index].name, *end = name + ag__module_length(name, AG__LORA_A);
-    const char *leaf = end - 1;
-    while (leaf > name && *leaf != '.')
-        leaf--;
-    size_t length = (size_t)(end - leaf), all = graph->params.count;
-    if (*leaf == '.' && count_modules(graph, all, leaf, length, AG__LORA_A) ==
-                            count_modules(graph, all, leaf, length, ".weight")) {
-        if (count_modules(graph, index, leaf, length, AG__LORA_A)) return AG_OK;
-        name = leaf + 1;
-    }
-    char *target = ag__format("%.*s", (int)(end - name), name);
-    bool  added  = target && cJSON_AddItemToArray(targets, cJSON_CreateString(target));
-    free(target);
-    return added ? AG_OK : AG__NO_MEMORY();
+const char *ag__merged_adapters(const ag_model *model) {
+    const char *list =
+        model->files.count ? ag__safetensors_metadata(model->files.items, AG__MERGED_KEY) : NULL;
+    return list ? list : "";
 }
 
-ag_status ag__adapter_config(const ag_model *model, cJSON **out) {
-    const ag__graph *graph  = model->graph;
-    cJSON           *config = *out = cJSON_CreateObject();
-    if (!config) return AG__NO_MEMORY();
-    AG__TRY(ag__json_set(config, "peft_type", cJSON_CreateString("LORA")));
-    AG__TRY(ag__json_set(config, "task_type", cJSON_CreateString("CAUSAL_LM")));
-    AG__TRY(ag__json_set(config, "base_model_name_or_path",
-                         model->folder ? cJSON_CreateString(model->folder) : cJSON_CreateNull()));
-    AG__TRY(ag__json_set(config, "r", cJSON_CreateNumber((double)graph->lora.rank)));
-    AG__TRY(ag__json_set(config, "lora_alpha", cJSON_CreateNumber(model->lora_alpha)));
-    AG__TRY(ag__json_set(config, "lora_dropout", ag__json_float(0)));
-    AG__TRY(ag__json_set(config, "bias", cJSON_CreateString("none")));
-    AG__TRY(ag__json_set(config, "inference_mode", cJSON_CreateTrue()));
-    cJSON *targets = cJSON_CreateArray();
-    AG__TRY(ag__json_set(config, "target_modules", targets));
-    for (size_t i = 0; i < graph->params.count; i++)
-        if (ag__module_length(graph->params.items[i].name, AG__LORA_A))
-            AG__TRY(add_target(graph, i, targets));
+ag_status ag__adapter_meet_base(ag_model *model) {
+    char fingerprint[17];
+    AG__TRY(map_tensors(model, true));
+    if (!model->adapter.folder || !*ag__merged_adapters(model)) return AG_OK;
+    AG__TRY(ag__adapter_fingerprint(model, fingerprint));
+    if (strstr(ag__merged_adapters(model), fingerprint))
+        ag__notice(&model->device->log,
+                   "%s is already merged into %s, so it is now applied twice: leave the adapter out, or use "
+                   "the base "
+                   "model that it was trained on",
+                   model->adapter.folder, model->folder);
     return AG_OK;
 }

@@ -27,11 +27,11 @@ static ag_status make_graph(ag_model *model, const ag_registry *registry, ag__lo
 }
 
 static ag_status make_graph_for_adapter(ag_model *model, const ag_model_options *options) {
-    ag__lora  lora    = {0};
-    char     *targets = NULL;
-    ag_status status  = ag__adapter_open(model, options->adapter, &lora, &targets);
-    if (status == AG_OK) status = make_graph(model, options->registry, lora);
-    free(targets);
+    ag__lora lora = {0};
+    AG__TRY(make_graph(model, options->registry, lora)); /* the adapter's names are read against the base's */
+    AG__TRY(ag__adapter_open(model, options->adapter, &lora));
+    ag__graph_destroy(model->graph);
+    ag_status status = make_graph(model, options->registry, lora);
     if (status == AG_ERR_INVALID)
         return AG__CONTEXT(AG_ERR_FILE, "%s: the adapter does not fit this model", options->adapter);
     return status == AG_OK ? ag__adapter_map(model) : status;
@@ -55,7 +55,7 @@ static ag_status make_graph_with_options(ag_model *model, const ag_model_options
     if (options->adapter) return make_graph_for_adapter(model, options);
     size_t rank       = options->lora_rank;
     model->lora_alpha = options->lora_alpha != 0 ? options->lora_alpha : 2 * (double)rank;
-    ag__lora lora     = {rank, rank ? model->lora_alpha / (double)rank : 0, options->lora_targets};
+    ag__lora lora     = {rank, rank ? model->lora_alpha / (double)rank : 0, .targets = options->lora_targets};
     return make_graph(model, options->registry, lora);
 }
 
@@ -109,6 +109,7 @@ static ag_status assemble(ag_model *model, cJSON *source, const char *name, cons
             model->is_loaded ? load_weights(model, source, options) : make_graph_with_options(model, options);
     cJSON_Delete(source);
     AG__TRY(status);
+    AG__TRY(ag__adapter_meet_base(model));
     if (options->train_only) AG__TRY(ag_model_train_only(model, options->train_only));
     return ag__runtime_create(model->graph, model->device, &model->runtime);
 }
@@ -203,6 +204,7 @@ void ag_model_destroy(ag_model *model) {
     ag__graph_destroy(model->graph);
     for (size_t i = 0; i < model->files.count; i++)
         ag__safetensors_close(&model->files.items[i]);
+    ag__adapter_free(&model->adapter);
     ag__config_free(&model->config);
     ag_registry_destroy(model->registry);
     free(model->files.items);

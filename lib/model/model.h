@@ -6,6 +6,7 @@
 
 #include "base/safetensors.h"
 #include "graph/graph.h"
+#include "model/adapter.h"
 #include "model/config.h"
 #include "sched/runtime.h"
 
@@ -25,6 +26,7 @@ struct ag_model {
     char        *folder;             /* that it was loaded from, or NULL */
     char        *generation_config;  /* the text of that folder's generation_config.json, or NULL */
     AG__LIST(ag__safetensors) files; /* that parameters are mapped from */
+    ag__adapter adapter;             /* that was loaded on top */
 };
 
 /* Until this is called a parameter has its dtype but may have no `data`: nothing has been drawn or

@@ -160,10 +160,11 @@ ag_status ag__model_make_trainable(ag_model *model) {
 }
 
 static bool maps_from(const ag__graph *graph, const ag__mapping *file) {
-    for (const ag__param *param = graph->params.items; param < graph->params.items + graph->params.count;
-         param++)
-        if (param->is_mapped && (uintptr_t)param->data - (uintptr_t)file->data < file->size_bytes)
-            return true;
+    for (size_t i = 0; i < graph->params.count; i++) {
+        const ag__param *param = &graph->params.items[i];
+        const void *source = param->is_mapped ? param->data : param->data ? NULL : param->transposed_source;
+        if ((uintptr_t)source - (uintptr_t)file->data < file->size_bytes) return true;
+    }
     return false;
 }
 
@@ -171,7 +172,8 @@ ag_status ag__model_check_files(const ag_model *model) {
     for (size_t i = 0; i < model->files.count; i++)
         if (maps_from(model->graph, &model->files.items[i].mapping))
             AG__TRY(ag__mapping_check(&model->files.items[i].mapping));
-    return AG_OK;
+    const ag__mapping *adapter = &model->adapter.file.mapping;
+    return maps_from(model->graph, adapter) ? ag__mapping_check(adapter) : AG_OK;
 }
 
 ag_status ag__model_check_weights(ag_model *model) {

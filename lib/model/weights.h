@@ -5,13 +5,6 @@
 #include "model/model.h"
 
 #define AG__WEIGHTS_FILE "model.safetensors"
-#define AG__ADAPTER_WEIGHTS_FILE "adapter_model.safetensors"
-#define AG__ADAPTER_CONFIG_FILE "adapter_config.json"
-#define AG__PEFT_PREFIX "base_model.model." /* before a parameter's name, in an adapter's file */
-#define AG__LORA_A ".lora_A.weight"         /* [rank, in] */
-#define AG__LORA_B ".lora_B.weight"         /* [out, rank] */
-
-enum { AG__MOST_LORA_RANK = 4096 };
 
 /* ---- One parameter ---- */
 
@@ -47,18 +40,5 @@ ag_status ag__model_open_folder(ag_model *model, ag__folder_tensors *tensors);
  */
 ag_status ag__model_map_folder(ag_model *model, const ag__folder_tensors *tensors,
                                const ag__graph *stored_graph);
-
-/* ---- PEFT adapters ---- */
-
-/* Opens the adapter's file, as the last of the model's, and says what LoRA the graph needs for it.
- * *targets is lora->targets, for the caller to free. */
-ag_status ag__adapter_open(ag_model *model, const char *folder, ag__lora *lora, char **targets);
-/* Maps the graph's adapter parameters from that file. */
-ag_status ag__adapter_map(ag_model *model);
-/* adapter_config.json for the model's adapter. *out is freed with cJSON_Delete, even on failure. */
-ag_status ag__adapter_config(const ag_model *model, cJSON **out);
-
-/* The length of the module's name where `name` is a module's name and then `suffix`; otherwise 0. */
-size_t ag__module_length(const char *name, const char *suffix);
 
 #endif

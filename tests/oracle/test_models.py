@@ -157,7 +157,7 @@ def test_an_adapter_from_peft_loads_and_merges(anegrad, random_model, assert_log
     result = anegrad.json("export", "--model", base, "--adapter", adapter, "--out", merged)
     assert result["max_logit_difference"] < LOGIT_TOLERANCE < result["max_logit"]
     assert_logits(load(merged), base, adapter)
-    assert "is there already" in anegrad.fails("export", "--model", base, "--adapter", adapter, "--out", base)
+    assert "also the input" in anegrad.fails("export", "--model", base, "--adapter", adapter, "--out", base)
 
 
 def test_peft_loads_an_adapter_that_we_trained(anegrad, random_model, assert_logits, tmp_path, prose):

@@ -81,14 +81,20 @@ static void variants_of_lora_are_honoured_or_refused(void **state) {
     static const char *const refused[][2] = {
         {"\"use_dora\": true", "use_dora"},
         {"\"bias\": \"all\"", "bias"},
-        {"\"alpha_pattern\": {\"q_proj\": 2}", "alpha_pattern"},
-        {"\"modules_to_save\": [\"lm_head\"]", "modules_to_save"},
         {"\"init_lora_weights\": \"pissa\"", "pissa"},
     };
     ag_model *model;
     for (size_t i = 0; i < AG__COUNT(refused); i++)
         assert_fails(load_adapter(adapter_with(refused[i][0]), &model), AG_ERR_UNSUPPORTED,
                      "adapter_config.json", refused[i][1]);
+    static const char *const wrong[][2] = {
+        {"\"r\": 4, \"alpha_pattern\": {\"q_(\": 2}", "regular expression"},
+        {"\"r\": 4, \"alpha_pattern\": {\"q_proj\": \"2\"}", "a number"},
+        {"\"r\": 4, \"rank_pattern\": {\"q_proj\": 0.5}", "from 1 to"},
+        {"\"r\": 4, \"rank_pattern\": {\"1.self_attn.q_proj\": 3}", "[3, 48]"},
+    };
+    for (size_t i = 0; i < AG__COUNT(wrong); i++)
+        assert_fails(load_adapter(adapter_with(wrong[i][0]), &model), AG_ERR_FILE, wrong[i][1]);
     assert_ok(load_adapter(adapter_with("\"r\": 4, \"lora_alpha\": 6, \"use_rslora\": true"), &model));
     REQUIRE(model->graph->lora.scale == 3);
     ag_model_destroy(model);

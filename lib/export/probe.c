@@ -1,0 +1,96 @@
+#include "export/probe.h"
+
+#include "inference/memory.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { PROBE_TOKENS = 16 };
+
+static ag_status choose_tokens(ag__export_probe *probe, const ag__saving *saving) {
+    static const char   text[] = "The quick brown fox jumps over the lazy dog, and 12 of its friends follow.";
+    const ag_tokenizer *tokenizer = saving->options.tokenizer;
+    ag_tokenizer       *bytes     = NULL;
+    if (!tokenizer) AG__TRY(ag_tokenizer_load(NULL, &bytes));
+    ag_status status = ag_tokenizer_encode(tokenizer ? tokenizer : bytes, text, strlen(text), true,
+                                           &probe->ids, &probe->n_ids);
+    ag_tokenizer_destroy(bytes);
+    AG__TRY(status);
+    size_t most       = saving->model->graph->max_positions;
+    probe->vocab_size = ag_model_vocab_size(saving->model);
+    probe->n_ids      = ag__min(probe->n_ids, most ? ag__min(most, PROBE_TOKENS) : PROBE_TOKENS);
+    for (size_t i = 0; i < probe->n_ids; i++)
+        probe->ids[i] %= (int32_t)probe->vocab_size;
+    return AG_OK;
+}
+
+static ag_status record(const ag__export_probe *probe, const ag__saving *saving, ag_model *model,
+                        float **out) {
+    AG__TRY(ag__decoder_check_memory(model, probe->n_ids));
+    float      *all = *out = malloc(probe->n_ids * probe->vocab_size * sizeof *all);
+    ag_decoder *decoder    = NULL;
+    ag_status   status     = all ? ag_decoder_create(model, probe->n_ids, &decoder) : AG__NO_MEMORY();
+    for (size_t i = 0; i < probe->n_ids && status == AG_OK; i++) {
+        const float *logits;
+        status = ag__saving_go_on(saving);
+        if (status == AG_OK) status = ag_decoder_feed(decoder, probe->ids + i, 1, &logits);
+        if (status == AG_OK) memcpy(all + i * probe->vocab_size, logits, probe->vocab_size * sizeof *logits);
+    }
+    ag_decoder_destroy(decoder);
+    for (size_t i = 0; i < probe->n_ids * probe->vocab_size && status == AG_OK; i++)
+        if (!isfinite(all[i])) status = AG__FAIL(AG_ERR_DIVERGED, "the model's logits are not finite");
+    return status;
+}
+
+/* Running a model fills its caches of compiled kernels, but changes none of its values. */
+ag_status ag__export_probe_model(ag__export_probe *probe, const ag__saving *saving) {
+    ag_model *model = (ag_model *)saving->model;
+    ag__lora *lora  = &model->graph->lora;
+    AG__TRY(choose_tokens(probe, saving));
+    bool was_off     = lora->is_off;
+    lora->is_off     = false;
+    ag_status status = record(probe, saving, model, &probe->exact);
+    lora->is_off     = true;
+    if (status == AG_OK && lora->rank && saving->dtype != AG__F32)
+        status = record(probe, saving, model, &probe->base);
+    lora->is_off = was_off;
+    return status;
+}
+
+ag_status ag__export_probe_reloaded(ag__export_probe *probe, const ag__saving *saving, ag_model *reloaded) {
+    return record(probe, saving, reloaded, &probe->reloaded);
+}
+
+/* The sum of (a - b)^2, without each token's mean, which the softmax ignores. */
+static double squared_distance(const ag__export_probe *probe, const float *a, const float *b) {
+    double total = 0;
+    for (size_t token = 0; token < probe->n_ids; token++) {
+        double sum = 0, squares = 0;
+        for (size_t i = token * probe->vocab_size; i < (token + 1) * probe->vocab_size; i++) {
+            double difference = (double)a[i] - b[i];
+            sum += difference;
+            squares += difference * difference;
+        }
+        total += fmax(squares - sum * sum / (double)probe->vocab_size, 0);
+    }
+    return total;
+}
+
+void ag__export_probe_compare(const ag__export_probe *probe, ag_export_result *result) {
+    result->n_tokens = probe->n_ids;
+    for (size_t i = 0; i < probe->n_ids * probe->vocab_size; i++) {
+        result->max_logit_difference =
+            fmax(result->max_logit_difference, fabs((double)probe->reloaded[i] - probe->exact[i]));
+        result->max_logit = fmax(result->max_logit, fabsf(probe->exact[i]));
+    }
+    double effect = probe->base ? squared_distance(probe, probe->exact, probe->base) : 0;
+    if (effect > 0)
+        result->rounding_error = sqrt(squared_distance(probe, probe->reloaded, probe->exact) / effect);
+}
+
+void ag__export_probe_free(ag__export_probe *probe) {
+    ag_free(probe->ids);
+    free(probe->exact);
+    free(probe->base);
+    free(probe->reloaded);
+}

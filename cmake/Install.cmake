@@ -30,7 +30,7 @@ endif()
 if(TARGET anegrad_cli)
   anegrad_finds_libraries(anegrad_cli "${CMAKE_INSTALL_FULL_BINDIR}")
   install(TARGETS anegrad_cli)
-  install(DIRECTORY examples/configs docs DESTINATION "${data_dir}")
+  install(DIRECTORY examples/configs examples/plugin docs DESTINATION "${data_dir}")
   install(FILES README.md DESTINATION "${data_dir}" OPTIONAL)
 endif()
 
@@ -39,7 +39,7 @@ endif()
 configure_package_config_file(cmake/anegradConfig.cmake.in anegradConfig.cmake INSTALL_DESTINATION "${package_dir}")
 write_basic_package_version_file(anegradConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/anegradConfig.cmake" "${PROJECT_BINARY_DIR}/anegradConfigVersion.cmake"
-              cmake/Dependencies.cmake DESTINATION "${package_dir}")
+              cmake/Dependencies.cmake cmake/Plugin.cmake DESTINATION "${package_dir}")
 
 # ---- pkg-config ----
 

@@ -1,11 +1,15 @@
-/* `anegrad kernels`: the built-in nodes with the kernels that each becomes, or their check. */
+/* `anegrad kernels`: the node types with the kernels that each becomes, or their check. */
 #include "readings.h"
 
 #include <anegrad/kernel.h>
 
+#include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
-/* Any config would do: the kernels' names do not depend on it. */
+enum { CONFIG_LIMIT_BYTES = 1 << 20 };
+
+/* Unless --config gives one. The kernels' names do not depend on it. */
 static const char CONFIG[] =
     "{\"model_type\": \"llama\", \"vocab_size\": 256, \"hidden_size\": 128,"
     " \"intermediate_size\": 256, \"num_hidden_layers\": 1, \"num_attention_heads\": 2}";
@@ -40,22 +44,40 @@ static ag_status list_node(ag_model *model, node_listing list) {
     return status;
 }
 
+/* A model of one layer that has the type. */
+static ag_status make_model(ag_device *device, const ag_check_options *given, const ag_node_type *type,
+                            ag_model **model) {
+    ag_graph *graph;
+    ag_status status = ag_graph_create(&graph);
+    if (status == AG_OK) status = ag_graph_add(graph, type->layer, type->name);
+    if (status == AG_OK && type->layer != 0) status = ag_graph_add(graph, 0, "ffn");
+    ag_model_options options = {.size = sizeof options, .registry = given->registry, .graph = graph};
+    if (status == AG_OK)
+        status = ag_model_create_from_json(device, given->config_json ? given->config_json : CONFIG, &options,
+                                           model);
+    ag_graph_destroy(graph);
+    return status;
+}
+
 /* The ANE's kernels, whatever the machine. */
-static int list_nodes(const cli_call *call, cli_readings *out) {
+static int list_nodes(const cli_call *call, const ag_check_options *options, cli_readings *out) {
     ag_device *device = NULL;
-    ag_model  *model  = NULL;
     int        exit_status =
         cli_open_device(call, &(ag_device_options){.precision = "fp16", .name = "cpu"}, &device);
     if (exit_status == CLI_DONE) exit_status = cli_readings_begin(out, "nodes", '{');
     if (exit_status == CLI_DONE) {
-        ag_status           status = ag_model_create_from_json(device, CONFIG, NULL, &model);
+        ag_status           status = AG_OK;
         const ag_node_type *type;
-        for (size_t i = 0; status == AG_OK && (type = ag_registry_type(NULL, i)); i++)
-            status = list_node(model, (node_listing){type, out->as_json ? &out->json : NULL, 0});
+        for (size_t i = 0; status == AG_OK && (type = ag_registry_type(options->registry, i)); i++) {
+            ag_model *model = NULL;
+            status          = make_model(device, options, type, &model);
+            if (status == AG_OK)
+                status = list_node(model, (node_listing){type, out->as_json ? &out->json : NULL, 0});
+            ag_model_destroy(model);
+        }
         if (out->as_json) cli_json_close(&out->json, '}');
         exit_status = cli_readings_end(out, status);
     }
-    ag_model_destroy(model);
     ag_device_destroy(device);
     return exit_status;
 }
@@ -77,13 +99,10 @@ static void take_row(void *user, const ag_reading *reading) {
 static ag_status check_nodes(ag_device *device, ag_check_options options, cli_readings *out) {
     ag_status           status = AG_OK;
     const ag_node_type *type;
-    for (size_t i = 0; status == AG_OK && (type = ag_registry_type(NULL, i)); i++) {
+    for (size_t i = 0; status == AG_OK && (type = ag_registry_type(options.registry, i)); i++) {
         node_report report  = {out, type->name};
         options.report      = take_row;
         options.report_user = &report;
-        options.layer       = strcmp(type->name, "embedding") == 0 ? AG_EMBEDDING
-                              : strcmp(type->name, "head") == 0    ? AG_HEAD
-                                                                   : 0;
         status              = ag_node_check(device, type, &options);
     }
     return status;
@@ -102,24 +121,60 @@ static int run_checks(ag_device *device, const ag_check_options *options, cli_re
     return cli_readings_end(out, status);
 }
 
+static int read_config(const char *path, char **text) {
+    FILE *file = fopen(path, "rb");
+    if (!file) return cli_fail("%s: cannot open: %s", path, strerror(errno));
+    *text              = calloc(CONFIG_LIMIT_BYTES + 1, 1);
+    size_t length      = *text ? fread(*text, 1, CONFIG_LIMIT_BYTES + 1, file) : 0;
+    int    exit_status = !*text || ferror(file) ? cli_fail("%s: cannot read: %s", path, strerror(errno))
+                         : length > CONFIG_LIMIT_BYTES ? cli_fail("%s: a config has at most 1 MiB", path)
+                                                       : CLI_DONE;
+    fclose(file);
+    return exit_status;
+}
+
+static int check_on_device(const cli_call *call, const ag_device_options *device_options,
+                           const ag_check_options *options, cli_readings *out) {
+    ag_device *device      = NULL;
+    int        exit_status = cli_open_device(call, device_options, &device);
+    if (exit_status == CLI_DONE) exit_status = run_checks(device, options, out);
+    ag_device_destroy(device);
+    return exit_status;
+}
+
 int cli_kernels(const cli_call *call) {
     ag_device_options device_options = AG_INIT(ag_device_options);
     ag_check_options  options        = AG_INIT(ag_check_options);
     cli_readings      out            = {0};
-    bool              check          = false;
-    const cli_flag    flags[]        = {
-                  {"--check", NULL, "check each node's gradients, decoding and ANE rules, and time it", .on = &check},
-                  {"--seq", "N", "tokens in a window of the check (64)", .size = &options.seq, .min = 1},
-                  {"--batch", "N", "windows of the check (2)", .size = &options.batch, .min = 1},
-                  CLI_DEVICE_FLAGS(&device_options),
-                  CLI_JSON_FLAG(&out.as_json),
+    cli_list          plugins        = {0};
+    const char       *config_path    = NULL;
+    bool              check = false, skip_fp16 = false;
+    const cli_flag    flags[] = {
+           {"--check", NULL, "check each node's gradients, decoding, ANE rules and fp16, and time it",
+            .on = &check},
+           CLI_PLUGIN_FLAG(&plugins),
+           {"--config", "FILE", "a config.json with the sizes and keys to use. Default: a small model.",
+            .text = &config_path},
+           {"--seq", "N", "tokens in a sequence of the check. Default: 64.", .size = &options.seq, .min = 1},
+           {"--batch", "N", "sequences in the check. Default: 2.", .size = &options.batch, .min = 1},
+           {"--skip-fp16", NULL, "leave the run in fp16 out of the check", .on = &skip_fp16},
+           CLI_DEVICE_FLAGS(&device_options),
+           CLI_JSON_FLAG(&out.as_json),
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
-    if (!check) return list_nodes(call, &out);
-    ag_device *device = NULL;
-    exit_status       = cli_open_device(call, &device_options, &device);
-    if (exit_status == CLI_DONE) exit_status = run_checks(device, &options, &out);
-    ag_device_destroy(device);
+
+    ag_registry *registry;
+    char        *config = NULL;
+    exit_status         = cli_load_plugins(&plugins, &registry);
+    if (exit_status == CLI_DONE && config_path) exit_status = read_config(config_path, &config);
+    options.registry    = registry;
+    options.config_json = config;
+    options.skip_fp16   = skip_fp16;
+    if (exit_status == CLI_DONE)
+        exit_status =
+            check ? check_on_device(call, &device_options, &options, &out) : list_nodes(call, &options, &out);
+    free(config);
+    ag_registry_destroy(registry);
     return exit_status;
 }

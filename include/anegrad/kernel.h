@@ -64,18 +64,21 @@ AG_API void ag_builder_fail(ag_builder *b, ag_status status, const char *format,
 
 typedef struct ag_check_options {
     size_t        size;
-    const char   *config_json; /* the text of a config, for the sizes; a small model's */
-    int64_t       layer;       /* AG_EMBEDDING or AG_HEAD for a node that belongs there */
-    size_t        batch, seq;  /* 2 windows of 64 tokens */
-    double        seconds;     /* spent on timing; 0.1 */
-    ag_reading_fn report;      /* gets every figure; may be NULL */
+    const char   *config_json; /* The text of a config, for the sizes. Default: a small model's. */
+    int64_t       layer; /* AG_EMBEDDING or AG_HEAD for a node that belongs there. Default: the type's. */
+    size_t        batch, seq; /* Default: 2 sequences of 64 tokens. */
+    double        seconds;    /* Spent on timing. Default: 0.1. */
+    ag_reading_fn report;     /* Gets every figure. May be NULL. */
     void         *report_user;
+    size_t        skip_fp16; /* Non-zero leaves out the run in fp16, for a node that is meant for the CPU. */
+    const ag_registry *registry; /* For a config that names a custom family. It may hold the type itself. */
 } ag_check_options;
 
-/* Runs a node on seeded weights, and checks its gradients against finite differences, decoding against a
- * whole window, its kernels against the ANE's rules, and `device` against the CPU in fp32. Then times it.
- * The status and message are those of the first fault: AG_ERR_INVALID for wrong maths, AG_ERR_UNSUPPORTED
- * for what the ANE cannot run, AG_ERR_DEVICE where the device disagrees. */
+/* Runs a node on seeded weights. It checks the gradients against finite differences, decoding against a whole
+ * sequence, the kernels against the ANE's rules, and both `device` and emulated fp16 against the CPU in fp32.
+ * It also times the kernels. The status and message are those of the first fault, and name the op where they
+ * can: AG_ERR_INVALID for wrong maths, AG_ERR_UNSUPPORTED for what the ANE cannot run, and AG_ERR_DEVICE
+ * where the device or fp16 disagrees. */
 AG_API ag_status ag_node_check(ag_device *device, const ag_node_type *type, const ag_check_options *options);
 
 /* ---- The model's config.json ----

@@ -3,5 +3,6 @@ target_sources(anegrad_objects PRIVATE
   doctor.c
   node_check.c
   node_numbers.c
+  node_ops.c
   node_rules.c
 )

@@ -45,15 +45,16 @@ static void bypass(ag_builder *b) {
 static const ag_node_type BYPASS = {sizeof(ag_node_type), AG__BYPASS, declare_bypass, .forward = bypass};
 
 /* The head is untied, so that all of the embedding's gradient has come through the node. */
-static ag_status narrow_config(cJSON *config, const char *type, int64_t layer) {
+static ag_status reduce_config(cJSON *config, const char *type, int64_t layer) {
     AG__TRY(ag__json_set(config, "num_hidden_layers", cJSON_CreateNumber(1)));
     AG__TRY(ag__json_set(config, "tie_word_embeddings", cJSON_CreateFalse()));
     if (layer == 0) AG__TRY(ag__json_set(config, "vocab_size", cJSON_CreateNumber(SMALL_VOCABULARY)));
     cJSON *nodes = cJSON_CreateObject();
     AG__TRY(ag__json_set(config, AG__NODES_KEY, nodes));
     AG__TRY(ag__json_set(nodes, "layers",
-                         cJSON_CreateStringArray((const char *[]){type, BYPASS.name}, layer == 0 ? 2 : 0)));
-    if (layer == 0) return AG_OK;
+                         cJSON_CreateArray())); /* a family may count its layers by another key */
+    if (layer == 0)
+        return ag__json_set(nodes, "0", cJSON_CreateStringArray((const char *[]){type, BYPASS.name}, 2));
     return ag__json_set(nodes, layer == AG_HEAD ? "head" : "embedding", cJSON_CreateString(type));
 }
 
@@ -61,7 +62,7 @@ static ag_status write_config(ag__node_check *check, const char *type) {
     const char *given = check->options.config_json ? check->options.config_json : SMALL_CONFIG;
     cJSON      *config;
     AG__TRY(ag__json_parse(&(ag__json_source){.name = "config"}, given, strlen(given), &config));
-    ag_status  status = cJSON_IsObject(config) ? narrow_config(config, type, check->options.layer)
+    ag_status  status = cJSON_IsObject(config) ? reduce_config(config, type, check->options.layer)
                                                : AG__FAIL(AG_ERR_FILE, "config: not a JSON object");
     ag__string text   = {0};
     if (status == AG_OK) ag__json_append(&text, config, false);
@@ -69,7 +70,7 @@ static ag_status write_config(ag__node_check *check, const char *type) {
     return status == AG_OK ? ag__string_finish(&text, &check->config_json) : status;
 }
 
-/* Initial weights hide mistakes: gains are 1, biases are 0 and products are small. These give every
+/* Initial weights hide mistakes: gains are 1, biases are 0 and matmuls give small results. These give every
  * activation a size of about 1. */
 static void draw_weights(const ag_model *model) {
     for (size_t i = 0; i < model->graph->params.count; i++) {
@@ -93,19 +94,18 @@ static ag_status make_model(const ag__node_check *check, ag_device *device, ag_m
     return AG_OK;
 }
 
-static ag_status take_gradients(const ag__node_check *check, ag__specimen *specimen) {
+static ag_status take_gradients(const ag__node_check *check, ag__checked_model *checked) {
     size_t             batch   = check->options.batch;
     ag_trainer_options options = {
         .size = sizeof options, .seq = check->options.seq, .batch = batch, .learning_rate = AG_ZERO};
     ag_step_result result = AG_INIT(ag_step_result);
-    AG__TRY(ag_trainer_create(specimen->model, &options, &specimen->trainer));
-    AG__TRY(ag_trainer_step(specimen->trainer, batch, check->tokens, check->tokens + 1, &result));
-    specimen->loss = result.loss;
+    AG__TRY(ag_trainer_create(checked->model, &options, &checked->trainer));
+    AG__TRY(ag_trainer_step(checked->trainer, batch, check->tokens, check->tokens + 1, &result));
+    checked->loss = result.loss;
     if (!result.skipped) return AG_OK;
-    return AG__FAIL(AG_ERR_INVALID, "with node \"%s\", the %s is not finite in %s",
-                    specimen->model->graph->nodes[check->node].type.name,
-                    isfinite(result.loss) ? "gradient" : "loss",
-                    ag_device_precision(specimen->model->device));
+    return AG__FAIL(AG_ERR_DIVERGED, "with node \"%s\", the %s is not finite in %s",
+                    checked->model->graph->nodes[check->node].type.name,
+                    isfinite(result.loss) ? "gradient" : "loss", ag_device_precision(checked->model->device));
 }
 
 static ag_status draw_tokens(ag__node_check *check) {
@@ -119,8 +119,9 @@ static ag_status draw_tokens(ag__node_check *check) {
 }
 
 static ag_status set_up(ag__node_check *check, const ag_node_type *type) {
-    AG__TRY(ag_registry_create(&check->registry));
-    if (!type->name || type != ag__registry_find(NULL, type->name))
+    const ag_registry *given = check->options.registry;
+    AG__TRY(given ? ag__registry_copy(given, &check->registry) : ag_registry_create(&check->registry));
+    if (!type->name || type != ag__registry_find(given, type->name))
         AG__TRY(ag_registry_add(check->registry, type));
     AG__TRY(ag_registry_add(check->registry, &BYPASS));
     AG__TRY(write_config(check, type->name));
@@ -132,7 +133,10 @@ static ag_status set_up(ag__node_check *check, const ag_node_type *type) {
     AG__TRY(ag_device_create(&exact, &check->exact_device));
     AG__TRY(make_model(check, check->exact_device, &check->exact.model));
     AG__TRY(draw_tokens(check));
-    return take_gradients(check, &check->exact);
+    ag_status status = take_gradients(check, &check->exact);
+    if (status != AG_ERR_DIVERGED) return status;
+    ag__check_name_op(check, check->exact_device);
+    return AG_ERR_INVALID;
 }
 
 /* ---- Time ---- */
@@ -152,7 +156,7 @@ static ag_status time_tasks(ag__executable *exe, double seconds, double *best_s)
     return AG_OK;
 }
 
-/* The host's share is left out, since it is merged with that of the neighbouring nodes. */
+/* The host's part is left out, since it is merged with that of the neighbouring nodes. */
 static ag_status report_times(ag__node_check *check) {
     ag__executable *exe    = check->tested.trainer->exe;
     double         *best_s = calloc(exe->bound.plan->tasks.count, sizeof *best_s);
@@ -174,17 +178,47 @@ static ag_status report_times(ag__node_check *check) {
 
 /* ---- The whole ---- */
 
-static ag_status run_on_device(ag__node_check *check) {
-    check->report.section = "device against CPU";
-    ag_status status      = make_model(check, check->device, &check->tested.model);
+static void release(ag__checked_model *checked) {
+    ag_trainer_destroy(checked->trainer);
+    ag_model_destroy(checked->model);
+    *checked = (ag__checked_model){0};
+}
+
+/* *has_run is false if the device could not take a step, which is a fault. */
+static ag_status compare_with(ag__node_check *check, ag_device *device, const char *section, bool *has_run) {
+    check->report.section = section;
+    ag_status status      = make_model(check, device, &check->tested.model);
     if (status == AG_OK) status = take_gradients(check, &check->tested);
-    if (status == AG_ERR_UNSUPPORTED || status == AG_ERR_DEVICE || status == AG_ERR_INVALID) {
-        ag__check_fault(check, status == AG_ERR_INVALID ? AG_ERR_DEVICE : status, "a step", NAN, NULL);
-        return AG_OK;
-    }
-    AG__TRY(status);
-    AG__TRY(ag__check_device(check));
-    return report_times(check);
+    *has_run = status == AG_OK;
+    if (status == AG_OK) return ag__check_device(check);
+    if (status == AG_ERR_DIVERGED) ag__check_name_op(check, device);
+    if (status != AG_ERR_UNSUPPORTED && status != AG_ERR_DEVICE && status != AG_ERR_INVALID &&
+        status != AG_ERR_DIVERGED)
+        return status;
+    ag__check_fault(check, status == AG_ERR_UNSUPPORTED ? status : AG_ERR_DEVICE, "a step", NAN, NULL);
+    return AG_OK;
+}
+
+static ag_status run_on_device(ag__node_check *check) {
+    bool has_run;
+    AG__TRY(compare_with(check, check->device, "device against CPU", &has_run));
+    return has_run ? report_times(check) : AG_OK;
+}
+
+/* The ANE's arithmetic, emulated, so that a node which passes here is fit for it on any machine. */
+static ag_status run_in_fp16(ag__node_check *check) {
+    ag_device_options options = {.size      = sizeof options,
+                                 .name      = "cpu",
+                                 .precision = "fp16",
+                                 .threads   = check->device->host->n_threads};
+    ag_device        *device;
+    bool              has_run;
+    release(&check->tested);
+    AG__TRY(ag_device_create(&options, &device));
+    ag_status status = compare_with(check, device, "fp16 against fp32", &has_run);
+    release(&check->tested);
+    ag_device_destroy(device);
+    return status;
 }
 
 static ag_status run(ag__node_check *check, const ag_node_type *type) {
@@ -193,6 +227,7 @@ static ag_status run(ag__node_check *check, const ag_node_type *type) {
     AG__TRY(ag__check_decoding(check));
     AG__TRY(ag__check_rules(check));
     AG__TRY(run_on_device(check));
+    if (!check->options.skip_fp16 && check->device->traits.precision != AG__F16) AG__TRY(run_in_fp16(check));
     return check->verdict == AG_OK ? AG_OK
                                    : AG__FAIL(check->verdict, "node \"%s\": %s", type->name, check->fault);
 }
@@ -202,9 +237,13 @@ static void ignore_reading(void *user, const ag_reading *reading) {
     (void)reading;
 }
 
-static ag_status read_options(ag__node_check *check, const ag_check_options *given) {
+static ag_status read_options(ag__node_check *check, const ag_node_type *type,
+                              const ag_check_options *given) {
     ag_check_options *options = &check->options;
     AG__TRY(ag__options_read(given, options, sizeof *options, "ag_check_options"));
+    ag_node_type whole_type;
+    AG__TRY(ag__options_read(type, &whole_type, sizeof whole_type, "ag_node_type"));
+    if (options->layer == 0) options->layer = whole_type.layer;
     options->batch   = options->batch ? options->batch : 2;
     options->seq     = options->seq ? options->seq : 64;
     options->seconds = options->seconds != 0 ? options->seconds : 0.1;
@@ -223,12 +262,10 @@ static ag_status read_options(ag__node_check *check, const ag_check_options *giv
 ag_status ag_node_check(ag_device *device, const ag_node_type *type, const ag_check_options *options) {
     if (!device || !type) return AG__FAIL(AG_ERR_INVALID, "ag_node_check: the device or the type is NULL");
     ag__node_check check  = {.device = device};
-    ag_status      status = read_options(&check, options);
+    ag_status      status = read_options(&check, type, options);
     if (status == AG_OK) status = run(&check, type);
-    ag_trainer_destroy(check.tested.trainer);
-    ag_model_destroy(check.tested.model);
-    ag_trainer_destroy(check.exact.trainer);
-    ag_model_destroy(check.exact.model);
+    release(&check.tested);
+    release(&check.exact);
     ag_device_destroy(check.exact_device);
     ag_registry_destroy(check.registry);
     free(check.config_json);

@@ -15,6 +15,9 @@ enum { N_DIRECTIONS = 8 };
 /* fp32 differs only in the order of its sums. bf16 has 8 bits, and real ANEs are a few percent off. */
 #define FP32_BOUND 1e-3
 #define SHORT_FLOAT_BOUND 5e-2
+/* Rounding moves a fraction f of the values across a corner, such as relu's, and the gradient's error is then
+ * near sqrt(2 f). In bf16, f is about 0.3%. */
+#define CORNER_BOUND 15e-2
 
 static void judge(ag__node_check *check, const char *name, double error, double bound, ag_status status,
                   const char *complaint) {
@@ -23,6 +26,7 @@ static void judge(ag__node_check *check, const char *name, double error, double 
         return;
     }
     ag__set_error("%s: %s by %.3g%%, and %.3g%% is allowed", name, complaint, 100 * error, 100 * bound);
+    if (status == AG_ERR_DEVICE) ag__check_name_op(check, check->tested.model->device);
     ag__check_fault(check, status, name, 100 * error, "% error");
 }
 
@@ -31,7 +35,7 @@ static const char *name_in_node(const ag__node_check *check, size_t index) {
     const ag__graph *graph = check->exact.model->graph;
     const ag__param *param = &graph->params.items[index];
     if (param->node == check->node) return param->name + strlen(graph->nodes[check->node].prefix);
-    return param->node == 0 ? "dx" : NULL;
+    return index == 0 ? "dx" : NULL;
 }
 
 static double norm_of(const float *values, size_t count) {
@@ -53,14 +57,14 @@ static ag_status score(const ag__node_check *check, double *loss_sum) {
 }
 
 /* The values to be moved: a parameter's, and for dx those of the bypass as well, which go the other way. */
-typedef struct lever {
+typedef struct perturbed {
     const ag__param *params[2];
     size_t           n_params, count;
     float           *origin; /* [n_params][count] */
-} lever;
+} perturbed;
 
 /* Moves each value by +-step, and gives the change in the summed loss that the gradient predicts. */
-static double pull(const ag__node_check *check, const lever *self, uint64_t seed, double step) {
+static double perturb(const ag__node_check *check, const perturbed *self, uint64_t seed, double step) {
     double predicted = 0;
     for (size_t i = 0; i < self->count; i++) {
         double move = ag__random(&seed) & 1 ? step : -step;
@@ -74,30 +78,55 @@ static double pull(const ag__node_check *check, const lever *self, uint64_t seed
     return predicted;
 }
 
-/* Along random signs, the mean square of a slope is the gradient's squared norm. So a few directions
- * estimate the error of the whole tensor. */
-static ag_status measure_gradient(const ag__node_check *check, const lever *self, double *error) {
-    double step = STEP * norm_of(self->origin, self->count) / sqrt((double)self->count), missed = 0, seen = 0;
-    for (uint64_t direction = 0; direction < N_DIRECTIONS; direction++) {
-        double ahead, behind, predicted = pull(check, self, direction, step);
-        AG__TRY(score(check, &ahead));
-        predicted -= pull(check, self, direction, -step);
-        AG__TRY(score(check, &behind));
-        missed += pow(ahead - behind - predicted, 2) / N_DIRECTIONS;
-        seen += pow(ahead - behind, 2) / N_DIRECTIONS;
-    }
-    pull(check, self, 0, 0);
-    double noise = LOSS_NOISE * sqrt((double)check->n_tokens);
-    *error       = sqrt(missed) / fmax(sqrt(seen), noise / DIFFERENCES_BOUND);
+/* The change in the summed loss from -step to +step along a direction, as measured and as predicted. */
+static ag_status difference(const ag__node_check *check, const perturbed *self, uint64_t direction,
+                            double step, double *measured, double *predicted) {
+    double ahead, behind;
+    *predicted = perturb(check, self, direction, step);
+    AG__TRY(score(check, &ahead));
+    *predicted -= perturb(check, self, direction, -step);
+    AG__TRY(score(check, &behind));
+    *measured = ahead - behind;
     return AG_OK;
 }
 
-static ag_status check_gradient(ag__node_check *check, const ag__param *param, const char *name) {
+/* Along random signs, the mean square of a slope is the gradient's squared norm. So a few directions
+ * estimate the error of the whole tensor. */
+static ag_status measure_gradient(const ag__node_check *check, const perturbed *self, double *error) {
+    double step = STEP * norm_of(self->origin, self->count) / sqrt((double)self->count), missed = 0, seen = 0;
+    double measured[N_DIRECTIONS], predicted, longer, doubt = 0;
+    for (uint64_t direction = 0; direction < N_DIRECTIONS; direction++) {
+        AG__TRY(difference(check, self, direction, step, &measured[direction], &predicted));
+        missed += pow(measured[direction] - predicted, 2) / N_DIRECTIONS;
+        seen += pow(measured[direction], 2) / N_DIRECTIONS;
+    }
+    double noise = LOSS_NOISE * sqrt((double)check->n_tokens),
+           size  = fmax(sqrt(seen), noise / DIFFERENCES_BOUND);
+    /* A step that crosses a corner, such as relu's, makes the differences themselves wrong. A longer step
+     * shows by how much, and twice that is not held against the gradient. */
+    bool has_doubt = sqrt(missed) > DIFFERENCES_BOUND * size;
+    for (uint64_t direction = 0; has_doubt && direction < N_DIRECTIONS; direction++) {
+        AG__TRY(difference(check, self, direction, 4 * step, &longer, &predicted));
+        doubt += pow(measured[direction] - longer / 4, 2) / N_DIRECTIONS;
+    }
+    perturb(check, self, 0, 0);
+    *error = sqrt(missed) / size;
+    if (has_doubt) *error = fmax(*error - 2 * sqrt(doubt) / size, 0);
+    return AG_OK;
+}
+
+/* NULL unless the node is a residual one. */
+static const ag__param *bypass_table(const ag__node_check *check) {
     const ag__graph *graph = check->exact.model->graph;
-    lever            self  = {{param, ag__graph_param(graph, "model.layers.0." AG__BYPASS ".weight")},
-                              .count = ag__param_size(param)};
-    self.n_params          = param->node != check->node && self.params[1] ? 2 : 1;
-    self.origin            = calloc(self.n_params * self.count, sizeof(float));
+    for (size_t i = 0; check->options.layer == 0 && i < graph->params.count; i++)
+        if (graph->params.items[i].node == check->node + 1) return &graph->params.items[i];
+    return NULL;
+}
+
+static ag_status check_gradient(ag__node_check *check, const ag__param *param, const char *name) {
+    perturbed self = {{param, bypass_table(check)}, .count = ag__param_size(param)};
+    self.n_params  = param->node != check->node && self.params[1] ? 2 : 1;
+    self.origin    = calloc(self.n_params * self.count, sizeof(float));
     if (!self.origin) return AG__NO_MEMORY();
     for (size_t i = 0; i < self.n_params; i++)
         memcpy(self.origin + i * self.count, self.params[i]->data, self.count * sizeof(float));
@@ -130,7 +159,8 @@ static double loss_of(const float *logits, size_t count, int32_t target) {
     return peak + log(sum) - logits[target];
 }
 
-/* The last window, one token at a time. The two agree only if no token sees a later one or another window. */
+/* The last sequence, one token at a time. The two agree only if no token sees a later one or another
+ * sequence. */
 static ag_status measure_decoding(const ag__node_check *check, ag_decoder *decoder, double *error) {
     size_t first  = check->n_tokens - check->options.seq;
     double missed = 0;
@@ -157,7 +187,7 @@ ag_status ag__check_decoding(ag__node_check *check) {
         ag__check_fault(check, status, "loss", NAN, NULL);
     else
         judge(check, "loss", error, FP32_BOUND / 10, AG_ERR_INVALID,
-              "tokens are mixed outside ag_attention, so decoding differs from a whole window");
+              "tokens are mixed outside ag_attention, so decoding differs from a whole sequence");
     return AG_OK;
 }
 
@@ -176,10 +206,12 @@ static double gradient_error(const ag__node_check *check, size_t index, double f
 
 ag_status ag__check_device(ag__node_check *check) {
     const ag__graph *graph = check->exact.model->graph;
-    double bound = check->device->traits.precision == AG__F32 ? FP32_BOUND : SHORT_FLOAT_BOUND, largest = 0;
-    double missed = fabs(check->tested.loss - check->exact.loss);
+    double bound = check->tested.model->device->traits.precision == AG__F32 ? FP32_BOUND : SHORT_FLOAT_BOUND,
+           largest = 0;
+    double missed  = fabs(check->tested.loss - check->exact.loss);
     judge(check, "loss", missed == 0 ? 0 : missed / check->exact.loss, bound, AG_ERR_DEVICE,
           "the device differs from the CPU in fp32");
+    if (bound == SHORT_FLOAT_BOUND && ag__check_has_corners(check)) bound = CORNER_BOUND;
     for (size_t i = 0; i < graph->params.count; i++)
         largest =
             fmax(largest, norm_of(graph->params.items[i].gradient, ag__param_size(&graph->params.items[i])));

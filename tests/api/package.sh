@@ -105,6 +105,23 @@ check_examples() {
     grep -q 'down counts 20 19 18 17 16 15 14 13' embed.txt
 }
 
+# A plug-in is built from the installed prefix, by the CMake helper and by the compiler alone.
+check_plugin() {
+    local anegrad=unpacked/bin/anegrad example=unpacked/share/anegrad/plugin
+    unpack_archive
+    build_project "$example" plugin "-DCMAKE_PREFIX_PATH=$scratch/unpacked" "-DCMAKE_C_FLAGS=-Wall -Wextra -Werror"
+    $anegrad kernels --check --plugin plugin/bottleneck.so | grep -c '^bottleneck'
+    [ "$(uname)" = Linux ] || return 0
+    cc -shared -fPIC -I unpacked/include "$example/bottleneck.c" -o by-hand.so
+    $anegrad kernels --plugin by-hand.so | grep bottleneck_forward
+
+    # A plug-in may call any public function, whether or not the command does.
+    grep -ohE --exclude=mpi.h '^AG_API[^(]*' unpacked/include/anegrad/*.h | grep -oE 'ag_[a-z0-9_]+$' >public.txt
+    symbols -D $anegrad >in-command.txt
+    ls unpacked/lib*/libanegrad.so &>/dev/null || ! grep -vxFf in-command.txt public.txt ||
+        fail "The command does not export these."
+}
+
 copy_sources() {
     mkdir "$1"
     cp -R "$ANEGRAD_ROOT"/{CMakeLists.txt,LICENSE,cmake,include,kernels,lib} "$1"
@@ -142,7 +159,7 @@ check_fetch() {
     ! grep -vxFf exported.txt "$api/exports.txt" || fail "These were released, and must stay."
 }
 
-[ $# -gt 0 ] || set -- archive headers find examples subdirectory fetch
+[ $# -gt 0 ] || set -- archive headers find examples plugin subdirectory fetch
 for check in "$@"; do
     say "-- $check"
     "check_$check"

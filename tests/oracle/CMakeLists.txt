@@ -7,6 +7,9 @@ add_executable(dump_training dump_training.c "${PROJECT_SOURCE_DIR}/examples/cus
 anegrad_target_defaults(dump_training)
 target_link_libraries(dump_training PRIVATE anegrad_test_support)
 
+anegrad_add_plugin(bottleneck "${PROJECT_SOURCE_DIR}/examples/plugin/bottleneck.c")
+anegrad_target_defaults(bottleneck)
+
 if(TARGET anegrad::mpi)
   add_executable(mpi_probe mpi_probe.c)
   anegrad_target_defaults(mpi_probe)

@@ -199,7 +199,38 @@ static void take_a_root(ag_builder *b) {
 
 static void a_result_that_is_not_finite_is_found(void **state) {
     (void)state;
-    assert_fails(check_faulty(take_a_root, NULL, "fp32", NULL), AG_ERR_INVALID, "faulty", "not finite");
+    assert_fails(check_faulty(take_a_root, NULL, "fp32", NULL), AG_ERR_INVALID, "faulty", "not finite",
+                 "; pow([1,36,1,38]) is the first");
+}
+
+/* relu by way of a square root. In fp16 a small x squares to 0, where the root has no finite slope. */
+static void relu_by_a_root(ag_builder *b) {
+    ag_val x = ag_input(b, "x");
+    ag_output(b, "y", ag_scale(b, ag_add(b, x, ag_pow(b, ag_mul(b, x, x), 0.5)), 0.5));
+}
+
+static void a_node_that_fails_only_in_fp16_is_found_and_its_op_named(void **state) {
+    (void)state;
+    ag_device       *device  = open_device((ag_device_options){0});
+    ag_node_type     type    = {sizeof type, "rooted", .forward = relu_by_a_root};
+    ag_check_options options = {sizeof options, .seconds = 1e-9};
+    assert_fails(ag_node_check(device, &type, &options), AG_ERR_DEVICE, "fp16",
+                 "the gradient of pow([1,128,1,128])");
+    options.skip_fp16 = 1;
+    assert_ok(ag_node_check(device, &type, &options));
+    ag_device_destroy(device);
+}
+
+/* Far from 0 and with a small spread, so that fp32 and finite differences cope, and fp16 does not. */
+static void cancel_gently(ag_builder *b) {
+    ag_val far = ag_scalar(b, 2048);
+    ag_output(b, "y", ag_tanh(b, ag_sub(b, ag_add(b, ag_input(b, "x"), far), far)));
+}
+
+static void the_op_that_loses_precision_is_named(void **state) {
+    (void)state;
+    assert_fails(check_faulty(cancel_gently, NULL, "fp32", NULL), AG_ERR_DEVICE,
+                 "sub([1,36,1,38]) loses the most");
 }
 
 int main(void) {
@@ -215,6 +246,8 @@ int main(void) {
         cmocka_unit_test(a_node_that_sees_later_tokens_is_found),
         cmocka_unit_test(a_device_that_disagrees_is_found),
         cmocka_unit_test(a_result_that_is_not_finite_is_found),
+        cmocka_unit_test(a_node_that_fails_only_in_fp16_is_found_and_its_op_named),
+        cmocka_unit_test(the_op_that_loses_precision_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

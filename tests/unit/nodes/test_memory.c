@@ -51,7 +51,8 @@ static void double_it(ag_builder *b) {
 static ag_status check_a_node(void *user) {
     (void)user;
     ag_device       *device  = NULL;
-    ag_check_options options = {sizeof options, CONFIG, .batch = 1, .seq = 2, .seconds = 1e-9};
+    ag_check_options options = {sizeof options, CONFIG,          .batch = 1,
+                                .seq = 2,       .seconds = 1e-9, .skip_fp16 = 1};
     ag_status        status  = open_cpu(&device);
     if (status == AG_OK)
         status = ag_node_check(device, &(ag_node_type){sizeof(ag_node_type), "twice", .forward = double_it},

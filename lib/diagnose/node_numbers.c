@@ -10,6 +10,8 @@ enum { N_DIRECTIONS = 8 };
 /* A step of this share of a parameter's size balances fp32's rounding against the curvature. */
 #define STEP 4e-3
 #define DIFFERENCES_BOUND 1e-2
+/* A step takes about 0.3% of the values across each corner, such as relu's, which costs about 2.3%. */
+#define CORNER_DIFFERENCES_BOUND 5e-2
 /* What rounding does to one token's loss in fp32, with room to spare. */
 #define LOSS_NOISE 4e-6
 /* fp32 differs only in the order of its sums. bf16 has 8 bits, and real ANEs are a few percent off. */
@@ -134,8 +136,8 @@ static ag_status check_gradient(ag__node_check *check, const ag__param *param, c
     ag_status status = measure_gradient(check, &self, &error);
     free(self.origin);
     if (status == AG_OK)
-        judge(check, name, error, DIFFERENCES_BOUND, AG_ERR_INVALID,
-              "the gradient differs from finite differences");
+        judge(check, name, error, ag__check_has_corners(check) ? CORNER_DIFFERENCES_BOUND : DIFFERENCES_BOUND,
+              AG_ERR_INVALID, "the gradient differs from finite differences");
     return status;
 }
 

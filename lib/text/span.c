@@ -8,6 +8,27 @@ size_t ag__span_find(ag__span span, size_t from, ag__span needle) {
     return found ? (size_t)(found - span.data) : SIZE_MAX;
 }
 
+size_t ag__span_find_last(ag__span span, ag__span needle) {
+    for (; span.length >= needle.length; span.length--)
+        if (ag__span_ends_with(span, needle)) return span.length - needle.length;
+    return SIZE_MAX;
+}
+
+size_t ag__span_common_prefix(ag__span a, ag__span b) {
+    size_t length = 0;
+    while (length < a.length && length < b.length && a.data[length] == b.data[length])
+        length++;
+    return length;
+}
+
+size_t ag__span_common_suffix(ag__span a, ag__span b) {
+    size_t length = 0;
+    while (length < a.length && length < b.length &&
+           a.data[a.length - 1 - length] == b.data[b.length - 1 - length])
+        length++;
+    return length;
+}
+
 void ag__span_replace(ag__string *string, ag__span span, ag__span old, ag__span replacement) {
     size_t done = 0;
     for (size_t at; (at = ag__span_find(span, done, old)) != SIZE_MAX; done = at + old.length) {
@@ -47,6 +68,13 @@ int32_t ag__span_previous(ag__span span, size_t *at) {
         --*at;
     size_t start = *at;
     return ag__span_next(span, &start);
+}
+
+size_t ag__span_count(ag__span span) {
+    size_t count = 0;
+    for (size_t at = 0; at < span.length; count++)
+        ag__span_next(span, &at);
+    return count;
 }
 
 bool ag__is_white_space(int32_t character) {

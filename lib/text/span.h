@@ -25,8 +25,17 @@ static inline ag__span ag__span_slice(ag__span span, size_t start, size_t end) {
     return (ag__span){span.data + start, end - start};
 }
 
+static inline ag__span ag__span_from(ag__span span, size_t start) {
+    return ag__span_slice(span, start, span.length);
+}
+
 static inline bool ag__span_starts_with(ag__span span, ag__span prefix) {
     return span.length >= prefix.length && memcmp(span.data, prefix.data, prefix.length) == 0;
+}
+
+static inline bool ag__span_ends_with(ag__span span, ag__span suffix) {
+    return span.length >= suffix.length &&
+           memcmp(span.data + span.length - suffix.length, suffix.data, suffix.length) == 0;
 }
 
 static inline bool ag__span_equal(ag__span a, ag__span b) {
@@ -43,6 +52,11 @@ static inline void ag__span_append(ag__string *string, ag__span span) {
 
 /* Where `needle` first starts at or after `from`, or SIZE_MAX. */
 size_t ag__span_find(ag__span span, size_t from, ag__span needle);
+/* The same for the last place, anywhere in `span`. */
+size_t ag__span_find_last(ag__span span, ag__span needle);
+/* The lengths in bytes of what two spans share at their starts, and at their ends. */
+size_t ag__span_common_prefix(ag__span a, ag__span b);
+size_t ag__span_common_suffix(ag__span a, ag__span b);
 /* Appends `span` with each `old`, which is not empty, replaced. */
 void ag__span_replace(ag__string *string, ag__span span, ag__span old, ag__span replacement);
 
@@ -50,6 +64,7 @@ void ag__span_replace(ag__string *string, ag__span span, ag__span old, ag__span 
 int32_t ag__span_next(ag__span span, size_t *at);
 /* The character that ends at *at, which moves to its start. */
 int32_t ag__span_previous(ag__span span, size_t *at);
+size_t  ag__span_count(ag__span span); /* of characters */
 /* Unicode's White_Space property. */
 bool ag__is_white_space(int32_t character);
 

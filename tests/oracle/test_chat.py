@@ -83,11 +83,3 @@ def test_chat_prompts_with_the_whole_conversation(anegrad, tmp_path, random_mode
     assert messages == chat("one", messages[2]["content"], "two", result["text"], system="Be brief.")
     expected = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
     assert result["prompt_ids"] == expected
-
-
-@pytest.mark.parametrize("name", ["gemma", "phi3", "mistral"])
-def test_an_unknown_template_is_refused(anegrad, tmp_path, name):
-    save_with_template(name, tmp_path)
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": CONVERSATIONS[0]}))
-    message = anegrad.fails("data", "--model", tmp_path, "--data", tmp_path / "rows.jsonl")
-    assert "chat_template.jinja: unknown chat template" in message

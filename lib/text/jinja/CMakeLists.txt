@@ -1,5 +1,19 @@
 target_sources(anegrad_objects PRIVATE
+  call.c
+  evaluate.c
+  filters.c
+  format.c
+  functions.c
   lexer.c
+  list_filters.c
+  loop.c
+  methods.c
+  operators.c
+  parse_expression.c
+  parse_statement.c
+  print.c
   render.c
+  strings.c
+  tests.c
   value.c
 )

@@ -1,142 +1,208 @@
-/* Cuts a template into lexemes, strips the white space around its tags and pairs up its blocks. */
-#include "text/jinja/template.h"
+/* Cuts a template into lexemes, and strips the white space around its tags. */
+#include "text/jinja/builtin.h"
+#include "text/jinja/syntax.h"
 
 #include <stdlib.h>
 
-enum { MAX_BLOCK_DEPTH = 32 };
-
-#define MALFORMED(...) AG__FAIL(AG_ERR_UNSUPPORTED, __VA_ARGS__)
+#define DIGITS "0123456789"
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_" DIGITS
 
 typedef struct lexer {
-    ag__template *template;
-    const char *start, *at; /* in a NUL-terminated copy */
+    ag__lexemes *lexemes;
+    ag__arena   *arena;
+    const char  *start, *at, *end; /* in a NUL-terminated copy */
+    const char  *counted;          /* `line` is the line of this place */
+    uint32_t     line;
 } lexer;
 
-static const char white_space[] = " \t\n\v\f";
+static uint32_t current_line(lexer *l) {
+    for (; l->counted < l->at; l->counted++)
+        l->line += *l->counted == '\n';
+    return l->line;
+}
+
+static ag_status malformed(lexer *l, const char *cause) {
+    return AG__FAIL(AG_ERR_UNSUPPORTED, "line %u: %s", current_line(l), cause);
+}
 
 static ag_status emit(lexer *l, ag__lexeme_kind kind, const char *start, const char *end) {
-    ag__lexeme *lexeme = AG__PUSH(&l->template->lexemes);
+    ag__lexeme *lexeme = AG__PUSH(l->lexemes);
     if (!lexeme) return AG__NO_MEMORY();
-    *lexeme = (ag__lexeme){.kind = kind, .text = {start, (size_t)(end - start)}};
+    *lexeme = (ag__lexeme){kind, current_line(l), {start, (size_t)(end - start)}};
     return AG_OK;
 }
 
-static ag_status lex_string(lexer *l) {
-    static const char letters[] = "nrt\\'\"", meanings[] = "\n\r\t\\'\"";
-    char             *start = (char *)l->at, *end = start; /* unescaped in place */
-    char              quote = *l->at++;
-    for (; *l->at != quote; l->at++) {
-        if (!*l->at) return MALFORMED("a string has no end");
-        const char *letter = *l->at == '\\' && l->at[1] ? strchr(letters, l->at[1]) : NULL;
-        if (*l->at == '\\' && !letter) return MALFORMED("the escape \"%.2s\" is not supported", l->at);
-        if (letter) l->at++;
-        *end++ = *(letter ? &meanings[letter - letters] : l->at);
-    }
-    l->at++;
-    return emit(l, AG__LEX_STRING, start, end);
+static const char *skip_space(const lexer *l, const char *at) {
+    return ag__python_strip((ag__span){at, (size_t)(l->end - at)}, AG__STRIP_LEFT).data;
 }
 
-static ag_status lex_operand_or_operator(lexer *l) {
-    static const char name_characters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789";
-    const char       *start             = l->at;
+/* The value of at most `most` digits, which it passes; -1 if there are fewer than `least`. */
+static int64_t read_digits(const char **at, int base, size_t least, size_t most) {
+    char   digits[9] = {0};
+    size_t count     = 0;
+    for (; count < most && **at && strchr(base == 8 ? "01234567" : DIGITS "abcdefABCDEF", **at); ++*at)
+        digits[count++] = **at;
+    return count < least ? -1 : strtoll(digits, NULL, base);
+}
+
+/* Python's escapes. `at` is after the backslash, and an unknown escape keeps it. */
+static bool read_escape(const char **at, ag__string *text) {
+    static const char letters[] = "nrtabfv\\'\"", meanings[] = "\n\r\t\a\b\f\v\\'\"";
+    char              first     = **at;
+    const char       *letter    = first ? strchr(letters, first) : NULL;
+    size_t            n_hex     = first == 'x' ? 2 : first == 'u' ? 4 : first == 'U' ? 8 : 0;
+    int64_t           character = letter ? meanings[letter - letters] : '\\';
+    if (letter || n_hex || first == '\n') ++*at;
+    if (first == '\n') return true;
+    if (n_hex) character = read_digits(at, 16, n_hex, n_hex);
+    if (first >= '0' && first <= '7') character = read_digits(at, 8, 1, 3);
+    if (first == 'N' || character < 0 || character > 0x10FFFF || (character >= 0xD800 && character <= 0xDFFF))
+        return false;
+    ag__append_character(text, (int32_t)character);
+    return true;
+}
+
+static ag_status lex_string(lexer *l) {
+    const char  stops[] = {*l->at, '\\', '\0'}, *at = l->at + 1;
+    ag__string  text  = {0};
+    const char *fault = NULL;
+    while (!fault && *at != stops[0]) {
+        size_t length = strcspn(at, stops);
+        ag__string_append(&text, at, length);
+        at += length;
+        if (!*at) fault = "a string has no end";
+        if (*at != '\\') continue;
+        at++;
+        if (!read_escape(&at, &text)) fault = "a string has an escape that is malformed or not supported";
+    }
+    char *copy = text.failed ? NULL : ag__arena_string(l->arena, ag__span_of_string(&text).data, text.length);
+    free(text.data);
+    if (fault) return malformed(l, fault);
+    AG__TRY(copy ? emit(l, AG__LEX_STRING, copy, copy + text.length) : AG__NO_MEMORY());
+    l->at = at + 1;
+    return AG_OK;
+}
+
+static bool is_digit(char character) {
+    return character >= '0' && character <= '9';
+}
+
+/* After a dot, as in "row.0.1", a number is an index and has no fraction. */
+static const char *number_end(const char *at) {
+    if (at[0] == '0' && at[1] && strchr("xXoObB", at[1])) return at + strspn(at, NAME_CHARACTERS);
+    const char *end = at + strspn(at, DIGITS "_");
+    if (at[-1] == '.') return end;
+    if (end[0] == '.' && is_digit(end[1])) end += 1 + strspn(end + 1, DIGITS "_");
+    if (*end != 'e' && *end != 'E') return end;
+    const char *exponent = end + 1 + (end[1] == '+' || end[1] == '-');
+    return is_digit(*exponent) ? exponent + strspn(exponent, DIGITS "_") : end;
+}
+
+static ag_status lex_word(lexer *l) {
+    const char *start = l->at;
     if (*start == '\'' || *start == '"') return lex_string(l);
-    size_t digits = strspn(start, "0123456789"), length = strspn(start, name_characters);
-    if (length == 0) length = strchr("=!<>", *start) && start[1] == '=' ? 2 : 1;
+    size_t length = strspn(start, NAME_CHARACTERS);
+    if (length > 0) {
+        l->at = is_digit(*start) ? number_end(start) : start + length;
+        return emit(l, is_digit(*start) ? AG__LEX_NUMBER : AG__LEX_NAME, start, l->at);
+    }
+    if ((strchr("=!<>", *start) && start[1] == '=') || (strchr("*/", *start) && start[1] == *start))
+        length = 2;
+    else
+        ag__span_next((ag__span){start, (size_t)(l->end - start)}, &length);
     l->at += length;
-    return emit(l, digits == length && digits < 10 ? AG__LEX_INTEGER : AG__LEX_WORD, start, l->at);
+    return emit(l, AG__LEX_SYMBOL, start, l->at);
 }
 
 /* Moves past "}}", "%}" or "#}", and past the white space that it takes with it. */
 static void leave_tag(lexer *l, const char *closer) {
-    l->at = closer + 2;
-    if (closer[-1] == '-')
-        l->at += strspn(l->at, white_space);
-    else if (*closer != '}' && closer[-1] != '+' && *l->at == '\n')
+    int sign = closer > l->at ? closer[-1] : 0;
+    l->at    = closer + 2;
+    if (sign == '-')
+        l->at = skip_space(l, l->at);
+    else if (*closer != '}' && sign != '+' && *l->at == '\n')
         l->at++;
+}
+
+/* Emits the text before a tag. "{%-" takes all the white space before it, and "{%" its line's indentation. */
+static ag_status lex_text(lexer *l, const char *tag) {
+    ag__span text = {l->at, (size_t)(tag - l->at)};
+    if (*tag && tag[2] != '+' && (tag[1] != '{' || tag[2] == '-')) {
+        size_t kept = ag__python_strip(text, AG__STRIP_RIGHT).length, line_start = text.length;
+        while (line_start > kept && text.data[line_start - 1] != '\n')
+            line_start--;
+        if (tag[2] == '-')
+            text.length = kept;
+        else if (text.data + line_start == l->start || text.data[(ptrdiff_t)line_start - 1] == '\n')
+            text.length = line_start;
+    }
+    AG__TRY(text.length ? emit(l, AG__LEX_TEXT, text.data, text.data + text.length) : AG_OK);
+    l->at = tag;
+    return AG_OK;
+}
+
+/* The "%}" of a statement at `tag` that holds only this word, or NULL. */
+static const char *lone_word_closer(const lexer *l, const char *tag, const char *word) {
+    const char *at = skip_space(l, tag + 2 + (tag[2] == '-' || tag[2] == '+'));
+    if (tag[1] != '%' || strncmp(at, word, strlen(word)) != 0) return NULL;
+    at = skip_space(l, at + strlen(word));
+    at += *at == '-' || *at == '+';
+    return strncmp(at, "%}", 2) == 0 ? at : NULL;
+}
+
+static ag_status lex_raw(lexer *l, const char *closer) {
+    l->at = closer[-1] == '-' ? skip_space(l, closer + 2) : closer + 2;
+    for (const char *tag = l->at; *tag; tag++) {
+        closer = tag[0] == '{' && tag[1] == '%' ? lone_word_closer(l, tag, "endraw") : NULL;
+        if (!closer) continue;
+        AG__TRY(lex_text(l, tag));
+        leave_tag(l, closer);
+        return AG_OK;
+    }
+    return malformed(l, "\"raw\" has no end");
 }
 
 static ag_status lex_tag(lexer *l) {
     char        kind   = l->at[1];
-    const char *closer = kind == '{' ? "}}" : "%}";
+    const char *closer = lone_word_closer(l, l->at, "raw");
+    if (closer) return lex_raw(l, closer);
     l->at += l->at[2] == '-' || l->at[2] == '+' ? 3 : 2;
     if (kind == '#') {
-        closer = strstr(l->at, "#}");
-        if (!closer) return MALFORMED("a comment has no end");
+        for (closer = l->at; closer[0] != '#' || closer[1] != '}'; closer++)
+            if (!*closer) return malformed(l, "a comment has no end");
         leave_tag(l, closer);
         return AG_OK;
     }
     AG__TRY(emit(l, kind == '{' ? AG__LEX_OUTPUT : AG__LEX_STATEMENT, l->at, l->at));
-    for (;;) {
-        l->at += strspn(l->at, white_space);
-        if (!*l->at) return MALFORMED("a tag has no end");
-        const char *end = l->at + (*l->at == '-' || (*l->at == '+' && kind == '%'));
-        if (strncmp(end, closer, 2) == 0) {
-            leave_tag(l, end);
-            return emit(l, AG__LEX_CLOSE, end, end + 2);
-        }
-        AG__TRY(lex_operand_or_operator(l));
+    for (ptrdiff_t n_braces = 0;;) { /* inside a dict, "}}" closes no tag */
+        l->at = skip_space(l, l->at);
+        if (!*l->at) return malformed(l, "a tag has no end");
+        closer = l->at + (*l->at == '-' || (*l->at == '+' && kind == '%'));
+        if (n_braces <= 0 && strncmp(closer, kind == '{' ? "}}" : "%}", 2) == 0) break;
+        n_braces += (*l->at == '{') - (*l->at == '}');
+        AG__TRY(lex_word(l));
     }
+    AG__TRY(emit(l, AG__LEX_CLOSE, closer, closer + 2));
+    leave_tag(l, closer);
+    return AG_OK;
 }
 
-/* Where the text before `tag` ends: "{%-" takes all white space, and "{%" its line's indentation. */
-static const char *text_end(const lexer *l, const char *tag) {
-    if (!*tag || tag[2] == '+' || (tag[1] == '{' && tag[2] != '-')) return tag;
-    const char *end = tag;
-    while (end > l->at && strchr(white_space, end[-1]) && (tag[2] == '-' || end[-1] != '\n'))
-        end--;
-    return tag[2] == '-' || end == l->start || end[-1] == '\n' ? end : tag;
-}
-
-static ag_status lex(lexer *l) {
-    while (*l->at) {
-        const char *tag = l->at;
-        while (*tag && !(tag[0] == '{' && tag[1] && strchr("{%#", tag[1])))
-            tag++;
-        const char *end = text_end(l, tag);
-        if (end > l->at) AG__TRY(emit(l, AG__LEX_TEXT, l->at, end));
-        l->at = tag;
-        if (*tag) AG__TRY(lex_tag(l));
-    }
-    return emit(l, AG__LEX_END, l->at, l->at);
-}
-
-static bool may_follow(ag__span word, ag__span clause) {
-    if (ag__span_is(clause, "for")) return ag__span_is(word, "endfor");
-    return ag__span_is(clause, "else") ? ag__span_is(word, "endif") : !ag__span_is(word, "endfor");
-}
-
-static ag_status pair_blocks(ag__lexeme *lexemes, size_t count) {
-    size_t open[MAX_BLOCK_DEPTH], depth = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (lexemes[i].kind != AG__LEX_STATEMENT || lexemes[i + 1].kind != AG__LEX_WORD) continue;
-        ag__span word      = lexemes[i + 1].text;
-        bool     continues = ag__span_is(word, "elif") || ag__span_is(word, "else");
-        if (continues || ag__span_is(word, "endif") || ag__span_is(word, "endfor")) {
-            if (depth == 0 || !may_follow(word, lexemes[open[depth - 1] + 1].text))
-                return MALFORMED("\"%.*s\" is out of place", (int)word.length, word.data);
-            lexemes[open[--depth]].next_clause = i;
-        }
-        if (continues || ag__span_is(word, "if") || ag__span_is(word, "for")) {
-            if (depth == MAX_BLOCK_DEPTH) return MALFORMED("blocks nest deeper than %d", MAX_BLOCK_DEPTH);
-            open[depth++] = i;
-        }
-    }
-    return depth == 0 ? AG_OK : MALFORMED("a block has no end");
-}
-
-ag_status ag__template_parse(ag__span source, ag__template *template) {
-    char *copy = ag__arena_alloc(&template->arena, source.length + 1, 1), *end = copy;
+ag_status ag__template_lex(ag__span source, ag__arena *arena, ag__lexemes *lexemes) {
+    char *copy = ag__arena_alloc(arena, source.length + 1, 1), *end = copy;
     if (!copy) return AG__NO_MEMORY();
     for (size_t i = 0; i < source.length; i++) { /* Jinja reads any line end as LF, and drops the last */
         if (source.data[i] == '\n' && i > 0 && source.data[i - 1] == '\r') continue;
         *end++ = (char)(source.data[i] == '\r' ? '\n' : source.data[i]);
     }
-    if (end > copy && end[-1] == '\n') end[-1] = '\0';
-    AG__TRY(lex(&(lexer){template, copy, copy}));
-    return pair_blocks(template->lexemes.items, template->lexemes.count);
-}
+    if (end > copy && end[-1] == '\n') *--end = '\0';
 
-void ag__template_free(ag__template *template) {
-    free(template->lexemes.items);
-    ag__arena_free(&template->arena);
+    lexer l = {lexemes, arena, copy, copy, end, copy, 1};
+    while (*l.at) {
+        const char *tag = l.at;
+        while (*tag && !(tag[0] == '{' && tag[1] && strchr("{%#", tag[1])))
+            tag++;
+        AG__TRY(lex_text(&l, tag));
+        if (*tag) AG__TRY(lex_tag(&l));
+    }
+    return emit(&l, AG__LEX_END, l.at, l.at);
 }

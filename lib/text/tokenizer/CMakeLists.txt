@@ -2,6 +2,11 @@ target_sources(anegrad_objects PRIVATE
   bpe.c
   bpe_learn.c
   chat.c
+  chat_encode.c
+  chat_examples.c
+  chat_render.c
+  chat_replies.c
+  chat_v1.c
   encoder.c
   nfc.c
   patterns.c

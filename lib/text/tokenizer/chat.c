@@ -1,308 +1,188 @@
-#include "text/tokenizer/chat.h"
+/* Loads a chat template, and learns from a trial conversation how it starts and ends a turn. */
+#include "text/tokenizer/chat_render.h"
 
-#include "base/options.h"
-#include "text/tokenizer/encoder.h"
-
-#include <stdio.h>
 #include <stdlib.h>
 
-struct ag__turn_markers {
-    const char *start, *reply_header, *end;
-};
+#define ANSWER "ANSWER"
+#define FOLLOW_UP "FOLLOWUP"
 
-static const struct ag__turn_markers known_markers[] = {
-    {"<|im_start|>", "assistant\n", "<|im_end|>"},
-    {"<|start_header_id|>", "assistant<|end_header_id|>\n\n", "<|eot_id|>"},
-};
+ag_status ag__chat_check(const ag_tokenizer *tokenizer) {
+    return tokenizer->chat.refusal ? AG__FAIL(AG_ERR_UNSUPPORTED, "%s", tokenizer->chat.refusal) : AG_OK;
+}
 
-typedef struct conversation {
-    const ag__message *messages;
-    size_t             n_messages;
-    bool               prompts_reply, has_fixed_date;
-    bool               is_dated; /* set by rendering */
-} conversation;
+bool ag__chat_mentions(const ag_tokenizer *tokenizer, const char *name) {
+    const ag__chat *chat = &tokenizer->chat;
+    return (chat->source && strstr(chat->source, name)) ||
+           (chat->tool_source && strstr(chat->tool_source, name));
+}
 
-static ag__value message_list(ag__jinja *jinja, const conversation *c) {
-    ag__value list = ag__value_collect(jinja, AG__VALUE_LIST, NULL, c->n_messages);
-    for (size_t i = 0; list.count && i < c->n_messages; i++) {
-        const ag__message *message  = &c->messages[i];
-        ag__value          fields[] = {
-                     ag__value_named("role", ag__value_string(message->role)),
-                     ag__value_named("content", ag__value_string(message->content)),
-                     ag__value_named("reasoning_content", ag__value_string(message->reasoning)),
-        };
-        list.items[i] = ag__value_collect(jinja, AG__VALUE_OBJECT, fields, message->reasoning.data ? 3 : 2);
+int32_t ag_tokenizer_turn_end_id(const ag_tokenizer *tokenizer) {
+    return tokenizer->chat.turn_end_id;
+}
+
+int32_t ag__chat_open_turn_end(const ag_tokenizer *tokenizer, const int32_t *prompt, size_t n_prompt) {
+    const ag__chat *chat = &tokenizer->chat;
+    for (size_t i = n_prompt; i-- > 0 && prompt[i] != chat->turn_end_id;)
+        if (prompt[i] == chat->turn_start_id) return chat->turn_end_id;
+    return AG__NO_TOKEN;
+}
+
+/* The pieces of the trial conversation's text that are the template's own. With ChatML they are:
+ *
+ *     prompt    after the question, with the generation prompt   <|im_end|>\n<|im_start|>assistant\n
+ *     header    between the question and the answer              the same
+ *     ending    after the answer, where it is the last message   <|im_end|>\n
+ *     bridge    between the answer and the next question         <|im_end|>\n<|im_start|>user\n */
+typedef struct trial {
+    ag__string texts[3];
+    ag__span   prompt, header, ending, bridge;
+} trial;
+
+/* The text after `left`, up to `right` if that is not NULL. Empty if either is missing. */
+static ag__span between(const ag__string *string, const char *left, const char *right) {
+    ag__span text  = ag__span_of_string(string);
+    size_t   start = ag__span_find(text, 0, ag__span_of(left));
+    if (start == SIZE_MAX) return ag__span_of("");
+    start += strlen(left);
+    size_t end = right ? ag__span_find(text, start, ag__span_of(right)) : text.length;
+    return end == SIZE_MAX ? ag__span_of("") : ag__span_slice(text, start, end);
+}
+
+/* Some templates insist on tools, so those are the second try. */
+static ag_status render_trial(const ag_tokenizer *tokenizer, bool has_tools, trial *t) {
+    const ag__message messages[] = {{.role = ag__span_of("user"), .content = ag__span_of(AG__TRIAL_QUESTION)},
+                                    {.role = ag__span_of("assistant"), .content = ag__span_of(ANSWER)},
+                                    {.role = ag__span_of("user"), .content = ag__span_of(FOLLOW_UP)}};
+    const cJSON       no_tools   = {.type = cJSON_Array};
+    ag__chat_renderer r;
+    ag_status         status = ag__chat_renderer_start(
+                &r, tokenizer, &(ag__conversation){.tools = has_tools ? &no_tools : NULL, .has_fixed_date = true});
+    if (status == AG_OK)
+        status = ag__chat_renderer_set_messages(&r, ag__chat_plain_messages(&r, messages, 3));
+    for (size_t i = 0; i < 3 && status == AG_OK; i++) {
+        r.messages.count = i + 1;
+        status           = ag__chat_render(&r, r.messages, i == 0, &t->texts[i]);
+        if (status != AG_OK) t->texts[i].length = 0;
     }
-    return list;
-}
-
-/* Ample for a template that passes over each message a few dozen times. */
-static size_t render_budget(const conversation *c) {
-    size_t budget = 1 << 22;
-    for (size_t i = 0; i < c->n_messages; i++)
-        budget += (1 << 16) + 64 * (c->messages[i].content.length + c->messages[i].reasoning.length);
-    return budget;
-}
-
-static ag_status render(const ag_tokenizer *tokenizer, conversation *c, ag__string *text) {
-    ag__jinja jinja = {.budget = render_budget(c), .today = {.tm_mday = 1, .tm_year = 100}};
-    time_t    now   = time(NULL);
-    if (!c->has_fixed_date) localtime_r(&now, &jinja.today);
-
-    ag__value globals[4 + AG__N_ROLE_TOKENS] = {
-        ag__value_named("messages", message_list(&jinja, c)),
-        ag__value_named("add_generation_prompt", ag__value_boolean(c->prompts_reply)),
-        ag__value_named("tools", (ag__value){.kind = AG__VALUE_NONE}),
-        ag__value_named("documents", (ag__value){.kind = AG__VALUE_NONE}),
-    };
-    size_t n_globals = 4;
-    for (size_t i = 0; i < AG__N_ROLE_TOKENS; i++)
-        if (tokenizer->role_tokens[i])
-            globals[n_globals++] = ag__value_named(ag__role_token_keys[i],
-                                                   ag__value_string(ag__span_of(tokenizer->role_tokens[i])));
-    ag_status status = ag__template_render(&tokenizer->chat.template, &jinja, globals, n_globals, text);
-    c->is_dated      = jinja.has_read_date;
-    ag__arena_free(&jinja.arena);
+    ag__jinja_free(&r.store);
+    t->prompt = between(&t->texts[0], AG__TRIAL_QUESTION, NULL);
+    t->ending = between(&t->texts[1], ANSWER, NULL);
+    t->header = between(&t->texts[2], AG__TRIAL_QUESTION, ANSWER);
+    t->bridge = between(&t->texts[2], ANSWER, FOLLOW_UP);
     return status;
 }
 
-static bool is_framed_by(ag__span text, const struct ag__turn_markers *markers) {
-    char   reply[128];
-    int    length   = snprintf(reply, sizeof reply, "%s%s", markers->start, markers->reply_header);
-    size_t question = ag__span_find(text, 0, ag__span_of("QUESTION"));
-    return question != SIZE_MAX &&
-           ag__span_starts_with(ag__span_slice(text, question + strlen("QUESTION"), text.length),
-                                ag__span_of(markers->end)) &&
-           ag__span_find(text, question, (ag__span){reply, (size_t)length}) != SIZE_MAX;
+static ag__span trimmed(ag__span text) {
+    return ag__python_strip(text, AG__STRIP_BOTH);
 }
 
-/* Renders one question, and sees whose markers stand around it. */
-static ag_status find_markers(ag_tokenizer *tokenizer) {
-    ag__chat   *chat     = &tokenizer->chat;
-    ag__message question = {.role = ag__span_of("user"), .content = ag__span_of("QUESTION")};
-    ag__string  text     = {0};
-    ag_status   status   = render(tokenizer, &(conversation){&question, 1, .prompts_reply = true}, &text);
-    for (size_t i = 0; status == AG_OK && !chat->markers && i < AG__COUNT(known_markers); i++) {
-        chat->turn_start_id = ag__added_token_id(tokenizer, known_markers[i].start);
-        chat->turn_end_id   = ag__added_token_id(tokenizer, known_markers[i].end);
-        if (chat->turn_start_id != AG__NO_TOKEN && chat->turn_end_id != AG__NO_TOKEN &&
-            is_framed_by(ag__span_of_string(&text), &known_markers[i]))
-            chat->markers = &known_markers[i];
+typedef enum choice { FIRST_MARKER, LAST_MARKER, FIRST_STOP } choice;
+
+/* A marker is an added token that is more than white space. *found is NULL if the text has none that fits. */
+static ag_status find_marker(const ag_tokenizer *tokenizer, ag__span text, choice wanted,
+                             const ag__added_token **found) {
+    enum { MOST_TOKENS = 64 };
+    ag__encoder encoder = {.tokenizer = tokenizer};
+    ag__ids     ids     = {0};
+    ag_status   status  = ag__encode(&encoder, text, AG__TEXT_CONTINUES, &ids);
+    *found              = NULL;
+    for (size_t i = 0; (!*found || wanted == LAST_MARKER) && i < ag__min(ids.count, MOST_TOKENS); i++) {
+        const ag__added_token *token = ag__added_token_of(tokenizer, ids.items[i]);
+        if (token && trimmed(token->content).length &&
+            (wanted != FIRST_STOP || ag__ends_text(tokenizer, token->id)))
+            *found = token;
     }
-    free(text.data);
-    if (status != AG_OK || chat->markers) return status;
-    return AG__FAIL(AG_ERR_UNSUPPORTED,
-                    "its turns are marked neither by the tokens <|im_start|> and <|im_end|> "
-                    "(Qwen, SmolLM2) nor by <|start_header_id|> and <|eot_id|> (Llama 3)");
+    free(ids.items);
+    ag__encoder_free(&encoder);
+    return status == AG_ERR_MEMORY ? status : AG_OK;
+}
+
+/* The text after the first place where the token stands, or all of it if there is none. */
+static ag__span after(ag__span text, const ag__added_token *token) {
+    size_t at = token ? ag__span_find(text, 0, token->content) : SIZE_MAX;
+    return at == SIZE_MAX ? text : ag__span_from(text, at + token->content.length);
+}
+
+/* Where markers are not tokens of their own, one is taken to end at a closing bracket. This is the length up
+ * to the first or last of those, or 0. */
+static size_t through_bracket(ag__span text, bool takes_last) {
+    size_t length = 0;
+    for (size_t i = 0; i < text.length && (takes_last || length == 0); i++)
+        if (text.data[i] == '>' || text.data[i] == ']') length = i + 1;
+    return length;
+}
+
+static ag__span find_trailer(const trial *t, const ag__added_token *end) {
+    if (after(t->ending, end).length < t->ending.length) return after(t->ending, end);
+    size_t length = ag__python_strip(t->ending, AG__STRIP_RIGHT).length;
+    size_t shared = ag__span_common_prefix(t->ending, t->bridge);
+    size_t marked = shared < length ? through_bracket(ag__span_slice(t->ending, 0, shared), true) : 0;
+    return ag__span_from(t->ending, marked ? marked : length);
+}
+
+static ag_status keep(ag_tokenizer *tokenizer, ag__span text, ag__span *kept) {
+    *kept = (ag__span){ag__arena_string(&tokenizer->arena, text.data, text.length), text.length};
+    return kept->data ? AG_OK : AG__NO_MEMORY();
+}
+
+/* The turn end is a stop token that follows every reply. Where the template prints nothing after a reply,
+ * that is the one that opens the next turn. A base model has no such stop token: then it is the last marker
+ * of the ending, unless that goes on with something that only a last message gets, such as a forced prompt.
+ */
+static ag_status find_turn_end(const ag_tokenizer *tokenizer, const trial *t, const ag__added_token **end) {
+    ag__span ending = ag__python_strip(t->ending, AG__STRIP_RIGHT);
+    ag__span shared = ag__span_slice(ending, 0, ag__span_common_prefix(ending, t->bridge));
+    AG__TRY(find_marker(tokenizer, ending.length ? shared : t->bridge, FIRST_STOP, end));
+    if (*end) return AG_OK;
+    if (shared.length == ending.length) return find_marker(tokenizer, ending, LAST_MARKER, end);
+    AG__TRY(find_marker(tokenizer, t->prompt, FIRST_MARKER, end)); /* the one that ends the question */
+    return after(shared, *end).length < shared.length ? AG_OK
+                                                      : find_marker(tokenizer, ending, FIRST_MARKER, end);
+}
+
+static ag_status learn_markers(ag_tokenizer *tokenizer, const trial *t) {
+    ag__chat              *chat    = &tokenizer->chat;
+    bool                   is_open = trimmed(t->ending).length == 0;
+    const ag__added_token *end, *start;
+    AG__TRY(find_turn_end(tokenizer, t, &end));
+    AG__TRY(find_marker(tokenizer, after(t->prompt, end), FIRST_MARKER, &start));
+    chat->turn_end_id   = end ? end->id : AG__NO_TOKEN;
+    chat->turn_start_id = start && end ? start->id : AG__NO_TOKEN;
+
+    ag__span history_end = ag__span_slice(t->bridge, 0, is_open ? 0 : through_bracket(t->bridge, false));
+    if (end && after(t->bridge, end).length < t->bridge.length) history_end = end->content;
+    bool is_regular =
+        end && ag__span_starts_with(t->prompt, t->header) && ag__span_starts_with(t->header, end->content);
+    AG__TRY(keep(tokenizer, trimmed(history_end), &chat->history_end));
+    AG__TRY(keep(tokenizer, is_regular ? t->header : ag__span_of(""), &chat->reply_header));
+    return keep(tokenizer, find_trailer(t, end), &chat->trailer);
+}
+
+/* A template that fails on the trial may still work with the arguments that it asks for. */
+static ag_status try_template(ag_tokenizer *tokenizer) {
+    trial     t      = {0};
+    ag_status status = render_trial(tokenizer, false, &t);
+    ag__chat_find_v1_markers(tokenizer, ag__span_of_string(&t.texts[0]));
+    if (status == AG_ERR_INVALID && t.texts[0].length == 0) status = render_trial(tokenizer, true, &t);
+    if (status != AG_ERR_MEMORY) status = learn_markers(tokenizer, &t);
+    for (size_t i = 0; i < AG__COUNT(t.texts); i++)
+        free(t.texts[i].data);
+    return status;
 }
 
 ag_status ag__chat_load(ag_tokenizer *tokenizer, const char *tokenizer_path) {
-    ag__chat *chat = &tokenizer->chat;
+    ag__chat *chat      = &tokenizer->chat;
+    chat->turn_start_id = chat->turn_end_id = AG__NO_TOKEN;
     if (chat->source) {
         ag_status status = ag__template_parse(ag__span_of(chat->source), &chat->template);
-        if (status == AG_OK) status = find_markers(tokenizer);
-        if (status != AG_ERR_UNSUPPORTED) return status;
-        ag__prefix_error("%s: unknown chat template", chat->path);
+        if (status == AG_OK && chat->tool_source)
+            status = ag__template_parse(ag__span_of(chat->tool_source), &chat->tool_template);
+        if (status == AG_OK) return try_template(tokenizer);
+        if (status == AG_ERR_MEMORY) return status;
+        ag__prefix_error("%s: the chat template cannot be used", chat->path);
     } else {
         ag__set_error("%s has no chat template", tokenizer_path);
     }
     chat->refusal = ag__arena_string(&tokenizer->arena, ag_last_error(), strlen(ag_last_error()));
     return chat->refusal ? AG_OK : AG__NO_MEMORY();
-}
-
-/* Templates pass over a role that they do not know, so a misspelt one would vanish. */
-static ag_status check_role(ag__span role, size_t index) {
-    static const char *const roles[] = {"system", "user", "assistant", "tool"};
-    for (size_t i = 0; i < AG__COUNT(roles); i++)
-        if (ag__span_is(role, roles[i])) return AG_OK;
-    return AG__FAIL(AG_ERR_INVALID, "message %zu has the role \"%.*s\", not system, user, assistant or tool",
-                    index + 1, (int)ag__min(role.length, 40), role.data);
-}
-
-static ag_status encode(ag__encoder *encoder, conversation *c, ag__ids *ids) {
-    const ag_tokenizer *tokenizer = encoder->tokenizer;
-    if (!tokenizer->chat.markers) return AG__FAIL(AG_ERR_UNSUPPORTED, "%s", tokenizer->chat.refusal);
-    if (c->n_messages == 0) return AG__FAIL(AG_ERR_INVALID, "the conversation has no messages");
-    for (size_t i = 0; i < c->n_messages; i++)
-        AG__TRY(check_role(c->messages[i].role, i));
-    ag__string text   = {0};
-    ag_status  status = render(tokenizer, c, &text);
-    if (status == AG_ERR_UNSUPPORTED) status = AG__CONTEXT(AG_ERR_INVALID, "the chat template fails");
-    if (status == AG_OK) status = ag__encode(encoder, ag__span_of_string(&text), AG__TEXT_STARTS, ids);
-    free(text.data);
-    return status;
-}
-
-ag_status ag_tokenizer_encode_chat(const ag_tokenizer *tokenizer, const char *const *roles,
-                                   const char *const *contents, size_t n_messages, int32_t **ids,
-                                   size_t *n_ids) {
-    *ids                  = NULL;
-    *n_ids                = 0;
-    ag__message *messages = calloc(ag__max(n_messages, 1), sizeof *messages);
-    if (!messages) return AG__NO_MEMORY();
-    for (size_t i = 0; i < n_messages; i++)
-        messages[i] = (ag__message){.role = ag__span_of(roles[i]), .content = ag__span_of(contents[i])};
-    ag__encoder encoder = {.tokenizer = tokenizer};
-    ag__ids     found   = {0};
-    ag_status status = encode(&encoder, &(conversation){messages, n_messages, .prompts_reply = true}, &found);
-    ag__encoder_free(&encoder);
-    free(messages);
-    return ag__ids_finish(status, &found, ids, n_ids);
-}
-
-/* If the tokens from `at` on spell a reply's header, the first that is not wholly inside it; else 0. */
-static size_t find_reply(const ag_tokenizer *tokenizer, const ag__ids *ids, size_t at) {
-    ag__span header = ag__span_of(tokenizer->chat.markers->reply_header);
-    for (; at < ids->count; at++) {
-        ag__span piece = ag__token_bytes(tokenizer, ids->items[at]);
-        if (header.length == 0 || (piece.length > header.length && ag__span_starts_with(piece, header)))
-            return at;
-        if (!ag__span_starts_with(header, piece)) break;
-        header = ag__span_slice(header, piece.length, header.length);
-    }
-    return 0;
-}
-
-/* Returns how many replies there were. */
-static size_t mark_replies(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first) {
-    size_t n_replies = 0;
-    for (size_t i = first; i < ids->count; i++) {
-        size_t at = ids->items[i] == tokenizer->chat.turn_start_id ? find_reply(tokenizer, ids, i + 1) : 0;
-        for (bool is_open = at > 0; is_open && at < ids->count; i = at++) {
-            is_open = ids->items[at] != tokenizer->chat.turn_end_id;
-            n_replies += !is_open;
-            ids->items[at] |= AG__TRAINED;
-        }
-    }
-    return n_replies;
-}
-
-ag_status ag__chat_encode_example(ag__encoder *encoder, const ag__message *messages, size_t n_messages,
-                                  bool fixed_date, bool *is_dated, ag__ids *ids) {
-    conversation c     = {messages, n_messages, .has_fixed_date = fixed_date};
-    size_t       first = ids->count, n_replies = 0;
-    AG__TRY(encode(encoder, &c, ids));
-    *is_dated = c.is_dated;
-
-    const struct ag__turn_markers *markers = encoder->tokenizer->chat.markers;
-    for (size_t i = 0; i < n_messages; i++) {
-        n_replies += ag__span_is(messages[i].role, "assistant");
-        if (ag__span_find(messages[i].content, 0, ag__span_of(markers->start)) != SIZE_MAX ||
-            ag__span_find(messages[i].content, 0, ag__span_of(markers->end)) != SIZE_MAX)
-            return AG__FAIL(AG_ERR_INVALID, "message %zu holds %s or %s, which mark the turns", i + 1,
-                            markers->start, markers->end);
-    }
-    size_t n_marked = mark_replies(encoder->tokenizer, ids, first);
-    if (n_marked == n_replies) return AG_OK;
-    return AG__FAIL(AG_ERR_INVALID, "the chat template shows %zu of the %zu replies", n_marked, n_replies);
-}
-
-ag_status ag__chat_check(const ag_tokenizer *tokenizer) {
-    return tokenizer->chat.markers ? AG_OK : AG__FAIL(AG_ERR_UNSUPPORTED, "%s", tokenizer->chat.refusal);
-}
-
-int32_t ag_tokenizer_turn_end_id(const ag_tokenizer *tokenizer) {
-    return tokenizer->chat.markers ? tokenizer->chat.turn_end_id : AG__NO_TOKEN;
-}
-
-int32_t ag__chat_open_turn_end(const ag_tokenizer *tokenizer, const int32_t *prompt, size_t n_prompt) {
-    const ag__chat *chat = &tokenizer->chat;
-    for (size_t i = n_prompt; chat->markers && i-- > 0 && prompt[i] != chat->turn_end_id;)
-        if (prompt[i] == chat->turn_start_id) return chat->turn_end_id;
-    return AG__NO_TOKEN;
-}
-
-static ag_status add_template_arg(cJSON *object, const char *arg) {
-    const char *equals = strchr(arg, '=');
-    if (!equals || equals == arg)
-        return AG__FAIL(AG_ERR_INVALID, "the template argument \"%.80s\" is not KEY=VALUE", arg);
-    cJSON *value;
-    if (ag__json_parse(&(ag__json_source){.name = ""}, equals + 1, strlen(equals + 1), &value) != AG_OK)
-        value = cJSON_CreateString(equals + 1);
-    char *key = strndup(arg, (size_t)(equals - arg));
-    if (!key) cJSON_Delete(value);
-    ag_status status = key ? ag__json_set(object, key, value) : AG__NO_MEMORY();
-    free(key);
-    return status;
-}
-
-ag_status ag__template_args_parse(const char *const *args, size_t n_args, cJSON **out) {
-    *out             = n_args ? cJSON_CreateObject() : NULL;
-    ag_status status = *out || !n_args ? AG_OK : AG__NO_MEMORY();
-    for (size_t i = 0; i < n_args && status == AG_OK; i++)
-        status = add_template_arg(*out, args[i]);
-    if (status == AG_OK) return AG_OK;
-    cJSON_Delete(*out);
-    *out = NULL;
-    return status;
-}
-
-static ag__span text_member(const cJSON *object, const char *key) {
-    const char *text = cJSON_GetStringValue(ag__json_get(object, key));
-    return text ? ag__span_of(text) : (ag__span){0};
-}
-
-static ag_status encode_conversation(ag__encoder *encoder, const ag__conversation *given, bool prompts_reply,
-                                     ag__chat_examples *examples) {
-    size_t       count = (size_t)cJSON_GetArraySize(given->messages), i = 0;
-    ag__message *messages = calloc(count + 1, sizeof *messages);
-    if (!messages) return AG__NO_MEMORY();
-    bool is_plain = !given->tools && !given->arguments && !given->defaults;
-    for (const cJSON *item = count ? given->messages->child : NULL; item; item = item->next, i++) {
-        messages[i] = (ag__message){text_member(item, "role"), text_member(item, "content"),
-                                    text_member(item, "reasoning_content")};
-        is_plain &= messages[i].role.data && messages[i].content.data && !ag__json_get(item, "tool_calls") &&
-                    !ag__json_get(item, "weight") && !(given->is_untrained && given->is_untrained[i]);
-    }
-    examples->ids.count = examples->ends.count = 0;
-    ag_status status =
-        !is_plain
-            ? AG__FAIL(AG_ERR_UNSUPPORTED, "only plain messages are supported, with no tools or arguments")
-        : prompts_reply
-            ? encode(encoder, &(conversation){messages, count, .prompts_reply = true}, &examples->ids)
-            : ag__chat_encode_example(encoder, messages, count, given->has_fixed_date, &examples->is_dated,
-                                      &examples->ids);
-    free(messages);
-    AG__TRY(status);
-    size_t *end = AG__PUSH(&examples->ends);
-    if (!end) return AG__NO_MEMORY();
-    *end = examples->ids.count;
-    return AG_OK;
-}
-
-ag_status ag__chat_encode(ag__encoder *encoder, const ag__conversation *given, ag__chat_examples *examples) {
-    return encode_conversation(encoder, given, false, examples);
-}
-
-void ag__chat_examples_free(ag__chat_examples *examples) {
-    free(examples->ids.items);
-    free(examples->ends.items);
-}
-
-ag_status ag_tokenizer_encode_messages(const ag_tokenizer *tokenizer, const char *messages,
-                                       const ag_chat_options *options, ag_chat_tokens *result) {
-    ag_chat_options o;
-    ag_chat_tokens  tokens = {0};
-    ag__result_write(result, &tokens, sizeof tokens);
-    AG__TRY(ag__options_read(options, &o, sizeof o, "ag_chat_options"));
-    if (o.tools || o.n_template_args)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "only plain messages are supported, with no tools or arguments");
-    cJSON *list;
-    AG__TRY(ag__json_parse(&(ag__json_source){.name = "messages"}, messages, strlen(messages), &list));
-    ag__encoder       encoder  = {.tokenizer = tokenizer};
-    ag__chat_examples examples = {0};
-    ag_status         status   = encode_conversation(&encoder, &(ag__conversation){.messages = list},
-                                                     o.add_generation_prompt, &examples);
-    if (status == AG_OK && !o.add_generation_prompt && !(tokens.loss_mask = malloc(examples.ids.count + 1)))
-        status = AG__NO_MEMORY();
-    for (size_t i = 0; tokens.loss_mask && i < examples.ids.count; i++) {
-        tokens.loss_mask[i] = (examples.ids.items[i] & AG__TRAINED) != 0;
-        examples.ids.items[i] &= ~AG__TRAINED;
-    }
-    status = ag__ids_finish(status, &examples.ids, &tokens.ids, &tokens.n_ids);
-    ag__result_write(result, &tokens, sizeof tokens);
-    free(examples.ends.items);
-    ag__encoder_free(&encoder);
-    cJSON_Delete(list);
-    return status;
 }

@@ -1,5 +1,5 @@
-/* Conversations in a model's own format. The model's template gives the text; the markers around its
- * turns, which must be ChatML's or Llama 3's, show which tokens are the assistant's. */
+/* Conversations in a model's own format. The model's template gives the text, and rendering parts of the
+ * conversation shows which of it the assistant says (chat_replies.h). */
 #ifndef AG_TEXT_CHAT_H
 #define AG_TEXT_CHAT_H
 
@@ -11,17 +11,19 @@
 
 typedef struct ag__encoder ag__encoder;
 
-typedef struct ag__message {
-    ag__span role, content;
-    ag__span reasoning; /* "reasoning_content"; its data is NULL where there is none */
-} ag__message;
-
 typedef struct ag__chat {
     const char *path, *source; /* NULL where the tokenizer has no template */
-    ag__template template;
-    const struct ag__turn_markers *markers;
-    int32_t                        turn_start_id, turn_end_id; /* set where `markers` is */
-    const char                    *refusal; /* with no markers: why there is no chat format */
+    const char *tool_source;   /* NULL, or the template named "tool_use", for conversations with tools */
+    ag__template template, tool_template;
+    const char *refusal; /* NULL, or why conversations cannot be encoded */
+
+    /* What a short trial conversation shows. Any of it may be AG__NO_TOKEN or empty. */
+    int32_t  turn_start_id, turn_end_id;
+    ag__span trailer;      /* what follows the end of a reply that is the last message */
+    ag__span history_end;  /* the marker that ends a reply once the conversation has gone on */
+    ag__span reply_header; /* from the end of a question's text, turn end included, to its reply */
+
+    const struct ag__turn_markers *v1_markers; /* NULL if version 1 of the data format refused the template */
 } ag__chat;
 
 /* Sets up tokenizer->chat from its source. An unusable template fails only the calls that need it. */
@@ -52,7 +54,10 @@ typedef struct ag__chat_examples {
      * conversation goes on. */
     size_t n_split_replies;
     size_t n_lost_reasonings; /* trained replies whose reasoning the template never shows */
-    bool   is_dated;          /* the template printed the date */
+    /* Messages, tool calls and lists of tools that the template leaves out. A reply that has nothing but
+     * such calls is not trained. */
+    size_t n_hidden_parts;
+    bool   is_dated; /* the template printed the date */
 } ag__chat_examples;
 
 /* Replaces the contents of `examples` with one example or more. AG_ERR_INVALID is a fault of this
@@ -64,10 +69,18 @@ void      ag__chat_examples_free(ag__chat_examples *examples);
 /* Makes an object of "KEY=VALUE" texts. It is freed with cJSON_Delete, and is NULL if there are none. */
 ag_status ag__template_args_parse(const char *const *args, size_t n_args, cJSON **out);
 
+/* False if the template nowhere names this variable, so that setting it changes nothing. */
+bool ag__chat_mentions(const ag_tokenizer *tokenizer, const char *name);
+
 /* AG_OK if the tokenizer has a template that can be used. Otherwise the error says why not. */
 ag_status ag__chat_check(const ag_tokenizer *tokenizer);
 /* The turn-end token if the prompt ends inside a turn of a chat, and otherwise AG__NO_TOKEN. */
 int32_t ag__chat_open_turn_end(const ag_tokenizer *tokenizer, const int32_t *prompt, size_t n_prompt);
+
+typedef struct ag__message {
+    ag__span role, content;
+    ag__span reasoning; /* "reasoning_content"; its data is NULL where there is none */
+} ag__message;
 
 /* Appends a conversation as version 1 of the data format encodes it, which stored runs depend on. Its
  * tokenizer comes from ag__tokenizer_load_v1. `fixed_date` and *is_dated are as above. */

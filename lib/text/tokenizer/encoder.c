@@ -121,6 +121,11 @@ static ag_status split_added(ag__encoder *encoder, const ag__added_set *set, ag_
         if (!token) continue;
         size_t start = token->takes_left_space ? skip_space_back(text, at, done) : at;
         if (start > done) AG__TRY(encode_run(encoder, ag__span_slice(text, done, start), place));
+        if (encoder->anchors && set == encoder->tokenizer->added) {
+            ag__anchor *anchor = AG__PUSH(encoder->anchors);
+            if (!anchor) return AG__NO_MEMORY();
+            *anchor = (ag__anchor){at, encoder->ids->count};
+        }
         AG__TRY(ag__ids_append(encoder->ids, &token->id, 1));
         done  = token->takes_right_space ? skip_space_forward(text, at + length) : at + length;
         at    = done - 1;
@@ -203,7 +208,7 @@ ag_status ag__add_bos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first)
     return AG_OK;
 }
 
-static bool ends_text(const ag_tokenizer *tokenizer, int32_t id) {
+bool ag__ends_text(const ag_tokenizer *tokenizer, int32_t id) {
     for (size_t i = 0; i < tokenizer->stop_ids.count; i++)
         if (tokenizer->stop_ids.items[i] == id) return true;
     return id == tokenizer->end_of_text_id || id == ag_tokenizer_turn_end_id(tokenizer);
@@ -212,7 +217,7 @@ static bool ends_text(const ag_tokenizer *tokenizer, int32_t id) {
 ag_status ag__add_eos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first) {
     if (tokenizer->end_of_text_id == AG__NO_TOKEN) return AG_OK;
     for (size_t i = ids->count; i-- > first;) {
-        if (ends_text(tokenizer, ids->items[i])) return AG_OK;
+        if (ag__ends_text(tokenizer, ids->items[i])) return AG_OK;
         ag__span piece = ag__token_bytes(tokenizer, ids->items[i]);
         if (skip_space_forward(piece, 0) < piece.length) break;
     }

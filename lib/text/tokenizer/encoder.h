@@ -4,6 +4,13 @@
 
 #include "text/tokenizer/tokenizer.h"
 
+/* Where an added token stands in a text, and among the ids. */
+typedef struct ag__anchor {
+    size_t offset, index;
+} ag__anchor;
+
+typedef AG__LIST(ag__anchor) ag__anchors;
+
 /* One thread's working memory. Set `tokenizer` and zero the rest. */
 struct ag__encoder {
     const ag_tokenizer     *tokenizer;
@@ -13,6 +20,7 @@ struct ag__encoder {
     struct ag__cached_word *cache;
     size_t                  n_words;
     ag__ids                *ids; /* where the current call appends */
+    ag__anchors *anchors;        /* if set, it gets the added tokens that are matched before normalizing */
 };
 
 typedef enum ag__text_place {
@@ -23,6 +31,9 @@ typedef enum ag__text_place {
 /* Appends the text's tokens. */
 ag_status ag__encode(ag__encoder *encoder, ag__span text, ag__text_place place, ag__ids *ids);
 void      ag__encoder_free(ag__encoder *encoder);
+
+/* Whether the id is a stop token, the end-of-text token or the turn-end token. */
+bool ag__ends_text(const ag_tokenizer *tokenizer, int32_t id);
 
 /* These two put the tokenizer's BOS before, and its end-of-text token after, the text whose ids start at
  * `first`. Neither adds a token that the text already has. Any stop token or turn-end token counts as an

@@ -23,6 +23,13 @@ int32_t ag__added_token_id(const ag_tokenizer *tokenizer, const char *content) {
     return AG__NO_TOKEN;
 }
 
+const ag__added_token *ag__added_token_of(const ag_tokenizer *tokenizer, int32_t id) {
+    for (size_t set = 0; set < AG__COUNT(tokenizer->added); set++)
+        for (size_t i = 0; i < tokenizer->added[set].tokens.count; i++)
+            if (tokenizer->added[set].tokens.items[i].id == id) return &tokenizer->added[set].tokens.items[i];
+    return NULL;
+}
+
 /* Takes over `text`, even on failure. */
 static ag_status keep_file(ag_tokenizer *tokenizer, const char *name, char *text) {
     ag__kept_file *file = text ? AG__PUSH(&tokenizer->files) : NULL;
@@ -112,7 +119,9 @@ static ag_status use_role_tokens(ag_tokenizer *tokenizer, const char *path, cons
         const char *text = cJSON_GetStringValue(cJSON_IsObject(item) ? ag__json_get(item, "content") : item);
         if (!text) return AG__FAIL(AG_ERR_FILE, "%s: \"%s\" must be a token", path, ag__role_token_keys[i]);
         tokenizer->role_tokens[i] = ag__arena_string(&tokenizer->arena, text, strlen(text));
-        if (!tokenizer->role_tokens[i]) return AG__NO_MEMORY();
+        ag__named_token *named    = tokenizer->role_tokens[i] ? AG__PUSH(&tokenizer->named_tokens) : NULL;
+        if (!named) return AG__NO_MEMORY();
+        *named = (ag__named_token){ag__role_token_keys[i], tokenizer->role_tokens[i]};
     }
     return AG_OK;
 }
@@ -255,8 +264,10 @@ void ag_tokenizer_destroy(ag_tokenizer *tokenizer) {
         free(tokenizer->files.items[i].text);
     ag__dictionary_free(&tokenizer->bpe.vocabulary);
     ag__table_free(&tokenizer->bpe.merges);
-    ag__template_free(&tokenizer->chat.template);
+    ag__arena_free(&tokenizer->chat.template.arena);
+    ag__arena_free(&tokenizer->chat.tool_template.arena);
     ag__arena_free(&tokenizer->arena);
+    free(tokenizer->named_tokens.items);
     free(tokenizer->files.items);
     free(tokenizer->before.items);
     free(tokenizer->after.items);

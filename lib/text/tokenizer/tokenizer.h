@@ -41,6 +41,11 @@ typedef enum ag__leading_space { AG__SPACE_NEVER, AG__SPACE_FIRST, AG__SPACE_ALW
 enum { AG__BOS_TOKEN, AG__EOS_TOKEN, AG__PAD_TOKEN, AG__UNK_TOKEN, AG__N_ROLE_TOKENS };
 extern const char *const ag__role_token_keys[AG__N_ROLE_TOKENS];
 
+/* Every token that the settings name, those above included. A chat template gets each as a variable. */
+typedef struct ag__named_token {
+    const char *name, *text;
+} ag__named_token;
+
 typedef struct ag__kept_file {
     const char *name;
     char       *text;
@@ -70,7 +75,8 @@ struct ag_tokenizer {
     ag__ids     stop_ids;
     int32_t     end_of_text_id; /* or AG__NO_TOKEN */
     const char *role_tokens[AG__N_ROLE_TOKENS];
-    ag__chat    chat;
+    AG__LIST(ag__named_token) named_tokens;
+    ag__chat chat;
 
     AG__LIST(ag__kept_file) files; /* to save */
     ag__arena arena;
@@ -85,7 +91,8 @@ ag_status ag__tokenizer_from_json(const char *path, char *json, ag_tokenizer **o
  * tokenizer as that version read it, for stored runs and token files. *out is NULL if it is no different. */
 ag_status ag__tokenizer_load_v1(const ag_tokenizer *tokenizer, ag_tokenizer **out);
 
-int32_t ag__added_token_id(const ag_tokenizer *tokenizer, const char *content); /* or AG__NO_TOKEN */
+int32_t ag__added_token_id(const ag_tokenizer *tokenizer, const char *content);       /* or AG__NO_TOKEN */
+const ag__added_token *ag__added_token_of(const ag_tokenizer *tokenizer, int32_t id); /* or NULL */
 
 /* Empty for an id that the tokenizer lacks: a model's vocabulary may be the larger. */
 static inline ag__span ag__token_bytes(const ag_tokenizer *tokenizer, int32_t id) {

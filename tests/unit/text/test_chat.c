@@ -1,68 +1,11 @@
-/* Templates, conversations and the loss mask. */
+/* Conversations in a data set, and their loss mask. */
 #include "support/text_fixtures.h"
 
-#include "text/jinja/template.h"
+#include "base/string.h"
 
 #include <stdlib.h>
-
-static ag_status render(const char *source, ag__string *text) {
-    ag__template template = {0};
-    ag__jinja jinja       = {.budget = 1 << 20, .today = {.tm_mday = 5, .tm_mon = 8, .tm_year = 131}};
-    ag__string_append(text, "", 0);
-    ag_status status = ag__template_parse(ag__span_of(source), &template);
-    if (status == AG_OK) status = ag__template_render(&template, &jinja, NULL, 0, text);
-    ag__template_free(&template);
-    ag__arena_free(&jinja.arena);
-    return status;
-}
-
-static void templates_render_as_in_jinja(void **state) {
-    (void)state;
-    static const char *const cases[][2] = {
-        {"a \n  {% if 1 %}\n b\n {% endif %}\n  {{ 1 }}\n{# x #}\nc\r\n", "a \n b\n  1\nc"},
-        {"a \n {{- 'b' -}} \n c {%+ if 1 +%}\n{%- endif -%} d", "abc d"},
-        {"{% if 0 %}a{% elif none %}b{% elif 'x' %}c{% else %}d{% endif %}", "c"},
-        {"{{ 1 + 2 * 3 }} {{ -7 % 3 }} {{ 1 ~ none ~ (2 >= 2) ~ (2 < 2) }}", "7 2 1NoneTrueFalse"},
-        {"{{ x is defined and x.y }} {{ x or 'z' }} {{ x.y if x else 3 }} {{ not x is none }}",
-         "False z 3 True"},
-        {"{% for i in [1, 2, 3][::-1] %}{{ i }}{{ ',' if not loop.last }}{% endfor %}", "3,2,1"},
-        {"{% for i in range(5, 0, -2)[1:] %}{{ loop.index }}:{{ i }} {% endfor %}", "1:3 2:1 "},
-        {"{% set a = 1 %}{% set n = namespace(a=1) %}{% for i in range(2) %}{% set a = a + 1 %}"
-         "{% set n.a = n.a + a %}{% endfor %}{{ a }}{{ n.a }}",
-         "15"},
-        {"{{ 'a<>b<>\\n\\nc\\n'.split('<>')[-1].lstrip('\\n') }}|{{ '\u3000 \u00E9 '|trim|length }}",
-         "c\n|1"},
-        {"{{ 'b' in 'abc' }} {{ 'b' not in ['a'] }} {{ 'ab'.endswith('xab') }} {{ '}}' }}",
-         "True True False }}"},
-        {"{{ strftime_now('%d %b %Y, %B') }}{% if 0 %}{{ x | tojson }}{% endif %}", "05 Sep 2031, September"},
-    };
-    for (size_t i = 0; i < AG__COUNT(cases); i++) {
-        ag__string text = {0};
-        assert_ok(render(cases[i][0], &text));
-        assert_string_equal(text.data, cases[i][1]);
-        free(text.data);
-    }
-}
-
-static void what_a_template_cannot_do_is_named(void **state) {
-    (void)state;
-    static const char *const cases[][2] = {
-        {"{{ 'a' | tojson }}", "\"tojson\""},
-        {"{% macro f() %}{% endmacro %}", "\"macro\""},
-        {"{{ 4 / 2 }}", "\"/\""},
-        {"{{ 1.5 }}", "\"5\""},
-        {"{{ 'a' + x }}", "\"+\""},
-        {"{{ raise_exception('roles must alternate') }}", "roles must alternate"},
-        {"{% if 1 %}", "no end"},
-        {"{% if 1 %}{% endfor %}", "out of place"},
-        {"{% for a in range(999) %}{% for b in range(999) %}{% endfor %}{% endfor %}", "too many steps"},
-    };
-    for (size_t i = 0; i < AG__COUNT(cases); i++) {
-        ag__string text = {0};
-        assert_fails(render(cases[i][0], &text), AG_ERR_UNSUPPORTED, cases[i][1]);
-        free(text.data);
-    }
-}
+#include <string.h>
+#include <time.h>
 
 static void a_prompt_ends_where_the_reply_starts(void **state) {
     (void)state;
@@ -88,13 +31,12 @@ static void a_prompt_ends_where_the_reply_starts(void **state) {
 
 static void an_unknown_template_fails_only_conversations(void **state) {
     (void)state;
-    ag_tokenizer *tokenizer =
-        load_tokenizer(write_chat_folder("odd", "{% for m in messages %}{{ m.content }}{% endfor %}"));
+    ag_tokenizer *tokenizer = load_tokenizer(write_chat_folder("odd", "{% include 'other' %}"));
     assert_encodes(tokenizer, "low", LOW);
     ag_dataset *dataset;
     const char *rows = scratch_json("odd.jsonl", ONE_REPLY);
     assert_fails(open_data(rows, (ag_dataset_options){.tokenizer = tokenizer}, &dataset), AG_ERR_UNSUPPORTED,
-                 "odd.jsonl:1", "chat_template.jinja: unknown chat template");
+                 "odd.jsonl:1", "chat_template.jinja", "\"include\" is not supported");
     assert_fails(open_data(rows, (ag_dataset_options){0}, &dataset), AG_ERR_UNSUPPORTED, "no chat template");
     ag_tokenizer_destroy(tokenizer);
 }
@@ -191,8 +133,6 @@ static void the_date_in_a_template_leaves_the_fingerprint_alone(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(templates_render_as_in_jinja),
-        cmocka_unit_test(what_a_template_cannot_do_is_named),
         cmocka_unit_test(a_prompt_ends_where_the_reply_starts),
         cmocka_unit_test(an_unknown_template_fails_only_conversations),
         cmocka_unit_test(every_reply_and_its_stop_token_is_trained),

@@ -26,13 +26,21 @@ static const char *verdict(const printer *self) {
 int cli_doctor(const cli_call *call) {
     ag_device_options options = {.size = sizeof options, .log = cli_log};
     printer           out     = {0};
+    const char       *bundle  = NULL;
     const cli_flag    flags[] = {
            {"--threads", "N", "CPU threads. Default: one per core.", .size = &options.threads, .max = 1024},
+           {"--bundle", "PATH", "Only describe this compiled program: a .hwx file or a folder.",
+            .text = &bundle},
            CLI_JSON_FLAG(&out.rows.as_json),
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
     if (cli_readings_begin(&out.rows, "readings", '[') != CLI_DONE) return CLI_FAILED;
+    if (bundle) {
+        ag_status status = ag_doctor_bundle(bundle, take_row, &out);
+        if (out.rows.as_json) cli_json_close(&out.rows.json, ']');
+        return cli_readings_end(&out.rows, status);
+    }
     ag_status status = ag_doctor(&options, take_row, &out);
     if (!out.rows.as_json) {
         if (status == AG_OK) printf("\n%s\n", verdict(&out));

@@ -3,6 +3,7 @@
 #include "guard.h"
 
 int cli_inference_open(const cli_call *call, cli_inference *inference) {
+    inference->device_options.workload = "decode";
     int exit_status = cli_open_device(call, &inference->device_options, &inference->device);
     if (exit_status == CLI_DONE)
         exit_status = cli_open_model(call, inference->device, &inference->source, NULL, &inference->model);

@@ -1,4 +1,4 @@
-/* anegrad mil fmt, check, run and dump. */
+/* anegrad mil fmt, check, cost, run and dump. */
 #include "cli.h"
 
 #include <anegrad/raw.h>
@@ -17,7 +17,7 @@ int cli_mil_fmt(const cli_call *call) {
     char     *text   = NULL;
     ag_status status = ag_mil_load(path, &mil);
     if (status == AG_OK) status = ag_mil_format(mil, &text);
-    if (status == AG_OK) fputs(text, stdout);
+    if (status == AG_OK) cli_write(stdout, text, strlen(text));
     ag_free(text);
     ag_mil_destroy(mil);
     return cli_exit_status(status);
@@ -30,8 +30,8 @@ typedef struct tally {
 static void print_finding(void *user, const ag_mil_finding *finding) {
     tally *counts = user;
     ++*(finding->is_error ? &counts->n_errors : &counts->n_warnings);
-    printf("%s:%zu: %s: %s [%s]. %s.\n", finding->path, finding->line,
-           finding->is_error ? "error" : "warning", finding->message, finding->rule, finding->remedy);
+    cli_print(stdout, "%s:%zu: %s: %s [%s]. %s.\n", finding->path, finding->line,
+              finding->is_error ? "error" : "warning", finding->message, finding->rule, finding->remedy);
 }
 
 static bool check_program(const char *path, const char *chip) {
@@ -44,10 +44,20 @@ static bool check_program(const char *path, const char *chip) {
     if (status != AG_OK && counts.n_errors == 0)
         cli_exit_status(status);
     else
-        fprintf(stderr, "%s: %zu error%s and %zu warning%s for %s\n", path, counts.n_errors,
-                counts.n_errors == 1 ? "" : "s", counts.n_warnings, counts.n_warnings == 1 ? "" : "s",
-                chip ? chip : "m1 to m5");
+        cli_print(stderr, "%s: %zu error%s and %zu warning%s for %s\n", path, counts.n_errors,
+                  counts.n_errors == 1 ? "" : "s", counts.n_warnings, counts.n_warnings == 1 ? "" : "s",
+                  chip ? chip : "m1 to m5");
     return status == AG_OK;
+}
+
+/* An unknown chip is wrong usage, and is found before any file is read. */
+static int check_chip_name(const cli_call *call, const char *chip) {
+    if (!chip) return CLI_DONE;
+    ag_device_options options = {.chip = chip, .threads = 1};
+    ag_device        *device  = NULL;
+    int               status  = cli_open_device(call, &options, &device);
+    ag_device_destroy(device);
+    return status;
 }
 
 int cli_mil_check(const cli_call *call) {
@@ -55,16 +65,62 @@ int cli_mil_check(const cli_call *call) {
     const char    *chip    = NULL;
     const cli_flag flags[] = {
         {NULL, "FILE", program_help, .list = &paths, .required = true},
-        {"--chip", "m1|m2|m3|m4|m5", "Apply only this chip's rules. Default: those of every chip.",
+        {"--chip", "NAME",
+         "Apply only this chip's rules, such as m1's or m4-max's. Default: those of every chip.",
          .text = &chip},
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
 
+    if ((exit_status = check_chip_name(call, chip))) return exit_status;
+
     bool passed = true;
     for (size_t i = 0; i < paths.count; i++)
         passed &= check_program(paths.items[i], chip);
     return passed ? CLI_DONE : CLI_FAILED;
+}
+
+static void print_estimate(const ag_mil_estimate *estimate, const char *chip, bool as_json) {
+    if (!as_json) {
+        printf("%.3f ms on %s, by estimate: %.3f for the call, %.3f for its ports, %.3f for matmuls (%.3g "
+               "GFLOP) and "
+               "%.3f for other ops\n",
+               estimate->ms, chip, estimate->call_ms, estimate->transfer_ms, estimate->matmul_ms,
+               estimate->flops / 1e9, estimate->vector_ms);
+        return;
+    }
+    cli_json json = cli_json_begin(stdout);
+    cli_json_string(&json, "chip", chip);
+    cli_json_number(&json, "ms", estimate->ms);
+    cli_json_number(&json, "call_ms", estimate->call_ms);
+    cli_json_number(&json, "transfer_ms", estimate->transfer_ms);
+    cli_json_number(&json, "matmul_ms", estimate->matmul_ms);
+    cli_json_number(&json, "vector_ms", estimate->vector_ms);
+    cli_json_number(&json, "flops", estimate->flops);
+    cli_json_end(&json);
+}
+
+int cli_mil_cost(const cli_call *call) {
+    const char    *path = NULL, *chip = NULL, *function = NULL;
+    bool           as_json = false;
+    const cli_flag flags[] = {
+        {NULL, "FILE", program_help, .text = &path, .required = true},
+        {"--chip", "NAME", "The chip, such as m1, m3-ultra or m4-max.", .text = &chip, .required = true},
+        {"--function", "NAME", "The function to estimate. Default: main, or the only one.",
+         .text = &function},
+        CLI_JSON_FLAG(&as_json),
+    };
+    int exit_status;
+    if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
+    if ((exit_status = check_chip_name(call, chip))) return exit_status;
+
+    ag_mil         *mil;
+    ag_mil_estimate estimate = AG_INIT(ag_mil_estimate);
+    ag_status       status   = ag_mil_load(path, &mil);
+    if (status == AG_OK) status = ag_mil_cost(mil, function, chip, &estimate);
+    if (status == AG_OK) print_estimate(&estimate, chip, as_json);
+    ag_mil_destroy(mil);
+    return cli_exit_status(status);
 }
 
 /* bf16 is coarser than any type that a program declares, so it is used only when asked for. */
@@ -102,7 +158,7 @@ int cli_mil_run(const cli_call *call) {
     if (status == AG_OK) status = ag_kernel_run_files(kernel, in, out);
     exit_status = cli_exit_status(status);
     if (status == AG_OK)
-        fprintf(stderr, "wrote %s (%s, %s)\n", out, ag_device_name(device), ag_device_precision(device));
+        cli_print(stderr, "wrote %s (%s, %s)\n", out, ag_device_name(device), ag_device_precision(device));
     ag_kernel_destroy(kernel);
     ag_mil_destroy(mil);
     ag_device_destroy(device);
@@ -111,7 +167,7 @@ int cli_mil_run(const cli_call *call) {
 
 static void print_path(void *user, const char *path) {
     (void)user;
-    puts(path);
+    cli_print(stdout, "%s\n", path);
 }
 
 int cli_mil_dump(const cli_call *call) {
@@ -129,6 +185,8 @@ int cli_mil_dump(const cli_call *call) {
             .min = 1},
            {"--lora-rank", "N", "Write the kernels of a LoRA run of this rank.",
             .size = &model_options.lora_rank},
+           {"--chip", "NAME", "Write the plan for this chip, such as m4. Default: the six kernels.",
+            .text = &options.chip},
            {"--dw", "auto|cblas|device", "Where weight gradients are computed.", .text = &options.dw},
            {"--weights", "auto|inputs|baked", "How weights reach the kernels.", .text = &options.weights},
            {"--norm", "auto|host|fused", "Where a block's first RMSNorm runs.", .text = &options.norm},

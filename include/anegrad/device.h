@@ -22,6 +22,12 @@ typedef struct ag_device_options {
     const char *norm;    /* a block's first RMSNorm runs on the "host" or is "fused" into its kernel */
     ag_log_fn   log;     /* notices from the device and from all that is made on it */
     void       *log_user;
+    /* Plans for this chip, such as "m1", "m3-ultra" or "m4-max", on any machine. The device is then the CPU
+     * in fp16, which runs that chip's programs. Default: none. */
+    const char *chip;
+    /* "train" or "decode". To decode, auto takes the CPU, which is reported to be faster. Default: "train".
+     */
+    const char *workload;
 } ag_device_options;
 
 /* The caller owns *out, which is NULL on failure. A device outlives all that is made on it, and

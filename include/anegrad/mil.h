@@ -34,10 +34,27 @@ typedef struct ag_mil_finding {
 
 typedef void (*ag_mil_finding_fn)(void *user, const ag_mil_finding *finding);
 
-/* Reports, by line, each rule that the program breaks on `chip`: "m1" to "m5", or NULL for any of them.
+/* Reports, by line, each rule that the program breaks on `chip`, or with NULL on any chip. Names are
+ * such as "m1", "m3-ultra" and "m4-max".
  * `report` may be NULL. If there is an error among them, the status is AG_ERR_UNSUPPORTED and the
  * message is the first one's. */
 AG_API ag_status ag_mil_check(ag_mil *mil, const char *chip, ag_mil_finding_fn report, void *user);
+
+/* An estimate of one call on a chip's Neural Engine, from other projects' published timings. */
+typedef struct ag_mil_estimate {
+    size_t size;
+    double ms;          /* The sum of the next four. */
+    double call_ms;     /* The fixed cost of a call in a tight loop. */
+    double transfer_ms; /* Reading the inputs and writing the outputs, weights aside. */
+    double
+        matmul_ms; /* For each matmul or conv, its arithmetic or reading its weight, whichever is longer. */
+    double vector_ms; /* Every other op. */
+    double flops;     /* In the matmuls and convs. */
+} ag_mil_estimate;
+
+/* Estimates a function from its text alone, so no blob file is needed. A NULL `function` takes "main", or
+ * the only one. */
+AG_API ag_status ag_mil_cost(const ag_mil *mil, const char *function, const char *chip, ag_mil_estimate *out);
 
 /* Writes the programs that a training step on `batch` sequences of `seq` tokens gives the ANE, as
  * <folder>/<kernel>/model.mil with its blob files, and passes each such path to `wrote`, which may be

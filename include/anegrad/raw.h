@@ -48,6 +48,9 @@ typedef struct ag_port {
     size_t        rank;
     const size_t *shape;
     size_t        n_values;
+    /* The port's layout in an IOSurface: fp16, with the rows of its last axis this many bytes apart. Both are
+     * 0 unless the device is fp16. */
+    size_t surface_row_bytes, surface_bytes;
 } ag_port;
 
 /* The inputs, then the outputs. Fills *port and returns non-zero, or returns 0 past the last index. */
@@ -61,6 +64,31 @@ AG_API ag_status ag_kernel_bind_output(ag_kernel *kernel, const char *name, floa
 
 /* Every port must be bound. */
 AG_API ag_status ag_kernel_run(ag_kernel *kernel);
+
+/* ---- Sharing with Metal. These need the Neural Engine, and give AG_ERR_UNSUPPORTED on another device. ----
+ */
+
+/* Binds an IOSurfaceRef to an input or an output, in place of a buffer. The engine then uses it with no copy,
+ * so it has the layout in ag_port, and the padding at the end of an input's rows must be finite. The kernel
+ * retains it until another takes its place. Hold no lock on it during a run. With a surface bound, a run that
+ * overflows inside the kernel fails with AG_ERR_DIVERGED. */
+AG_API ag_status ag_kernel_bind_surface(ag_kernel *kernel, const char *name, void *surface);
+
+typedef struct ag_kernel_events {
+    size_t size;
+    void
+        *wait_event; /* An id<MTLSharedEvent>: the kernel starts once it reaches wait_value. Default: none. */
+    uint64_t wait_value;
+    void *signal_event; /* Another, which is set to signal_value once the surfaces are written. Default: none.
+                         */
+    uint64_t signal_value;
+} ag_kernel_events;
+
+/* As ag_kernel_run, between two events. It returns when the run is over, so commit the GPU's work first. Once
+ * the events are accepted, a run that fails signals too, so that the GPU does not wait for ever. */
+AG_API ag_status ag_kernel_run_with_events(ag_kernel *kernel, const ag_kernel_events *events);
+
+/* ---- Files ---- */
 
 /* Runs on the tensors of a safetensors file that have the inputs' names, and writes the outputs, in
  * fp32, to another. Afterwards no buffer is bound. */

@@ -1,7 +1,9 @@
 set(sources
+  batchcheck.c
   binding.c
   compile.c
   device.c
+  faults.c
   foundation.c
   inspect.c
   layout.c
@@ -13,7 +15,10 @@ set(sources
   program.c
   runtime.c
   selfcheck.c
+  share.c
+  share_probes.c
   surface.c
+  variants.c
   worker.c
 )
 # The tests build the same files against their stand-in.

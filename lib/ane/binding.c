@@ -8,6 +8,10 @@ typedef ag__object (*request_factory)(ag__object, void *, ag__object inputs, ag_
                                       ag__object outputs, ag__object output_indices, ag__object weights,
                                       ag__object statistics, ag__object procedure);
 
+typedef ag__object (*request_factory_with_events)(ag__object, void *, ag__object, ag__object, ag__object,
+                                                  ag__object, ag__object, ag__object, ag__object,
+                                                  ag__object events, ag__object transaction);
+
 size_t ag__ane_port_size(const ag__func *func, size_t index) {
     size_t          n_inputs = func->inputs.count;
     const ag__port *port =
@@ -82,6 +86,19 @@ static void list_ports(const ag__ane_binding *binding, size_t first, size_t end,
     lists[1] = ag__ns_array(runtime, symbols, count);
 }
 
+ag__object ag__ane_binding_request(const ag__ane_binding *binding, ag__object events) {
+    const ag__ane_runtime   *runtime   = &binding->ane->runtime;
+    const ag__ane_signature *signature = &binding->procedure->signature;
+    ag__object               in[2], out[2], procedure = ag__ns_number(runtime, signature->procedure);
+    list_ports(binding, 0, signature->n_inputs, in);
+    list_ports(binding, signature->n_inputs, signature->n_inputs + signature->n_outputs, out);
+    if (events)
+        return AG__SEND_CLASS(runtime, request_factory_with_events, AG__MSG_REQUEST_WITH_EVENTS, in[0], in[1],
+                              out[0], out[1], NULL, NULL, procedure, events, NULL);
+    return AG__SEND_CLASS(runtime, request_factory, AG__MSG_REQUEST, in[0], in[1], out[0], out[1], NULL, NULL,
+                          procedure);
+}
+
 ag_status ag__ane_binding_prepare(ag__ane_binding *binding) {
     if (binding->generation == binding->program->generation) return AG_OK;
     const ag__ane_runtime   *runtime   = &binding->ane->runtime;
@@ -93,13 +110,8 @@ ag_status ag__ane_binding_prepare(ag__ane_binding *binding) {
         if (binding->staged[i] && !staging->handle)
             AG__TRY(ag__surface_create(runtime, staging_bytes(binding, i), staging));
     }
-    void      *pool = runtime->pool_push();
-    ag__object inputs[2], outputs[2];
-    list_ports(binding, 0, signature->n_inputs, inputs);
-    list_ports(binding, signature->n_inputs, n_ports, outputs);
-    ag__object request =
-        AG__SEND_CLASS(runtime, request_factory, AG__MSG_REQUEST, inputs[0], inputs[1], outputs[0],
-                       outputs[1], NULL, NULL, ag__ns_number(runtime, signature->procedure));
+    void      *pool    = runtime->pool_push();
+    ag__object request = ag__ane_binding_request(binding, NULL);
     ag__release(runtime, binding->request);
     binding->request = ag__retain(runtime, request);
     runtime->pool_pop(pool);

@@ -19,8 +19,8 @@ enum {
 };
 
 typedef struct group {
-    const char *name;
-    size_t      n_funcs, n_inputs, n_outputs, weight_bytes;
+    size_t family; /* of the function that joined it last */
+    size_t n_funcs, n_inputs, n_outputs, weight_bytes;
 } group;
 
 /* One call of ag__ane_compile. */
@@ -37,19 +37,8 @@ typedef struct job {
 
 /* ---- Grouping ---- */
 
-/* The length of a kernel's name without the "_2", "_3", ... of later layers. */
-static size_t stem_length(const char *name) {
-    const char *mark        = strrchr(name, '_');
-    bool        is_numbered = mark && mark[1] && mark[1 + strspn(mark + 1, "0123456789")] == '\0';
-    return is_numbered ? (size_t)(mark - name) : strlen(name);
-}
-
-static bool same_stem(const char *a, const char *b) {
-    return stem_length(a) == stem_length(b) && strncmp(a, b, stem_length(a)) == 0;
-}
-
 static group measure(const ag__func *func) {
-    group size = {func->name, 1, func->inputs.count, func->outputs.count, 0};
+    group size = {func->family, 1, func->inputs.count, func->outputs.count, 0};
     for (size_t i = 1; i < func->ops.count; i++) {
         const ag__op *op = ag__op_at(func, (ag__id)i);
         if (op->data) size.weight_bytes += ag__shape_size(&op->shape) * sizeof(uint16_t);
@@ -58,7 +47,7 @@ static group measure(const ag__func *func) {
 }
 
 static group joined(const group *a, const group *b) {
-    return (group){b->name, a->n_funcs + b->n_funcs, a->n_inputs + b->n_inputs, a->n_outputs + b->n_outputs,
+    return (group){b->family, a->n_funcs + b->n_funcs, a->n_inputs + b->n_inputs, a->n_outputs + b->n_outputs,
                    a->weight_bytes + b->weight_bytes};
 }
 
@@ -72,11 +61,13 @@ static size_t choose_group(const job *self, const group *size) {
     size_t smallest = self->n_groups;
     for (size_t i = 0; i < self->n_groups; i++) {
         if (!fits(joined(&self->groups[i], size))) continue;
-        if (same_stem(self->groups[i].name, size->name)) return i;
+        if (size->family && self->groups[i].family == size->family) return i;
         if (smallest == self->n_groups || self->groups[i].n_funcs < self->groups[smallest].n_funcs)
             smallest = i;
     }
-    return self->n_groups < MOST_PROGRAMS ? self->n_groups : smallest;
+    /* A plan takes at most a third of the room that is left, so that many plans can be alive together. */
+    size_t room = MOST_LIVE_PROGRAMS - ag__min(self->ane->n_live_programs, MOST_LIVE_PROGRAMS);
+    return self->n_groups < ag__min(MOST_PROGRAMS, room / 3) ? self->n_groups : smallest;
 }
 
 static void make_groups(job *self) {
@@ -91,30 +82,9 @@ static void make_groups(job *self) {
 
 /* ---- Variants ---- */
 
-static bool may_try_again(const ag__ane *ane, ag_status status) {
-    return status != AG_ERR_UNAVAILABLE && status != AG_ERR_MEMORY && !ane->worker.hung;
-}
-
-ag_status ag__ane_load_and_validate(ag__ane_program *program, ag__ane_variant first_variant) {
-    char      first_message[AG__MESSAGE_BYTES] = "";
-    ag_status first_status                     = AG_OK;
-    for (program->variant = first_variant; program->variant < AG__N_VARIANTS; program->variant++) {
-        ag_status status = ag__ane_program_load(program);
-        bool      loaded = status == AG_OK;
-        if (loaded) status = ag__ane_self_check(program);
-        if (status == AG_OK || !may_try_again(program->ane, status)) return status;
-        if (first_status == AG_OK) {
-            first_status = status;
-            snprintf(first_message, sizeof first_message, "%s", ag_last_error());
-        }
-        if (!loaded && program->variant == AG__VARIANT_JOINED) break; /* the next variant has the same text */
-    }
-    return AG__FAIL(first_status, "%s", first_message);
-}
-
 /* Kernels of one kind differ in their weights alone. The result is valid until the next call. */
 static ag__ane_cached_fallback *cached_fallback_for(ag__ane *ane, const ag__func *func) {
-    uint64_t kind = ag__hash_bytes(0, func->name, stem_length(func->name));
+    uint64_t kind = 0;
     for (size_t i = 1; i < func->ops.count; i++) {
         const ag__op *op = ag__op_at(func, (ag__id)i);
         kind             = ag__hash_bytes(ag__hash_word(kind, op->code), &op->shape, sizeof op->shape);
@@ -122,7 +92,9 @@ static ag__ane_cached_fallback *cached_fallback_for(ag__ane *ane, const ag__func
     for (size_t i = 0; i < ane->cached_fallbacks.count; i++)
         if (ane->cached_fallbacks.items[i].kind == kind) return &ane->cached_fallbacks.items[i];
     ag__ane_cached_fallback *cached = AG__PUSH(&ane->cached_fallbacks);
-    if (cached) cached->kind = kind;
+    if (cached)
+        *cached = (ag__ane_cached_fallback){
+            .kind = kind, .rewrites = ane->device->traits.rewrites, .first_compile = ane->n_compiles};
     return cached;
 }
 
@@ -132,6 +104,9 @@ static void report(const ag__ane_program *program, const ag__ane_cached_fallback
     if (program->variant > cached->variant)
         ag__notice(&ane->device->log, "%s runs on the Neural Engine only in a slower variant: %s",
                    program->procedures[0].source->name, outcomes[program->variant]);
+    if (program->rewrites != cached->rewrites)
+        ag__notice(&ane->device->log, "%s runs on the Neural Engine only with other ops: %s",
+                   program->procedures[0].source->name, program->first_failure);
     for (size_t i = 0; ane->kernel_report && i < program->n_procedures; i++)
         ag__report_number(ane->kernel_report, program->procedures[i].source->name,
                           100 * program->procedures[i].error, "% error", outcomes[program->variant]);
@@ -148,7 +123,7 @@ static ag_status place(job *self, size_t first, size_t count, ag__ane_cached_fal
         return AG__FAIL(AG_ERR_UNAVAILABLE, "there is no room for another program");
     ag__ane_program *program;
     AG__TRY(ag__ane_program_create(self->ane, self->funcs + first, count, &program));
-    ag_status status = ag__ane_load_and_validate(program, cached->variant);
+    ag_status status = ag__ane_load_and_validate(program, cached->variant, cached->rewrites);
     if (status != AG_OK) {
         ag__ane_program_destroy(program);
         self->pool_is_full = status == AG_ERR_UNAVAILABLE;
@@ -158,10 +133,14 @@ static ag_status place(job *self, size_t first, size_t count, ag__ane_cached_fal
     report(program, cached);
     cached->variant  = program->variant;
     cached->has_run  = true;
+    cached->rewrites = program->rewrites;
     program->n_users = count;
     for (size_t i = 0; i < count; i++) {
         self->members[first + i]->program = program;
         self->members[first + i]->index   = i;
+        /* Baked weights are compiled again after each update, and only the first of those is checked. */
+        self->members[first + i]->needs_check =
+            !self->ane->device->traits.bake || cached->first_compile == self->ane->n_compiles;
     }
     return AG_OK;
 }
@@ -195,6 +174,31 @@ static ag_status move_to_cpu(ag__ane *ane, const char *name, ag_status cause,
     return AG_OK;
 }
 
+ag_status ag__ane_kernel_fall_back(ag__ane *ane, ag__kernel *kernel) {
+    ag__ane_program         *program = kernel->program;
+    ag__ane_cached_fallback *cached  = cached_fallback_for(ane, kernel->func);
+    if (!cached) return AG__NO_MEMORY();
+    char cause[AG__MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", ag_last_error());
+    unsigned safest = ag__rewrites_for(NULL, ~0u) | AG__DEFENSIVE_REWRITES, before = program->rewrites;
+    if (!program->has_tried_safest) {
+        program->has_tried_safest = true;
+        ag__ane_variant variant   = program->variant;
+        ag_status       status    = ag__ane_load_and_validate(program, variant, safest);
+        if (status == AG_OK) {
+            ag__notice(&ane->device->log, "%s is compiled again with other ops: %s", kernel->func->name,
+                       cause);
+            cached->rewrites = program->rewrites;
+            return AG_OK;
+        }
+        /* Its other functions still need the program. */
+        if (ag__ane_may_try_again(ane, status)) status = ag__ane_load_and_validate(program, variant, before);
+        if (status != AG_OK) return ag__ane_give_up(ane, kernel->func->name, status);
+    }
+    kernel->has_failed = true;
+    return move_to_cpu(ane, kernel->func->name, AG__FAIL(AG_ERR_DEVICE, "%s", cause), cached);
+}
+
 static ag_status place_alone(job *self, size_t member) {
     const ag__func          *func   = self->funcs[member];
     ag__ane_cached_fallback *cached = cached_fallback_for(self->ane, func);
@@ -218,7 +222,7 @@ static ag_status place_group(job *self, size_t index) {
         if (!cached->alone && cached->variant != AG__N_VARIANTS) {
             ag_status status = place(self, 0, count, cached);
             if (status == AG_OK || status == AG_ERR_MEMORY || status == AG_ERR_RESTART) return status;
-            if (!may_try_again(self->ane, status))
+            if (!ag__ane_may_try_again(self->ane, status))
                 AG__TRY(move_to_cpu(self->ane, self->funcs[0]->name, status, cached));
             cached->alone = true;
         }
@@ -260,7 +264,8 @@ ag_status ag__ane_compile(ag__ane *ane, const ag__func *const *funcs, size_t n_f
         if (kernels[i]) kernels[i]->func = funcs[i];
         has_memory = has_memory && kernels[i];
     }
-    self.n_kernels   = n_funcs;
+    self.n_kernels = n_funcs;
+    ane->n_compiles++;
     ag_status status = has_memory ? place_all(&self) : AG__NO_MEMORY();
     for (size_t i = 0; status != AG_OK && i < n_funcs; i++) {
         ag__ane_kernel_destroy(kernels[i]);

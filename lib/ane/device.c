@@ -5,18 +5,12 @@
 #include "base/clock.h"
 #include "device/microbenchmark.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
-struct ag__call {
-    ag__kernel      *kernel;
-    ag__ane_binding *binding;    /* NULL on the CPU */
-    size_t           n_failures; /* since it last ran well */
-    bool             has_run;
-    ag__buffer      *buffers;
-    void            *ports[];
-};
+enum { CHECKS_ON_REAL_DATA = 8 }; /* enough for the scheduler to scale an overflow away */
 
-static ag_status submit(ag_device *device, ag__call *call, double *times);
+static ag_status start(ag__ane *ane, ag__call *call, double *times);
 
 /* ---- Calls on the CPU ---- */
 
@@ -69,7 +63,7 @@ static ag_status recover(ag__ane *ane) {
     ag_status status = reload(ane, failed);
     if (status != AG_OK) AG__TRY(ag__ane_give_up(ane, failed->kernel->func->name, status));
     for (size_t i = 0; i < n_jobs; i++)
-        AG__TRY(submit(ane->device, ((ag__ane_binding *)jobs[i].subject)->owner, jobs[i].times));
+        AG__TRY(start(ane, ((ag__ane_binding *)jobs[i].subject)->owner, jobs[i].times));
     return AG_OK;
 }
 
@@ -82,27 +76,47 @@ static ag_status retire_oldest(ag__ane *ane) {
     return AG_OK;
 }
 
-static ag_status drain(ag__ane *ane) {
+ag_status ag__ane_drain(ag__ane *ane) {
     while (ane->worker.n_pending > 0)
         AG__TRY(retire_oldest(ane));
     return AG_OK;
 }
 
-/* ---- The vtable ---- */
+/* ---- Starting a call ---- */
 
-static ag_status submit(ag_device *device, ag__call *call, double *times) {
-    ag__ane *ane = device->state;
-    while (ane->worker.n_pending > (call->binding ? AG__QUEUE_DEPTH - 1 : 0))
+static ag_status start(ag__ane *ane, ag__call *call, double *times) {
+    while (ane->worker.n_pending > (ag__ane_runs_on_engine(ane, call) ? AG__QUEUE_DEPTH - 1 : 0))
         AG__TRY(retire_oldest(ane));
     if (ane->failure[0] && !ane->may_fall_back) return AG__FAIL(AG_ERR_DEVICE, "%s", ane->failure);
-    if (ane->failure[0] || !call->binding) return run_on_cpu(ane, call, times);
+    if (!ag__ane_runs_on_engine(ane, call)) return run_on_cpu(ane, call, times);
     ag_status status = ag__ane_binding_prepare(call->binding);
     if (status == AG_OK)
         status = ag__ane_worker_push(&ane->worker, ag__ane_binding_job(call->binding, times));
     if (status == AG_OK) return AG_OK;
-    AG__TRY(drain(ane));
+    AG__TRY(ag__ane_drain(ane));
     if (!ane->failure[0]) AG__TRY(ag__ane_give_up(ane, call->kernel->func->name, status));
     return run_on_cpu(ane, call, times);
+}
+
+/* Waits for the call that was just started, and compares it with the CPU. */
+static ag_status check_on_real_data(ag__ane *ane, ag__call *call) {
+    ag__ane_verdict verdict;
+    AG__TRY(ag__ane_drain(ane));
+    if (!ag__ane_runs_on_engine(ane, call)) return AG_OK;
+    AG__TRY(ag__ane_check_call(ane, call->kernel, call->buffers, &verdict));
+    call->checks_left = verdict == AG__AGREES ? 0 : call->checks_left - 1;
+    if (verdict != AG__DISAGREES && (verdict != AG__OVERFLOW_HIDES || call->checks_left > 0)) return AG_OK;
+    call->checks_left = CHECKS_ON_REAL_DATA;
+    ag_status status  = ag__ane_kernel_fall_back(ane, call->kernel);
+    if (status != AG_OK) snprintf(ane->failure, sizeof ane->failure, "%s", ag_last_error());
+    return status;
+}
+
+/* ---- The vtable ---- */
+
+static ag_status submit(ag_device *device, ag__call *call, double *times) {
+    AG__TRY(start(device->state, call, times));
+    return call->checks_left ? check_on_real_data(device->state, call) : AG_OK;
 }
 
 static ag_status wait_for(ag_device *device, ag__call *call) {
@@ -133,6 +147,7 @@ static ag_status bind_call(const ag__ane *ane, ag__call *call, const ag__buffer 
     if (!kernel->program || ane->failure[0]) return AG_OK;
     AG__TRY(ag__ane_binding_create(kernel->program, kernel->index, buffers, &call->binding));
     call->binding->owner = call;
+    call->checks_left    = kernel->needs_check ? CHECKS_ON_REAL_DATA : 0;
     return ag__ane_binding_prepare(call->binding);
 }
 
@@ -153,13 +168,13 @@ static ag_status call_create(ag_device *device, ag__kernel *kernel, const ag__bu
 static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t n_funcs,
                          ag__kernel **kernels) {
     ag__ane *ane = device->state;
-    AG__TRY(drain(ane));
+    AG__TRY(ag__ane_drain(ane));
     if (ane->failure[0] && !ane->may_fall_back) return AG__FAIL(AG_ERR_DEVICE, "%s", ane->failure);
     return ag__ane_compile(ane, funcs, n_funcs, kernels);
 }
 
 static void kernel_destroy(ag_device *device, ag__kernel *kernel) {
-    drain(device->state);
+    ag__ane_drain(device->state);
     ag__ane_kernel_destroy(kernel);
 }
 
@@ -208,13 +223,14 @@ ag__ane *ag__ane_of(const ag_device *device) {
 
 ag_status ag__ane_device_open(ag_device *device, bool may_fall_back) {
     ag__ane  *ane;
-    ag_status status = ag__ane_open(device, &ane);
+    ag_status status = ag__ane_open(device, may_fall_back, &ane);
     if (status != AG_OK && status != AG_ERR_MEMORY && may_fall_back)
         ag__notice(&device->log, "running on the CPU: %s", ag_last_error());
     AG__TRY(status);
-    ane->may_fall_back = may_fall_back;
-    device->ops        = &ops;
-    device->state      = ane;
-    device->name       = "ane" AG__ANE_LABEL;
+    device->traits.chip     = ane->runtime.machine.model;
+    device->traits.rewrites = ag__rewrites_for(device->traits.chip, ane->faults);
+    device->ops             = &ops;
+    device->state           = ane;
+    device->name            = "ane" AG__ANE_LABEL;
     return AG_OK;
 }

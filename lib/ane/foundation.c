@@ -21,6 +21,14 @@ static bool understands(const ag__ane_runtime *runtime, ag__object object, ag__m
            AG__SEND(runtime, ag__tests_object, object, AG__MSG_IS_KIND, ag__class_of(runtime, message));
 }
 
+bool ag__responds_to(const ag__ane_runtime *runtime, ag__object object, ag__message message) {
+    void *pool     = runtime->pool_push();
+    bool  responds = object && AG__SEND(runtime, ag__tests_object, object, AG__MSG_RESPONDS,
+                                        runtime->methods[message].selector);
+    runtime->pool_pop(pool);
+    return responds;
+}
+
 ag__object ag__retain(const ag__ane_runtime *runtime, ag__object object) {
     return object ? AG__SEND(runtime, ag__gives_object, object, AG__MSG_RETAIN) : NULL;
 }

@@ -23,22 +23,24 @@ static void describe_methods(const ag__ane_runtime *runtime, const ag__report *r
     for (size_t i = 0; i < AG__N_MESSAGES; i++) {
         const ag__method *method = &runtime->methods[i];
         if (!method->encoding && !method->problem[0]) continue;
-        char name[192];
+        char name[256];
         snprintf(name, sizeof name, "%c[%s %s]", method->name[0], method->class_name, method->name + 1);
         ag__report_text(report, name, method->problem[0] ? method->problem : method->encoding,
                         method->problem[0]);
     }
 }
 
-void ag__ane_describe(ag__report report) {
+bool ag__ane_describe(ag__report report) {
     ag__ane_runtime runtime;
     ag_status       status = ag__ane_runtime_open(&runtime);
     ag__report_text(&report, "chip", runtime.machine.chip, false);
     ag__report_text(&report, "macOS", runtime.machine.macos, false);
-    if (status != AG_OK) return;
+    if (runtime.machine.risks_panic) ag__report_text(&report, "risk", AG__ANE_PANIC_RISK, true);
+    if (status != AG_OK) return runtime.machine.risks_panic;
     describe_engine(&runtime, &report);
     report.section = "framework";
     describe_methods(&runtime, &report);
+    return runtime.machine.risks_panic;
 }
 
 void ag__ane_try_paths(ag_device *device, ag__report report) {
@@ -51,7 +53,7 @@ void ag__ane_try_paths(ag_device *device, ag__report report) {
         double    error;
         bool      is_assumed;
         ag_status status = ag__ane_runtime_require(&ane->runtime, ane->path);
-        if (status == AG_OK) status = ag__ane_smoke_test(ane, &error, &is_assumed);
+        if (status == AG_OK) status = ag__ane_smoke_test(ane, &error, &is_assumed, NULL);
         if (status == AG_OK)
             ag__report_number(&report, ag__ane_path_name(ane->path), 100 * error, "% error",
                               is_assumed ? "modelAttributes could not be read" : NULL);
@@ -60,6 +62,17 @@ void ag__ane_try_paths(ag_device *device, ag__report report) {
     }
     ane->path           = chosen;
     ane->has_other_path = has_other_path;
+}
+
+void ag__ane_describe_faults(ag_device *device, ag__report report) {
+    if (ag__ane_of(device)) ag__ane_report_faults(ag__ane_of(device), &report);
+}
+
+void ag__ane_describe_bundle(ag_device *device, ag__report report) {
+    double error;
+    bool   is_assumed;
+    if (ag__ane_of(device) && ag__ane_smoke_test(ag__ane_of(device), &error, &is_assumed, &report) != AG_OK)
+        ag__report_text(&report, "the small program", ag_last_error(), true);
 }
 
 void ag__ane_report_kernels(ag_device *device, const ag__report *report) {

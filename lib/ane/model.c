@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { QOS_DEFAULT = 21 };
+enum { QOS_DEFAULT = 21, SERVICE_REST_S = 15 };
 enum { CODE_CANCELLED = 34, CODE_NO_RESOURCES = 54, CODE_SERVICE_DIED = 4097 };
 enum { COMPILE_TRIES = 2, LOAD_TRIES = 8, EVALUATE_TRIES = 9 };
 
@@ -120,14 +120,16 @@ static bool send_load(const ag__ane_runtime *runtime, const ag__ane_model *model
                     QOS_DEFAULT, error);
 }
 
-/* A failed compile can take the compiler's service down, which then needs about 15 s. */
+/* A failed compile can take the compiler's service down, which then needs about 15 s. Failures that come
+ * closer together than that stall the service for the whole machine. */
 static ag_status compile(const ag__ane_runtime *runtime, const ag__ane_model *model) {
     for (int try = 1;; try++) {
         ag__object error = NULL;
         if (send_compile(runtime, model, &error)) return AG_OK;
-        if (ag__ns_error(runtime, error, "compiling") != CODE_SERVICE_DIED || try == COMPILE_TRIES)
-            return AG_ERR_UNSUPPORTED;
-        ag__ane_runtime_pause(runtime, 15);
+        bool has_died = ag__ns_error(runtime, error, "compiling") == CODE_SERVICE_DIED;
+        if (ag__ane_record_failed_compile() < 2 * SERVICE_REST_S || has_died)
+            ag__ane_runtime_pause(runtime, SERVICE_REST_S);
+        if (!has_died || try == COMPILE_TRIES) return AG_ERR_UNSUPPORTED;
     }
 }
 

@@ -3,6 +3,7 @@
 
 #include "ane/process.h"
 #include "base/options.h"
+#include "mil/compiled.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +11,22 @@
 /* Processes have failed after about 119 programs. On macOS 27, 300 were loaded and freed with no harm. */
 enum { PROGRAM_BUDGET = 100, FIRST_UNLIMITED_MACOS = 27 };
 
-ag_status ag__ane_smoke_test(ag__ane *ane, double *error, bool *layout_is_assumed) {
+/* The daemon keeps the binary where only root can read it, so this is all that a process gets to see. */
+static void describe_bundle(const ag__ane_program *program, const ag__report *report) {
+    const ag__ane_signature *signature = &program->procedures[0].signature;
+    if (ag__compiled_describe(program->model.folder, report) != AG_OK)
+        ag__report_text(report, "files", ag_last_error(), false);
+    for (size_t i = 0; i < signature->n_inputs + signature->n_outputs; i++) {
+        const ag__ane_layout *port = &signature->ports[i];
+        char                  name[AG__NAME_BYTES + 8], text[160];
+        snprintf(name, sizeof name, "port %s", port->name);
+        snprintf(text, sizeof text, "symbol %zu, [%zu,%zu,%zu,%zu], rows %zu bytes apart", port->symbol,
+                 port->batches, port->channels, port->height, port->width, port->row_stride);
+        ag__report_number(report, name, (double)ag__ane_layout_bytes(port), "bytes", text);
+    }
+}
+
+ag_status ag__ane_smoke_test(ag__ane *ane, double *error, bool *layout_is_assumed, const ag__report *bundle) {
     ag__func *func;
     AG__TRY(ag__func_create("the start-up check", &func));
     ag__id x = ag__input(func, "x", ag__shape4(1, 128, 1, 64), AG__F16);
@@ -19,11 +35,12 @@ ag_status ag__ane_smoke_test(ag__ane *ane, double *error, bool *layout_is_assume
     ag__ane_program *program = NULL;
     ag_status        status  = ag__func_status(func);
     if (status == AG_OK) status = ag__ane_program_create(ane, (const ag__func *[]){func}, 1, &program);
-    if (status == AG_OK) status = ag__ane_load_and_validate(program, AG__VARIANT_PLAIN);
+    if (status == AG_OK) status = ag__ane_load_and_validate(program, AG__VARIANT_PLAIN, 0);
     if (status == AG_OK) {
         *error             = program->procedures[0].error;
         *layout_is_assumed = program->is_assumed;
     }
+    if (status == AG_OK && bundle) describe_bundle(program, bundle);
     ag__ane_program_destroy(program);
     ag__func_destroy(func);
     return status;
@@ -50,7 +67,7 @@ static ag_status try_path(ag__ane *ane, ag__ane_path path) {
     ane->path       = path;
     double error;
     bool   layout_is_assumed;
-    return ag__ane_smoke_test(ane, &error, &layout_is_assumed);
+    return ag__ane_smoke_test(ane, &error, &layout_is_assumed, NULL);
 }
 
 static ag_status choose_path(ag__ane *ane) {
@@ -78,16 +95,21 @@ static ag_status choose_path(ag__ane *ane) {
 static ag_status start(ag__ane *ane) {
     AG__TRY(ag__ane_runtime_open(&ane->runtime));
     AG__TRY(read_budget(ane));
+    if (ane->runtime.machine.risks_panic && ane->may_fall_back)
+        return AG__FAIL(AG_ERR_UNAVAILABLE, AG__ANE_PANIC_RISK "; --device ane takes that risk");
+    if (ane->runtime.machine.risks_panic) ag__notice(&ane->device->log, AG__ANE_PANIC_RISK);
     AG__TRY(ag__queue_create("anegrad.ane", &ane->worker.queue));
-    return choose_path(ane);
+    AG__TRY(choose_path(ane));
+    return ag__ane_find_faults(ane);
 }
 
-ag_status ag__ane_open(ag_device *device, ag__ane **out) {
+ag_status ag__ane_open(ag_device *device, bool may_fall_back, ag__ane **out) {
     ag__ane *ane = calloc(1, sizeof *ane);
     *out         = ane;
     if (!ane) return AG__NO_MEMORY();
-    ane->device      = device;
-    ag_status status = start(ane);
+    ane->device        = device;
+    ane->may_fall_back = may_fall_back;
+    ag_status status   = start(ane);
     if (status == AG_OK) return AG_OK;
     if (status != AG_ERR_MEMORY && status != AG_ERR_INVALID)
         status = AG__CONTEXT(AG_ERR_UNAVAILABLE, "the Neural Engine cannot be used on %s, macOS %s",

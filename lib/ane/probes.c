@@ -69,6 +69,11 @@ static void broadcast_column(ag__func *f) {
     out(f, ag__mul(f, x, ag__slice(f, in(f, C, 1, W), 3, 0, 1)));
 }
 
+static void broadcast_scalar(ag__func *f) {
+    ag__id x = in(f, C, 1, W);
+    out(f, ag__mul(f, x, ag__slice(f, in(f, 1, 1, W), 3, 0, 1)));
+}
+
 static void slice_heights(ag__func *f) {
     out(f, ag__scale(f, ag__slice(f, in(f, 4, W, W), 2, W / 2, W / 2), 2));
 }
@@ -104,6 +109,26 @@ static void softmax_of_192(ag__func *f) {
     out(f, ag__along(f, AG__OP_SOFTMAX, ag__scale(f, in(f, 4, W, 192), 3), 3));
 }
 
+static void softmax_of_16384(ag__func *f) {
+    out(f, ag__scale(f, ag__along(f, AG__OP_SOFTMAX, in(f, 1, W, 16384), 3), 1024));
+}
+
+static void softmax_by_exp(ag__func *f) {
+    ag__id x = ag__scale(f, in(f, 4, W, C), 3);
+    ag__id e = ag__unary(f, AG__OP_EXP, ag__sub(f, x, ag__along(f, AG__OP_REDUCE_MAX, x, 3)));
+    out(f, ag__binary(f, AG__OP_DIV, e, ag__along(f, AG__OP_REDUCE_SUM, e, 3)));
+}
+
+static void small_silu(ag__func *f) {
+    ag__id x = ag__scale(f, in(f, C, 1, W), 0.25);
+    out(f, ag__mul(f, x, ag__unary(f, AG__OP_SIGMOID, x)));
+}
+
+static void small_silu_by_exp(ag__func *f) {
+    ag__id x = ag__scale(f, in(f, C, 1, W), 0.25);
+    out(f, ag__binary(f, AG__OP_DIV, x, shift(f, ag__unary(f, AG__OP_EXP, ag__scale(f, x, -1)), 1)));
+}
+
 static void matmul_of(ag__func *f, size_t inner, bool transpose_x) {
     ag__id x = transpose_x ? in(f, 2, inner, W) : ag__slice(f, in(f, 2, W, C), 3, 0, inner);
     out(f, ag__matmul(f, x, transpose_x, in(f, 2, inner, W), false));
@@ -111,6 +136,16 @@ static void matmul_of(ag__func *f, size_t inner, bool transpose_x) {
 
 static void inner_72(ag__func *f) {
     matmul_of(f, 72, false);
+}
+
+static void inner_16(ag__func *f) {
+    matmul_of(f, 16, false);
+}
+
+/* As in the backward pass of a head that is not split. */
+static void inner_16000(ag__func *f) {
+    ag__id w = in(f, 1, 16000, C);
+    out(f, ag__matmul(f, w, true, in(f, 1, 16000, W), false));
 }
 
 static void transposed_x(ag__func *f) {
@@ -164,6 +199,7 @@ static const probe probes[] = {
     {.name = "two weight files", two_convs, .variant = AG__VARIANT_JOINED},
     {.name = "two functions in one program", two_convs, unequal_inputs},
     {.name = "a width slice of 1, broadcast", broadcast_column},
+    {.name = "a run-time scalar, broadcast", broadcast_scalar},
     {.name = "slice_by_size on axis 2", slice_heights},
     {.name = "concat on axis 2", concat_heights},
     {.name = "concat on axis 3", concat_widths},
@@ -171,7 +207,13 @@ static const probe probes[] = {
     {.name = "transpose by [0,2,1,3]", swap_channels_and_heights},
     {.name = "pow with exponent -1", reciprocal},
     {.name = "softmax over 192 keys", softmax_of_192},
+    {.name = "softmax over 16384 keys", softmax_of_16384},
+    {.name = "softmax by reduce_max, exp and real_div", softmax_by_exp},
+    {.name = "SiLU of small inputs", small_silu},
+    {.name = "SiLU of small inputs by exp and real_div", small_silu_by_exp},
     {.name = "matmul with inner size 72", inner_72},
+    {.name = "matmul with inner size 16", inner_16},
+    {.name = "matmul with inner size 16000", inner_16000},
     {.name = "matmul with transpose_x", transposed_x},
     {.name = "matmul with a constant operand", constant_operand},
     {.name = "conv with a run-time weight", weight_as_input},

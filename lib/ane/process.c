@@ -1,10 +1,12 @@
 #include "ane/process.h"
 
+#include "base/clock.h"
 #include "base/file.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -19,6 +21,7 @@ static pthread_mutex_t guard = PTHREAD_MUTEX_INITIALIZER;
 static int             lock_file;
 static size_t          n_holders;
 static atomic_size_t   loads, retired;
+static _Atomic double  last_failed_compile = -INFINITY;
 
 static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
     (void)info, (void)kind, (void)walk;
@@ -75,4 +78,9 @@ void ag__ane_unlock(void) {
 ag__ane_counts ag__ane_count(size_t n_loads, size_t n_retired) {
     return (ag__ane_counts){atomic_fetch_add(&loads, n_loads) + n_loads,
                             atomic_fetch_add(&retired, n_retired) + n_retired};
+}
+
+double ag__ane_record_failed_compile(void) {
+    double now = ag__now();
+    return now - atomic_exchange(&last_failed_compile, now);
 }

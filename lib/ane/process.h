@@ -20,6 +20,9 @@ typedef struct ag__ane_counts {
 /* Adds to the counts, and returns it. */
 ag__ane_counts ag__ane_count(size_t n_loads, size_t n_retired);
 
+/* Returns the seconds since the last such failure, or infinity. */
+double ag__ane_record_failed_compile(void);
+
 /* Removes a folder and all in it, if it is there. Links are not followed. */
 void ag__ane_remove_folder(const char *path);
 

@@ -20,15 +20,26 @@ static ag__ane_program *allocate(ag__ane *ane, size_t n_funcs) {
 
 ag_status ag__ane_program_create(ag__ane *ane, const ag__func *const *funcs, size_t n_funcs,
                                  ag__ane_program **out) {
-    ag__ane_program *program = allocate(ane, n_funcs);
-    ag_status        status  = program ? AG_OK : AG__NO_MEMORY();
-    for (size_t i = 0; status == AG_OK && i < n_funcs; i++) {
-        program->procedures[i].source = funcs[i];
-        status                        = ag__expand(funcs[i], &program->procedures[i].expanded);
+    *out = allocate(ane, n_funcs);
+    if (!*out) return AG__NO_MEMORY();
+    for (size_t i = 0; i < n_funcs; i++)
+        (*out)->procedures[i].source = funcs[i];
+    return AG_OK;
+}
+
+ag_status ag__ane_program_rewrite(ag__ane_program *program, unsigned rewrites) {
+    program->rewrites = rewrites;
+    program->applied  = 0;
+    for (size_t i = 0; i < program->n_procedures; i++) {
+        ag__ane_procedure *procedure = &program->procedures[i];
+        ag__func          *expanded;
+        unsigned           applied;
+        AG__TRY(ag__expand_and_rewrite(procedure->source, rewrites, &expanded, &applied));
+        ag__func_destroy(procedure->expanded);
+        procedure->expanded = expanded;
+        program->applied |= applied;
     }
-    if (status != AG_OK) ag__ane_program_destroy(program);
-    *out = status == AG_OK ? program : NULL;
-    return status;
+    return AG_OK;
 }
 
 ag_status ag__ane_probe_create(ag__ane *ane, ag__func **funcs, size_t n_funcs, ag__ane_program **out) {
@@ -85,11 +96,23 @@ static ag_status check_rules(ag__mil_bundle *bundle, unsigned chips) {
     return status;
 }
 
+/* The rewrites that split a matmul slice only what is small enough, so their slices are not held against it.
+ */
+static ag_status require_safe_slices(const ag__ane_program *program, const ag__ane_procedure *procedure,
+                                     unsigned chips) {
+    if (!program->applied) return ag__require_safe_slices(procedure->expanded, chips);
+    ag__func *plain;
+    AG__TRY(ag__expand(procedure->source, &plain));
+    ag_status status = ag__require_safe_slices(plain, chips);
+    ag__func_destroy(plain);
+    return status;
+}
+
 static ag_status print(ag__ane_program *program) {
     const ag__ane_machine *machine = &program->ane->runtime.machine;
     bool                   joined  = program->variant != AG__VARIANT_PLAIN;
     for (size_t i = 0; !program->is_probe && i < program->n_procedures; i++)
-        AG__TRY(ag__require_safe_slices(program->procedures[i].expanded, machine->chips));
+        AG__TRY(require_safe_slices(program, &program->procedures[i], machine->chips));
     /* macOS 27 refuses several weight files. */
     ag__mil_emit_options options = {.old_header = machine->macos_major > 0 && machine->macos_major < 15,
                                     .file_per_tensor =

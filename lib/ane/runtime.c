@@ -1,7 +1,7 @@
 /* Opens Apple's libraries, and checks each method against messages.def before anything is sent. */
 #include "ane/runtime.h"
 
-#include "mil/check.h"
+#include "base/memory.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -58,14 +58,18 @@ static ag_status find_functions(ag__ane_runtime *runtime, reflection *objc) {
         {OBJC, "objc_autoreleasePoolPush", &runtime->pool_push},
         {OBJC, "objc_autoreleasePoolPop", &runtime->pool_pop},
         {FOUNDATION, "NSTemporaryDirectory", &runtime->temporary_folder},
+        {CORE_FOUNDATION, "CFRetain", &runtime->cf_retain},
         {CORE_FOUNDATION, "CFRelease", &runtime->cf_release},
         {IO_SURFACE, "IOSurfaceCreate", &runtime->surface_create},
         {IO_SURFACE, "IOSurfaceLock", &runtime->surface_lock},
         {IO_SURFACE, "IOSurfaceUnlock", &runtime->surface_unlock},
         {IO_SURFACE, "IOSurfaceGetBaseAddress", &runtime->surface_address},
+        {IO_SURFACE, "IOSurfaceGetAllocSize", &runtime->surface_size},
     };
     for (size_t i = 0; i < AG__COUNT(wanted); i++)
         AG__TRY(ag__ane_runtime_find(wanted[i].library, wanted[i].name, wanted[i].function));
+    ag__ane_runtime_find(SYSTEM, "_NSConcreteStackBlock",
+                         &runtime->stack_block_class); /* only events need it */
     return AG_OK;
 }
 
@@ -81,9 +85,10 @@ static void read_system_text(const char *name, char *text, size_t capacity) {
 static void read_machine(ag__ane_machine *machine) {
     read_system_text("machdep.cpu.brand_string", machine->chip, sizeof machine->chip);
     read_system_text("kern.osproductversion", machine->macos, sizeof machine->macos);
-    long generation = strncmp(machine->chip, "Apple M", 7) == 0 ? strtol(machine->chip + 7, NULL, 10) : 0;
-    machine->chips  = generation >= 1 && generation <= 5 ? 1u << (generation - 1) : AG__ALL_CHIPS;
+    machine->model       = ag__chip_of_brand(machine->chip);
+    machine->chips       = machine->model ? machine->model->generation : AG__ALL_CHIPS;
     machine->macos_major = strtol(machine->macos, NULL, 10);
+    machine->risks_panic = strstr(machine->chip, " Ultra") && machine->macos_major < 27;
 }
 
 static ag_status read_timeout(double *timeout_s) {

@@ -7,6 +7,7 @@
 #define AG_ANE_RUNTIME_H
 
 #include "base/error.h"
+#include "mil/chip.h"
 
 #include <stdbool.h>
 
@@ -37,11 +38,18 @@ typedef struct ag__method {
     char        problem[128]; /* empty if the message may be sent */
 } ag__method;
 
+/* Seen by loading-awesome/MiniMax-H3-Swift on one M3 Ultra, when work arrived while the engine powered down.
+ */
+#define AG__ANE_PANIC_RISK \
+    "on an Ultra chip before macOS 27, the Neural Engine is reported to cause kernel panics"
+
 typedef struct ag__ane_machine {
-    char     chip[64];  /* "Apple M4 Pro" */
-    char     macos[32]; /* "26.3" */
-    unsigned chips;     /* the checker's bit for this chip, or all of them if it is not known */
-    long     macos_major;
+    char            chip[64];  /* "Apple M4 Pro" */
+    char            macos[32]; /* "26.3" */
+    unsigned        chips;     /* the checker's bit for this chip, or all of them if it is not known */
+    long            macos_major;
+    const ag__chip *model; /* NULL if it is not known */
+    bool            risks_panic;
 } ag__ane_machine;
 
 /* Read-only once open, so any thread may use it. */
@@ -54,11 +62,14 @@ typedef struct ag__ane_runtime {
     void *(*pool_push)(void);
     void (*pool_pop)(void *pool);
     ag__object (*temporary_folder)(void);
+    const void *(*cf_retain)(const void *object);
     void (*cf_release)(const void *object);
     void *(*surface_create)(ag__object properties);
     int32_t (*surface_lock)(void *surface, uint32_t options, uint32_t *seed);
     int32_t (*surface_unlock)(void *surface, uint32_t options, uint32_t *seed);
     void *(*surface_address)(void *surface);
+    size_t (*surface_size)(void *surface);
+    void *stack_block_class; /* NULL if it was not found */
 } ag__ane_runtime;
 
 /* Fails only if a library cannot be used at all; `machine` is filled in even then. There is nothing
@@ -97,6 +108,9 @@ typedef bool (*ag__tests_object)(ag__object, void *, ag__object);
 
 ag__object ag__retain(const ag__ane_runtime *runtime, ag__object object);
 void       ag__release(const ag__ane_runtime *runtime, ag__object object);
+
+/* For the methods of a protocol, which no class in messages.def vouches for. */
+bool ag__responds_to(const ag__ane_runtime *runtime, ag__object object, ag__message message);
 
 ag__object ag__ns_string(const ag__ane_runtime *runtime, const char *text); /* nil unless it is UTF-8 */
 ag__object ag__ns_data(const ag__ane_runtime *runtime, const void *bytes, size_t size_bytes);

@@ -7,10 +7,9 @@
 
 #include "base/random.h"
 #include "cpu/emulator.h"
+#include "mil/patterns.h"
 
 #include <stdlib.h>
-
-static const double TOLERANCE = 0.05; /* relative L2, per output; real hardware is a few percent off */
 
 typedef struct distribution {
     double scale; /* of the activations */
@@ -33,12 +32,6 @@ typedef struct trial {
 
 /* ---- Inputs ---- */
 
-static ag__id behind_views(const ag__func *func, ag__id id) {
-    while (ag__op_is(ag__op_at(func, id)->code, AG__VIEW))
-        id = ag__op_at(func, id)->operands[0];
-    return id;
-}
-
 /* The factor that keeps a matmul's result near the size of its other operand, or 1 if the input is in none.
  */
 static double matmul_scale(const ag__func *func, ag__id input, bool *is_weight) {
@@ -46,8 +39,8 @@ static double matmul_scale(const ag__func *func, ag__id input, bool *is_weight) 
         const ag__op *op = ag__op_at(func, (ag__id)i);
         if (op->n_operands != 2) continue;
         ag__shape x      = ag__shape_of(func, op->operands[0]);
-        bool      first  = behind_views(func, op->operands[0]) == input;
-        bool      second = behind_views(func, op->operands[1]) == input;
+        bool      first  = ag__behind_views(func, op->operands[0]) == input;
+        bool      second = ag__behind_views(func, op->operands[1]) == input;
         *is_weight       = (first && (op->code == AG__OP_LINEAR || op->code == AG__OP_LINEAR_DX)) ||
                      (second && op->code == AG__OP_CONV);
         if (*is_weight) return sqrt(3.0 / (double)x.dim[op->code == AG__OP_LINEAR ? 3 : 1]);
@@ -76,28 +69,28 @@ static void randomize_input(const trial *self, size_t index, const distribution 
 
 /* ---- Comparing ---- */
 
-/* The largest relative error among the outputs, and in *worst its output. Below fp16's normal range
- * only the absolute error counts. */
-static double compare(const trial *self, void *const *actual, void *const *expected, size_t *worst) {
+double ag__ane_relative_error(const uint16_t *actual, const uint16_t *expected, size_t count) {
+    double error = 0, size = (double)count * 0x1p-28;
+    for (size_t i = 0; i < count; i++) {
+        double value = ag__f16_to_float(expected[i]), difference = ag__f16_to_float(actual[i]) - value;
+        error += difference * difference;
+        size += value * value;
+    }
+    return isfinite(error) ? sqrt(error / size) : INFINITY;
+}
+
+double ag__ane_worst_error(const ag__func *func, void *const *actual, void *const *expected, size_t *worst) {
     double largest = 0;
-    for (size_t port = self->n_inputs; port < self->n_ports; port++) {
-        const uint16_t *a = actual[port], *e = expected[port];
-        size_t          count = ag__ane_port_size(self->procedure->expanded, port);
-        double          error = 0, size = (double)count * 0x1p-28;
-        for (size_t i = 0; i < count; i++) {
-            double value = ag__f16_to_float(e[i]), difference = ag__f16_to_float(a[i]) - value;
-            error += difference * difference;
-            size += value * value;
-        }
-        double relative = isfinite(error) ? sqrt(error / size) : INFINITY;
-        if (relative <= largest) continue;
-        largest = relative;
-        if (worst) *worst = port - self->n_inputs;
+    for (size_t port = func->inputs.count; port < ag__ane_n_ports(func); port++) {
+        double error = ag__ane_relative_error(actual[port], expected[port], ag__ane_port_size(func, port));
+        if (error <= largest) continue;
+        largest = error;
+        if (worst) *worst = port - func->inputs.count;
     }
     return largest;
 }
 
-static ag_status emulate(trial *self, ag__emulator_mode mode, bool *overflowed) {
+static ag_status emulate(trial *self, unsigned faults, bool *overflowed) {
     for (size_t i = 0; i < self->n_ports; i++) {
         if (self->emulated[i]) continue;
         self->emulated[i] = i < self->n_inputs
@@ -107,7 +100,7 @@ static ag_status emulate(trial *self, ag__emulator_mode mode, bool *overflowed) 
     }
     ag__emulator        *emulator;
     ag__emulator_kernel *kernel;
-    AG__TRY(ag__emulator_create(self->ane->device->host, mode, &emulator));
+    AG__TRY(ag__emulator_create(self->ane->device->host, faults, &emulator));
     ag_status status = ag__emulator_compile(emulator, self->procedure->expanded, &kernel);
     if (status == AG_OK) {
         *overflowed = ag__emulator_run(kernel, self->emulated) != NULL;
@@ -122,17 +115,19 @@ static ag_status emulate(trial *self, ag__emulator_mode mode, bool *overflowed) 
 static ag_status compare_with_cpu(trial *self, bool is_last, bool *conclusive) {
     size_t worst = 0;
     ag__cpu_run(self->reference, self->cpu, NULL);
-    double error = compare(self, self->engine, self->cpu, &worst);
-    if (error > TOLERANCE && !self->binding->program->is_probe) {
+    double error = ag__ane_worst_error(self->procedure->expanded, self->engine, self->cpu, &worst);
+    if (error > AG__ANE_TOLERANCE && !self->binding->program->is_probe) {
         bool overflowed = false;
-        AG__TRY(emulate(self, is_last ? AG__EMULATE_RANGES : AG__EMULATE_HARDWARE, &overflowed));
-        bool suits = !overflowed && compare(self, self->emulated, self->cpu, NULL) <= TOLERANCE / 5;
+        AG__TRY(emulate(self, is_last ? 0 : AG__FAULT_ROUNDING | AG__FAULT_FIXED_POINT, &overflowed));
+        bool suits = !overflowed && ag__ane_worst_error(self->procedure->expanded, self->emulated, self->cpu,
+                                                        NULL) <= AG__ANE_TOLERANCE / 5;
         if (!suits && !is_last) return AG_OK;
-        if (!suits) error = compare(self, self->engine, self->emulated, &worst);
+        if (!suits)
+            error = ag__ane_worst_error(self->procedure->expanded, self->engine, self->emulated, &worst);
     }
     *conclusive            = true;
     self->procedure->error = error;
-    if (error <= TOLERANCE) return AG_OK;
+    if (error <= AG__ANE_TOLERANCE) return AG_OK;
     const char *name = self->procedure->source->outputs.items[worst].name;
     if (isinf(error)) return AG__FAIL(AG_ERR_DEVICE, "in the self-check, output %s is not finite", name);
     return AG__FAIL(AG_ERR_DEVICE, "in the self-check, output %s is %.0f%% away from the CPU's", name,
@@ -156,22 +151,30 @@ static ag_status lock_all(const trial *self) {
     return AG_OK;
 }
 
-static ag_status run_round(trial *self, size_t round, bool *conclusive) {
+/* On success the buffers are locked. */
+static ag_status run_on_engine(trial *self, size_t round) {
     AG__TRY(lock_all(self));
     for (size_t i = 0; i < self->n_inputs; i++)
         randomize_input(self, i, &distributions[round % AG__COUNT(distributions)], round);
     unlock_all(self, self->n_ports);
     ag_status status = ag__ane_worker_run(&self->ane->worker, ag__ane_binding_job(self->binding, NULL));
     if (self->ane->worker.hung) ag__ane_binding_abandon(self->binding);
-    AG__TRY(status);
-    AG__TRY(lock_all(self));
-    status = compare_with_cpu(self, round == AG__COUNT(distributions), conclusive);
+    return status == AG_OK ? lock_all(self) : status;
+}
+
+static ag_status run_round(trial *self, size_t round, bool *conclusive) {
+    AG__TRY(run_on_engine(self, round));
+    ag_status status = compare_with_cpu(self, round == AG__COUNT(distributions), conclusive);
     unlock_all(self, self->n_ports);
     return status;
 }
 
 static ag_status set_up(trial *self, ag__ane_program *program, size_t index) {
-    const ag__func *func = self->procedure->expanded;
+    const ag__func *func = program->procedures[index].expanded;
+    *self                = (trial){.ane       = program->ane,
+                                   .procedure = &program->procedures[index],
+                                   .n_inputs  = func->inputs.count,
+                                   .n_ports   = ag__ane_n_ports(func)};
     self->buffers        = ag__arena_alloc(&self->arena, self->n_ports, sizeof *self->buffers);
     self->engine         = ag__arena_alloc(&self->arena, 3 * self->n_ports, sizeof *self->engine);
     if (!self->buffers || !self->engine) return AG__NO_MEMORY();
@@ -189,19 +192,35 @@ static ag_status set_up(trial *self, ag__ane_program *program, size_t index) {
     return ag__ane_binding_prepare(self->binding);
 }
 
+static void take_down(trial *self) {
+    ag__ane_binding_destroy(self->binding);
+    ag__cpu_kernel_destroy(self->reference);
+    for (size_t i = 0; self->buffers && i < self->n_ports; i++)
+        ag__surface_destroy(&self->ane->runtime, &self->buffers[i]);
+    ag__arena_free(&self->arena);
+}
+
 static ag_status check_function(ag__ane_program *program, size_t index) {
-    trial self           = {.ane = program->ane, .procedure = &program->procedures[index]};
-    self.n_inputs        = self.procedure->expanded->inputs.count;
-    self.n_ports         = ag__ane_n_ports(self.procedure->expanded);
+    trial     self;
     ag_status status     = set_up(&self, program, index);
     bool      conclusive = false;
     for (size_t round = 0; status == AG_OK && !conclusive; round++)
         status = run_round(&self, round, &conclusive);
-    ag__ane_binding_destroy(self.binding);
-    ag__cpu_kernel_destroy(self.reference);
-    for (size_t i = 0; self.buffers && i < self.n_ports; i++)
-        ag__surface_destroy(&self.ane->runtime, &self.buffers[i]);
-    ag__arena_free(&self.arena);
+    take_down(&self);
+    return status;
+}
+
+ag_status ag__ane_sample(ag__ane_program *program, uint16_t *engine, uint16_t *cpu) {
+    trial     self;
+    ag_status status = set_up(&self, program, 0);
+    if (status == AG_OK) status = run_on_engine(&self, 0);
+    if (status == AG_OK) {
+        ag__cpu_run(self.reference, self.cpu, NULL);
+        memcpy(engine, self.engine[self.n_inputs], self.buffers[self.n_inputs].size_bytes);
+        memcpy(cpu, self.cpu[self.n_inputs], self.buffers[self.n_inputs].size_bytes);
+        unlock_all(&self, self.n_ports);
+    }
+    take_down(&self);
     return status;
 }
 

@@ -49,6 +49,29 @@ ag_status ag__surface_create(const ag__ane_runtime *runtime, size_t size_bytes, 
     return status;
 }
 
+ag_status ag__surface_import(const ag__ane_runtime *runtime, void *reference, size_t size_bytes,
+                             ag__buffer *buffer) {
+    *buffer         = (ag__buffer){0};
+    size_t capacity = runtime->surface_size(reference);
+    if (capacity < size_bytes)
+        return AG__FAIL(AG_ERR_INVALID, "the IOSurface has %zu bytes, and the port needs %zu", capacity,
+                        size_bytes);
+    ag__surface *surface = calloc(1, sizeof *surface);
+    if (!surface) return AG__NO_MEMORY();
+    runtime->cf_retain(reference);
+    void *pool = runtime->pool_push();
+    *surface   = (ag__surface){.reference   = reference,
+                               .wrapper     = ag__retain(runtime, AG__SEND_CLASS(runtime, ag__maps_object,
+                                                                                 AG__MSG_WRAP_SURFACE, reference)),
+                               .size_bytes  = capacity,
+                               .is_imported = true};
+    runtime->pool_pop(pool);
+    *buffer = (ag__buffer){runtime->surface_address(reference), size_bytes, surface};
+    if (surface->wrapper && buffer->data) return AG_OK;
+    ag__surface_destroy(runtime, buffer);
+    return AG__FAIL(AG_ERR_DEVICE, "the framework does not take this IOSurface");
+}
+
 void ag__surface_destroy(const ag__ane_runtime *runtime, ag__buffer *buffer) {
     ag__surface *surface = buffer->handle;
     if (!surface) return;
@@ -77,8 +100,8 @@ ag_status ag__surface_abandon(const ag__buffer *buffer, bool is_output) {
     ag__surface *surface = buffer->handle;
     if (!surface) return AG_OK;
     surface->abandoned = true;
-    if (is_output && mmap(buffer->data, surface->size_bytes, PROT_READ | PROT_WRITE,
-                          MAP_FIXED | MAP_PRIVATE | MAP_ANON, -1, 0) == MAP_FAILED)
+    if (is_output && (surface->is_imported || mmap(buffer->data, surface->size_bytes, PROT_READ | PROT_WRITE,
+                                                   MAP_FIXED | MAP_PRIVATE | MAP_ANON, -1, 0) == MAP_FAILED))
         return AG__FAIL(AG_ERR_DEVICE, "its outputs cannot be taken back from the engine");
     return AG_OK;
 }

@@ -2,6 +2,7 @@
 target_sources(anegrad_objects PRIVATE
   emulator.c
   emulator_device.c
+  emulator_faults.c
   emulator_ops.c
 )
 

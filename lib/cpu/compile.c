@@ -168,6 +168,7 @@ static lower_fn lowering_of(ag__opcode code) {
     case AG__OP_CONCAT: return lower_concat;
     case AG__OP_REDUCE_SUM:
     case AG__OP_REDUCE_MEAN:
+    case AG__OP_REDUCE_MAX:
     case AG__OP_SOFTMAX:
     case AG__OP_PEAK: return ag__lower_reduction;
     case AG__OP_MATMUL:

@@ -1,6 +1,7 @@
 #include "cpu/cpu.h"
 
 #include "base/clock.h"
+#include "cpu/apple_cores.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -48,10 +49,8 @@ static ag_status find_isa(const char *name, const ag__isa **out) {
 /* The cores that this process may use; on Apple silicon, the fast ones. */
 static size_t count_cores(void) {
 #if defined(__APPLE__)
-    int    fast = 0;
-    size_t size = sizeof fast;
-    if (sysctlbyname("hw.perflevel0.physicalcpu", &fast, &size, NULL, 0) == 0 && fast > 0)
-        return (size_t)fast;
+    size_t fast = ag__count_fast_cores(sysctlbyname);
+    if (fast > 0) return fast;
 #elif defined(__linux__)
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return (size_t)CPU_COUNT(&allowed);

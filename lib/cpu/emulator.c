@@ -6,12 +6,14 @@
 
 enum { PLACE_ALIGN = 32 }; /* elements */
 
-ag_status ag__emulator_create(const ag__cpu *cpu, ag__emulator_mode mode, ag__emulator **out) {
+ag_status ag__emulator_create(const ag__cpu *cpu, unsigned faults, ag__emulator **out) {
     *out = calloc(1, sizeof **out);
     if (!*out) return AG__NO_MEMORY();
-    (*out)->cpu  = cpu;
-    (*out)->mode = mode;
-    ag__emulator_fill_tables(*out);
+    (*out)->cpu    = cpu;
+    (*out)->faults = faults;
+    for (size_t half = 0; half < AG__COUNT((*out)->sigmoid); half++)
+        (*out)->sigmoid[half] =
+            ag__float_to_f16(ag__engine_sigmoid(ag__f16_to_float((uint16_t)half), faults));
     return AG_OK;
 }
 

@@ -4,18 +4,16 @@
 #define AG_CPU_EMULATOR_H
 
 #include "cpu/kernel.h"
-
-typedef enum ag__emulator_mode {
-    AG__EMULATE_RANGES,  /* rounding, ceilings and flushing; sums are exact to fp32 */
-    AG__EMULATE_HARDWARE /* also the sigmoid table, sums in groups of four, and no NaN. Much slower */
-} ag__emulator_mode;
+#include "mil/chip.h"
 
 /* The temporaries and tables that its kernels share. Compiles or runs one kernel at a time. */
 typedef struct ag__emulator        ag__emulator;
 typedef struct ag__emulator_kernel ag__emulator_kernel;
 
-/* `cpu` converts elements, and outlives the emulator. NULL serves too, more slowly. */
-ag_status ag__emulator_create(const ag__cpu *cpu, ag__emulator_mode mode, ag__emulator **out);
+/* `cpu` converts elements, and outlives the emulator. NULL serves too, more slowly. `faults` is a set of
+ * ag__fault. With none there are still fp16's rounding, the ceilings and flushing, but sums are exact to
+ * fp32. With any, matmuls are much slower. */
+ag_status ag__emulator_create(const ag__cpu *cpu, unsigned faults, ag__emulator **out);
 void      ag__emulator_destroy(ag__emulator *emulator);
 
 /* Ports are fp16, with any pitch. `func` and `emulator` outlive the kernel. */

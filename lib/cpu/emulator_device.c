@@ -1,12 +1,11 @@
 /* fp16 on the CPU. A kernel is expanded, printed as MIL and checked against the rules, as for the ANE.
- * The emulator then runs what was parsed back from that text. */
+ * The emulator then runs what was parsed back from that text. For a named chip, it has that chip's faults. */
 #include "cpu/device.h"
 
 #include "base/clock.h"
 #include "cpu/emulator.h"
 #include "cpu/plain_call.h"
 #include "device/microbenchmark.h"
-#include "ir/expand.h"
 #include "mil/check.h"
 #include "mil/emit.h"
 #include "mil/import.h"
@@ -24,23 +23,19 @@ static void destroy(ag_device *device) {
     ag__emulator_destroy(device->state);
 }
 
-static ag_status read_back(ag__mil_bundle *bundle, ag__func **out) {
+static ag_status read_back(ag__mil_bundle *bundle, unsigned chips, ag__func **out) {
     ag__mil_program *program;
     AG__TRY(ag__mil_parse(bundle->text, bundle->length, &program));
-    ag_status status = ag__mil_require_rules(program, &bundle->files, AG__ALL_CHIPS);
+    ag_status status = ag__mil_require_rules(program, &bundle->files, chips);
     if (status == AG_OK) status = ag__mil_import(program->functions, &bundle->files, out);
     ag__mil_program_destroy(program);
     return status;
 }
 
-static ag_status through_text(const ag__func *func, ag__func **out) {
-    ag__func *expanded;
-    AG__TRY(ag__expand(func, &expanded));
+static ag_status through_text(const ag__device_traits *traits, const ag__func *func, ag__func **out) {
     ag__mil_bundle bundle;
-    ag_status      status = ag__mil_emit((const ag__func *[]){expanded}, 1, NULL, &bundle);
-    ag__func_destroy(expanded);
-    AG__TRY(status);
-    status = read_back(&bundle, out);
+    AG__TRY(ag__mil_emit_kernel(func, traits->rewrites, &bundle));
+    ag_status status = read_back(&bundle, traits->chip ? traits->chip->generation : AG__ALL_CHIPS, out);
     ag__mil_bundle_free(&bundle);
     return status == AG_OK ? AG_OK : AG__CONTEXT(status, "%s, as written for the ANE", func->name);
 }
@@ -57,7 +52,7 @@ static ag_status compile_one(ag_device *device, const ag__func *func, ag__kernel
     ag__kernel *kernel = *out = calloc(1, sizeof *kernel);
     if (!kernel) return AG__NO_MEMORY();
     kernel->source = func;
-    AG__TRY(through_text(func, &kernel->reread));
+    AG__TRY(through_text(&device->traits, func, &kernel->reread));
     return ag__emulator_compile(device->state, kernel->reread, &kernel->compiled);
 }
 
@@ -102,7 +97,8 @@ ag_status ag__emulator_device_open(ag_device *device) {
         .measure_peak   = ag__measure_peak_chain,
     };
     ag__emulator *emulator;
-    AG__TRY(ag__emulator_create(device->host, AG__EMULATE_RANGES, &emulator));
+    AG__TRY(ag__emulator_create(device->host, device->traits.chip ? ag__chip_faults(device->traits.chip) : 0,
+                                &emulator));
     device->ops   = &ops;
     device->state = emulator;
     device->name  = "cpu";

@@ -1,20 +1,19 @@
 /* The emulator's arithmetic. Each op widens its operands, computes in fp32 and rounds once to fp16.
- * The limits and the hardware's errors are those that sbryngelson/ane-guide, chapter 3, measured on an M1. */
+ * The limits are those that sbryngelson/ane-guide, chapter 3, measured on an M1. */
 #include "cpu/emulator_plan.h"
 
 #include "base/blas.h"
 
 #include <math.h>
 
-#define MATMUL_CEILING 32768.0f
 #define WIDTH_SLICE_CEILING 4094.0f
 #define SMALLEST_NORMAL 0x1p-14f
 
 enum {
-    CHUNK       = 2048, /* elements that are widened at a time */
-    BLOCK_ROWS  = 256,  /* of a matmul */
-    BLOCK_DEPTH = 128,  /* a matmul's partial sums meet the ceiling after this many terms */
-    GROUP       = 4     /* terms that the hardware adds in fp16 before they reach its wide accumulator */
+    CHUNK        = 2048, /* elements that are widened at a time */
+    BLOCK_ROWS   = 256,  /* of a matmul */
+    BLOCK_DEPTH  = 128,  /* a matmul's partial sums meet the ceiling after this many terms */
+    SHORTEST_SUM = 32    /* see AG__FAULT_SHORT_SUMS */
 };
 
 typedef struct machine {
@@ -22,7 +21,7 @@ typedef struct machine {
     void *const               *ports;
     const ag__cpu             *cpu;
     float                     *scratch;
-    bool                       hardware;
+    unsigned                   faults;
     bool                       overflowed;
 } machine;
 
@@ -124,7 +123,7 @@ static void load(const machine *m, const source *s, size_t first, size_t count, 
             halves[i] = halves[i] & 0x7c00 ? halves[i] : 0;
         convert(m, to + done, AG__F32, halves, AG__F16, n);
     }
-    for (size_t i = 0; m->hardware && i < count; i++)
+    for (size_t i = 0; m->faults & AG__FAULT_ROUNDING && i < count; i++)
         to[i] = isnan(to[i]) ? INFINITY : to[i] + 0.0f; /* -0 loses its sign */
 }
 
@@ -136,7 +135,7 @@ static void store(machine *m, const float *from, size_t count, uint16_t *to) {
         largest           = (int16_t)(magnitude > largest ? magnitude : largest);
     }
     m->overflowed |= largest >= 0x7c00;
-    for (size_t i = 0; m->hardware && i < count; i++)
+    for (size_t i = 0; m->faults & AG__FAULT_ROUNDING && i < count; i++)
         if ((to[i] & 0x7fff) > 0x7c00) to[i] = 0;
 }
 
@@ -150,38 +149,7 @@ static float flushed(float value) {
     return fabsf(value) < SMALLEST_NORMAL ? 0 : value;
 }
 
-/* To the 11 bits of fp16, ties to even, whatever the exponent. */
-static float shortened(float value) {
-    uint32_t bits = ag__float_bits(value);
-    return ag__bits_float((bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu);
-}
-
-static float group_sum(float a, float b, float c, float d) {
-    return shortened(shortened(a + b) + shortened(c + d));
-}
-
 /* ---- Element-wise ops and rearrangements ---- */
-
-static float exact_sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
-
-/* The hardware interpolates between 33 knots. Their places are not published; these are evenly spaced. */
-static float hardware_sigmoid(float x) {
-    const float first = -9.94f, last = 8.32f, spacing = (last - first) / 32;
-    if (!(x > first && x < last)) return x < 0 ? 0 : 1;
-    float knot = first + floorf((x - first) / spacing) * spacing;
-    float low = exact_sigmoid(knot), high = exact_sigmoid(knot + spacing);
-    return low + (high - low) * (x - knot) / spacing;
-}
-
-void ag__emulator_fill_tables(ag__emulator *emulator) {
-    for (size_t half = 0; half < AG__COUNT(emulator->sigmoid); half++) {
-        float x = ag__f16_to_float((uint16_t)half);
-        emulator->sigmoid[half] =
-            ag__float_to_f16(emulator->mode == AG__EMULATE_HARDWARE ? hardware_sigmoid(x) : exact_sigmoid(x));
-    }
-}
 
 static void run_sigmoid(const machine *m, const ag__op *op, uint16_t *result) {
     const uint16_t *table = m->kernel->emulator->sigmoid;
@@ -227,7 +195,7 @@ static void apply_elementwise(const machine *m, const ag__op *op, float *restric
             ;
         break;
     case AG__OP_SILU:
-        EACH (x[i] * (m->hardware ? hardware_sigmoid(x[i]) : exact_sigmoid(x[i])))
+        EACH (ag__engine_silu(x[i], m->faults))
             ;
         break;
     case AG__OP_SLICE: apply_ceiling(x, count, nextafterf(WIDTH_SLICE_CEILING, INFINITY)); break;
@@ -247,9 +215,20 @@ static void map_chunks(machine *m, const ag__op *op, const source *x, const sour
     }
 }
 
+/* A scalar that is broadcast wrongly counts as 1 here, which is the hardest wrong value to notice. */
+static source elementwise_source(const machine *m, const ag__op *op, size_t index) {
+    static const uint16_t ONE = 0x3c00;
+    source                x   = source_of(m, op->operands[index], &op->shape);
+    if (m->faults & AG__FAULT_SCALAR_INPUT && ag__broadcasts_scalar_input(m->kernel->func, op, index))
+        x.data = &ONE;
+    return x;
+}
+
 static void run_elementwise(machine *m, const ag__op *op, uint16_t *result) {
-    source x = source_of(m, op->operands[0], &op->shape);
-    source y = source_of(m, op->operands[op->n_operands - 1], &op->shape);
+    ag__id gate  = m->faults & AG__FAULT_COARSE_SILU ? ag__silu_operand(m->kernel->func, op) : 0;
+    ag__op fused = {.code = AG__OP_SILU, .n_operands = 1, .operands = {gate}, .shape = op->shape};
+    if (gate) op = &fused;
+    source x = elementwise_source(m, op, 0), y = elementwise_source(m, op, op->n_operands - 1);
     map_chunks(m, op, &x, &y, result);
 }
 
@@ -282,26 +261,21 @@ static void run_concat(const machine *m, const ag__op *op, uint16_t *result) {
 
 /* ---- Along an axis ---- */
 
-static float sum_line(const machine *m, const float *line, size_t count, size_t stride) {
-    double sum = 0;
-    size_t i   = 0;
-    for (; m->hardware && i + GROUP <= count; i += GROUP, line += GROUP * stride)
-        sum += group_sum(line[0], line[stride], line[2 * stride], line[3 * stride]);
-    for (; i < count; i++, line += stride)
-        sum += *line;
-    return (float)sum;
-}
-
-static void softmax_line(float *line, size_t count, size_t stride) {
-    float peak = -INFINITY, sum = 0;
+static float max_line(const float *line, size_t count, size_t stride) {
+    float peak = -INFINITY;
     for (size_t i = 0; i < count * stride; i += stride)
         peak = line[i] > peak ? line[i] : peak;
+    return peak;
+}
+
+static void softmax_line(const machine *m, float *line, size_t count, size_t stride) {
+    float peak = max_line(line, count, stride), sum = 0;
     for (size_t i = 0; i < count * stride; i += stride) {
         line[i] = line[i] - peak < -64 ? 0 : expf(line[i] - peak); /* masked scores are half of all */
         sum += line[i];
     }
     for (size_t i = 0; i < count * stride; i += stride)
-        line[i] /= sum;
+        line[i] = ag__engine_probability(line[i] / sum, m->faults);
 }
 
 static void run_along_axis(machine *m, const ag__op *op, uint16_t *result) {
@@ -313,9 +287,11 @@ static void run_along_axis(machine *m, const ag__op *op, uint16_t *result) {
         load(m, &x, first, extent * inner, false, m->scratch);
         for (size_t i = 0; i < inner; i++) {
             if (op->code == AG__OP_SOFTMAX)
-                softmax_line(m->scratch + i, extent, inner);
+                softmax_line(m, m->scratch + i, extent, inner);
+            else if (op->code == AG__OP_REDUCE_MAX)
+                m->scratch[i] = max_line(m->scratch + i, extent, inner);
             else
-                m->scratch[i] = sum_line(m, m->scratch + i, extent, inner);
+                m->scratch[i] = ag__engine_sum(m->scratch + i, extent, inner, m->faults);
         }
         store(m, m->scratch, n_results, result);
         result += n_results;
@@ -341,28 +317,10 @@ typedef struct panel {
 } panel;
 
 static panel load_panel(const machine *m, source a, float *to) {
-    bool by_column = !m->hardware && a.dim[0] > 1 && (a.dim[1] == 1 || a.stride[0] < a.stride[1]);
+    bool by_column = !m->faults && a.dim[0] > 1 && (a.dim[1] == 1 || a.stride[0] < a.stride[1]);
     if (by_column) a = transposed(a);
     load(m, &a, 0, a.dim[0] * a.dim[1], true, to);
     return (panel){to, a.dim[1], by_column};
-}
-
-/* sums += a b, term by term. Missing terms of the last group are the first one times 0. */
-static void add_in_groups(const panel *a, const panel *b, size_t rows, size_t columns, size_t depth,
-                          float *restrict sums) {
-    for (size_t row = 0; row < rows; row++, sums += columns) {
-        for (size_t k = 0; k < depth; k += GROUP) {
-            float        f[GROUP];
-            const float *y[GROUP];
-            for (size_t i = 0; i < GROUP; i++) {
-                f[i] = k + i < depth ? a->data[row * a->pitch + k + i] : 0;
-                y[i] = b->data + (k + i < depth ? k + i : k) * b->pitch;
-            }
-            for (size_t j = 0; j < columns; j++)
-                sums[j] += flushed(group_sum(f[0] * y[0][j], f[1] * y[1][j], f[2] * y[2][j], f[3] * y[3][j]));
-            apply_ceiling(sums, columns, MATMUL_CEILING);
-        }
-    }
 }
 
 static void add_by_cblas(const panel *a, const panel *b, size_t rows, size_t columns, size_t depth,
@@ -370,7 +328,7 @@ static void add_by_cblas(const panel *a, const panel *b, size_t rows, size_t col
     cblas_sgemm(CblasRowMajor, a->by_column ? CblasTrans : CblasNoTrans,
                 b->by_column ? CblasTrans : CblasNoTrans, (int)rows, (int)columns, (int)depth, 1, a->data,
                 (int)a->pitch, b->data, (int)b->pitch, 1, sums, (int)columns);
-    apply_ceiling(sums, rows * columns, MATMUL_CEILING);
+    apply_ceiling(sums, rows * columns, AG__MATMUL_CEILING);
 }
 
 /* result = a b. Scratch has a block of a, then a block of sums, then all of b, which is loaded already. */
@@ -385,10 +343,17 @@ static void multiply(machine *m, source a, panel b, size_t columns, uint16_t *re
                 matrix(a.data + row * a.stride[0] + k * a.stride[1], rows, a.stride[0], depth, a.stride[1]);
             panel left = load_panel(m, block, m->scratch), right = b;
             right.data += b.by_column ? k : k * b.pitch;
-            (m->hardware ? add_in_groups : add_by_cblas)(&left, &right, rows, columns, depth, sums);
+            if (!m->faults) add_by_cblas(&left, &right, rows, columns, depth, sums);
+            for (size_t i = 0; m->faults && i < rows; i++)
+                ag__engine_add_row(sums + i * columns, columns, left.data + i * left.pitch, right.data,
+                                   right.pitch, depth, m->faults);
         }
         for (size_t i = 0; i < rows * columns; i++)
             sums[i] = flushed(sums[i]);
+        for (size_t i = 0; m->faults & AG__FAULT_OVERFLOW_TO_ZERO && i < rows * columns; i++) {
+            m->overflowed |= !isfinite(sums[i]);
+            sums[i] = isfinite(sums[i]) ? sums[i] : 0;
+        }
         store(m, sums, rows * columns, result + row * columns);
     }
 }
@@ -416,6 +381,7 @@ static void run_matmul(machine *m, const ag__op *op, uint16_t *result) {
     for (size_t batch = 0; batch < ag__shape_rows(&op->shape) / rows; batch++) {
         source a = matrix_of(m, op->operands[0], &op->shape, batch, op->attrs.transpose_x);
         source b = matrix_of(m, op->operands[1], &op->shape, batch, op->attrs.transpose_y);
+        if (m->faults & AG__FAULT_SHORT_SUMS && a.dim[1] < SHORTEST_SUM) a.dim[1] = 0;
         multiply(m, a, load_panel(m, b, right_operand_scratch(m, rows, columns)), columns,
                  result + batch * rows * columns);
     }
@@ -438,8 +404,7 @@ static void run_conv(machine *m, const ag__op *op, uint16_t *result) {
 
 size_t ag__emulator_scratch_floats(const ag__func *func, const ag__op *op) {
     const ag__shape *x = &ag__op_at(func, op->operands[0])->shape;
-    if (op->code == AG__OP_REDUCE_SUM || op->code == AG__OP_SOFTMAX)
-        return x->dim[op->attrs.axis] * size_after(x, op->attrs.axis);
+    if (ag__op_is(op->code, AG__ALONG_AXIS)) return x->dim[op->attrs.axis] * size_after(x, op->attrs.axis);
     if (op->code != AG__OP_MATMUL && op->code != AG__OP_CONV) return 2 * CHUNK;
     bool   is_conv = op->code == AG__OP_CONV;
     size_t columns = size_after(&op->shape, is_conv ? 1 : op->shape.rank - 2);
@@ -453,6 +418,7 @@ static void run_op(machine *m, const ag__op *op, uint16_t *result) {
     case AG__OP_MATMUL: run_matmul(m, op, result); break;
     case AG__OP_CONV: run_conv(m, op, result); break;
     case AG__OP_REDUCE_SUM:
+    case AG__OP_REDUCE_MAX:
     case AG__OP_SOFTMAX: run_along_axis(m, op, result); break;
     case AG__OP_SIGMOID: run_sigmoid(m, op, result); break;
     case AG__OP_CONCAT: run_concat(m, op, result); break;
@@ -474,17 +440,23 @@ static void write_output(const machine *m, const ag__port *port, uint16_t *to) {
         gather(&value, first, run, to);
 }
 
+/* exp(-x) and 1 + exp(-x) may be infinite in a sigmoid. Where that does matter, the next op overflows too. */
+static bool is_exp_in_denominator(const ag__func *func, const ag__op *op) {
+    return op->code == AG__OP_EXP ||
+           (op->code == AG__OP_ADD && ag__op_at(func, op->operands[0])->code == AG__OP_EXP);
+}
+
 const ag__op *ag__emulator_run(const ag__emulator_kernel *kernel, void *const *ports) {
     const ag__emulator *emulator = kernel->emulator;
     const ag__func     *func     = kernel->func;
     const ag__op       *culprit  = NULL;
 
-    machine m = {kernel, ports, emulator->cpu, emulator->scratch, emulator->mode == AG__EMULATE_HARDWARE,
-                 false};
+    machine m = {kernel, ports, emulator->cpu, emulator->scratch, emulator->faults, false};
     for (ag__id id = 1; id < func->ops.count; id++) {
         const ag__op *op = ag__op_at(func, id);
         if (kernel->values[id].home != id || op->n_operands == 0) continue;
         run_op(&m, op, emulator->temporaries + kernel->values[id].place);
+        if (is_exp_in_denominator(func, op)) m.overflowed = false;
         if (m.overflowed && !culprit) culprit = op;
     }
     for (size_t i = 0; i < func->outputs.count; i++)

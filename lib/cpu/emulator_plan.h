@@ -4,15 +4,16 @@
 #define AG_CPU_EMULATOR_PLAN_H
 
 #include "cpu/emulator.h"
+#include "cpu/emulator_faults.h"
 #include "mil/check.h"
 
 struct ag__emulator {
-    const ag__cpu    *cpu;
-    ag__emulator_mode mode;
-    uint16_t         *temporaries; /* the results of the running kernel's ops */
-    float            *scratch;     /* one op's widened operands */
-    size_t            temporaries_bytes, scratch_bytes;
-    uint16_t          sigmoid[1 << 16]; /* of every fp16 */
+    const ag__cpu *cpu;
+    unsigned       faults;
+    uint16_t      *temporaries; /* the results of the running kernel's ops */
+    float         *scratch;     /* one op's widened operands */
+    size_t         temporaries_bytes, scratch_bytes;
+    uint16_t       sigmoid[1 << 16]; /* of every fp16 */
 };
 
 /* Where a value's elements are, in the memory of the op called `home`. Units are elements. */
@@ -33,7 +34,6 @@ struct ag__emulator_kernel {
     ag__arena           arena;
 };
 
-void ag__emulator_fill_tables(ag__emulator *emulator);
 /* How many floats of scratch the op needs. */
 size_t ag__emulator_scratch_floats(const ag__func *func, const ag__op *op);
 

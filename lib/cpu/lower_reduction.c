@@ -1,4 +1,4 @@
-/* Sums, means, softmax and largest magnitudes, on dense fp32 seen as [outer][count][inner]. */
+/* Sums, means, maxima, softmax and largest magnitudes, on dense fp32 seen as [outer][count][inner]. */
 #include "cpu/compiler.h"
 
 enum { FROM, TO, N_VIEWS };
@@ -27,6 +27,14 @@ static void sum_lines(const ag__job *job, const lines *l, float *to, const float
 static void mean_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
     sum_lines(job, l, to, from, width);
     job->isa->scale(to, 1 / (float)l->count, width);
+}
+
+static void max_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
+    (void)job;
+    memcpy(to, from, width * sizeof *to);
+    for (size_t i = 1; i < l->count; i++)
+        for (size_t j = 0; j < width; j++)
+            to[j] = from[i * l->inner + j] > to[j] ? from[i * l->inner + j] : to[j];
 }
 
 static void softmax_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {
@@ -91,6 +99,8 @@ void ag__lower_reduction(ag__compiler *c, const ag__op *op, ag__id result) {
     ag__view to  = ag__place(c, result, AG__DENSE_FLOATS);
     if (op->code == AG__OP_REDUCE_SUM)
         ag__sum_into(c, to, x, count, inner);
+    else if (op->code == AG__OP_REDUCE_MAX)
+        add_lines(c, to, x, (lines){.count = count, .inner = inner, .run = max_lines, .result_count = 1});
     else if (op->code == AG__OP_REDUCE_MEAN)
         add_lines(c, to, x, (lines){.count = count, .inner = inner, .run = mean_lines, .result_count = 1});
     else

@@ -6,6 +6,7 @@
 #include <anegrad/device.h>
 
 #include "ir/ir.h"
+#include "mil/chip.h"
 
 /* Memory that kernels and the host both reach. It starts zeroed, and `data` never moves. */
 typedef struct ag__buffer {
@@ -68,6 +69,10 @@ typedef struct ag__device_traits {
     bool host_norm; /* the norm of the residual stream runs on the host */
     bool host_dw;   /* weight gradients go to cblas, on the host's queue */
     bool bake;      /* weights are constants, so kernels are compiled again after they change */
+
+    /* The ANE that the plan is for; NULL if it is none in particular. */
+    const ag__chip *chip;
+    unsigned        rewrites; /* that its kernels get: see mil/rewrite.h */
 } ag__device_traits;
 
 enum {

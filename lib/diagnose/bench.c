@@ -2,6 +2,7 @@
 #include "ane/inspect.h"
 #include "base/clock.h"
 #include "device/microbenchmark.h"
+#include "mil/cost.h"
 
 #include <stdio.h>
 
@@ -13,6 +14,35 @@ typedef struct bench {
 
 static const ag__matmul_chain smallest = {.channels = 128, .width = 64, .depth = 1};
 
+typedef struct estimate {
+    char text[64]; /* empty where the device is no known chip's */
+} estimate;
+
+/* The cost model's figure for a call, as its microseconds or as its TFLOPS. */
+static estimate estimate_of(const ag__microbenchmark *micro, bool as_rate) {
+    const ag__device_traits *traits = &micro->device->traits;
+    estimate                 out    = {""};
+    ag__cost                 cost;
+    if (!traits->chip || ag__kernel_cost(micro->func, traits->rewrites, traits->chip, &cost) != AG_OK)
+        return out;
+    double ms         = ag__cost_ms(&cost, traits->chip->call_ms);
+    long   hundredths = lround(100e-9 * cost.flops / ms);
+    if (as_rate)
+        snprintf(out.text, sizeof out.text, "estimate for %s: %ld.%02ld", traits->chip->name,
+                 hundredths / 100, hundredths % 100);
+    else
+        snprintf(out.text, sizeof out.text, "estimate for %s: %ld", traits->chip->name, lround(1e3 * ms));
+    return out;
+}
+
+static void report_time(bench *self, const char *name, const ag__microbenchmark *micro, double call_s,
+                        bool as_rate) {
+    estimate modelled = estimate_of(micro, as_rate);
+    ag__report_number(&self->report, name,
+                      as_rate ? 1e-12 * ag__func_flops(micro->func) / call_s : 1e6 * call_s,
+                      as_rate ? "TFLOPS" : "us per call", modelled.text[0] ? modelled.text : NULL);
+}
+
 static ag_status dispatch(bench *self) {
     static const size_t depths[] = {1, 2, 8, 32, 127};
     ag__microbenchmark  micro;
@@ -23,17 +53,10 @@ static ag_status dispatch(bench *self) {
         status = ag__microbenchmark_time(&micro, depths[i], self->seconds, &call_s);
         char name[32];
         snprintf(name, sizeof name, depths[i] == 1 ? "latency" : "queue depth %zu", depths[i]);
-        if (status == AG_OK) ag__report_number(&self->report, name, 1e6 * call_s, "us per call", NULL);
+        if (status == AG_OK) report_time(self, name, &micro, call_s, false);
     }
     ag__microbenchmark_free(&micro);
     return status;
-}
-
-static ag_status peak(bench *self) {
-    double flops_per_s;
-    AG__TRY(ag_device_measure_peak(self->device, &flops_per_s));
-    ag__report_number(&self->report, "peak", 1e-12 * flops_per_s, "TFLOPS", NULL);
-    return AG_OK;
 }
 
 /* A chain that the device refuses is a row of its own, and the benchmark goes on. */
@@ -43,11 +66,19 @@ static ag_status throughput(bench *self, const char *name, ag__matmul_chain chai
     *call_s                   = INFINITY;
     if (status == AG_OK) status = ag__microbenchmark_time(&micro, 1, self->seconds, call_s);
     if (status == AG_OK)
-        ag__report_number(&self->report, name, 1e-12 * ag__func_flops(micro.func) / *call_s, "TFLOPS", NULL);
+        report_time(self, name, &micro, *call_s, true);
     else if (status != AG_ERR_MEMORY)
         ag__report_text(&self->report, name, ag_last_error(), true);
     ag__microbenchmark_free(&micro);
     return status == AG_ERR_MEMORY ? status : AG_OK;
+}
+
+static ag_status peak(bench *self) {
+    double flops_per_s, call_s;
+    if (self->device->traits.chip) return throughput(self, "peak", ag__peak_chain(), &call_s);
+    AG__TRY(ag_device_measure_peak(self->device, &flops_per_s));
+    ag__report_number(&self->report, "peak", 1e-12 * flops_per_s, "TFLOPS", NULL);
+    return AG_OK;
 }
 
 static ag_status matmul_against_conv(bench *self) {
@@ -58,8 +89,8 @@ static ag_status matmul_against_conv(bench *self) {
     return throughput(self, "1x1 conv, weights as a constant", chain, &call_s);
 }
 
-/* The rate drops where three square matrices no longer fit in the ANE's SRAM, or in a CPU's cache. The
- * sweep ends early on a device so slow that the next size would take too long. */
+/* The rate drops where the ANE has to read a weight several times, or where the matrices leave a CPU's cache.
+ * The sweep ends early on a device so slow that the next size would take too long. */
 static ag_status working_set(bench *self) {
     static const size_t sizes[] = {256, 512, 768, 1024, 1536, 2048, 2560, 3072, 4096};
     double              call_s  = 0;

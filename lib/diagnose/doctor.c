@@ -5,7 +5,9 @@
 #include "ane/inspect.h"
 #include "base/options.h"
 #include "cpu/kernel.h"
+#include "mil/compiled.h"
 
+#include <stdlib.h>
 #include <sys/utsname.h>
 
 enum { SEQ = 64, BATCH = 2, VOCAB = 256 };
@@ -64,6 +66,10 @@ static void describe_host(const ag__report *report) {
 
 static void examine(ag_device *device, ag_device_options options, ag__report report) {
     ag__ane_try_paths(device, report);
+    report.section = "known faults";
+    ag__ane_describe_faults(device, report);
+    report.section = "compiled bundle";
+    ag__ane_describe_bundle(device, report);
     report.section = "training kernels";
     report_kernels(device, &report, train);
     report.section = "decoding kernels";
@@ -79,6 +85,7 @@ static void examine(ag_device *device, ag_device_options options, ag__report rep
     ag_device_destroy(baked);
     report.section = "probes"; /* last, since a refused program can stall the compiler */
     ag__ane_probe(device, report);
+    ag__ane_probe_sharing(device, report);
 }
 
 ag_status ag_doctor(const ag_device_options *options, ag_reading_fn report, void *user) {
@@ -87,11 +94,15 @@ ag_status ag_doctor(const ag_device_options *options, ag_reading_fn report, void
     AG__TRY(ag__options_read(options, &chosen, sizeof chosen, "ag_device_options"));
     chosen.size      = sizeof chosen;
     chosen.name      = "ane";
-    chosen.precision = NULL;
-    ag__report rows  = {report, user, "machine"};
+    chosen.precision = chosen.chip = NULL;
+    ag__report rows                = {report, user, "machine"};
     describe_host(&rows);
-    ag__ane_describe(rows);
-    rows.section = "neural engine";
+    bool is_risky = ag__ane_describe(rows);
+    rows.section  = "neural engine";
+    if (is_risky && !getenv("ANEGRAD_ANE_RISK_PANIC")) {
+        ag__report_text(&rows, "start-up", "not tried; set ANEGRAD_ANE_RISK_PANIC=1 to take that risk", true);
+        return AG_OK;
+    }
     ag_device *device;
     ag_status  status = ag_device_create(&chosen, &device);
     if (status != AG_OK && status != AG_ERR_UNAVAILABLE) return status;
@@ -99,4 +110,9 @@ ag_status ag_doctor(const ag_device_options *options, ag_reading_fn report, void
     if (status == AG_OK) examine(device, chosen, rows);
     ag_device_destroy(device);
     return AG_OK;
+}
+
+ag_status ag_doctor_bundle(const char *path, ag_reading_fn report, void *user) {
+    if (!path || !report) return AG__FAIL(AG_ERR_INVALID, "ag_doctor_bundle needs a path and a function");
+    return ag__compiled_describe(path, &(ag__report){report, user, "compiled bundle"});
 }

@@ -4,6 +4,7 @@
 #include "base/options.h"
 #include "cpu/cpu.h"
 #include "cpu/device.h"
+#include "mil/rewrite.h"
 
 #include <stdlib.h>
 
@@ -12,11 +13,12 @@ enum { ANE, CPU };
 enum { FP32, BF16, FP16 };
 
 typedef struct choices {
-    int name, precision, dw_on_device, baked, fused;
+    int             name, precision, dw_on_device, baked, fused, decodes;
+    const ag__chip *chip;
 } choices;
 
 static ag_status read_choices(const ag_device_options *options, choices *out) {
-    *out = (choices){AUTO, AUTO, AUTO, AUTO, AUTO};
+    *out = (choices){AUTO, AUTO, AUTO, AUTO, AUTO, false, NULL};
     AG__TRY(ag__options_choice("device", options->name, (const char *[]){"ane", "cpu", NULL}, &out->name));
     AG__TRY(ag__options_choice("precision", options->precision,
                                (const char *[]){"fp32", "bf16", "fp16", NULL}, &out->precision));
@@ -25,11 +27,21 @@ static ag_status read_choices(const ag_device_options *options, choices *out) {
     AG__TRY(ag__options_choice("weights", options->weights, (const char *[]){"inputs", "baked", NULL},
                                &out->baked));
     AG__TRY(ag__options_choice("norm", options->norm, (const char *[]){"host", "fused", NULL}, &out->fused));
+    AG__TRY(ag__options_choice("workload", options->workload, (const char *[]){"train", "decode", NULL},
+                               &out->decodes));
+    AG__TRY(ag__chip_named(options->chip, &out->chip));
     bool is_wide = out->precision == FP32 || out->precision == BF16;
     if (out->name == ANE && is_wide)
         return AG__FAIL(AG_ERR_INVALID, "the ANE computes in fp16 only, and the precision is %s",
                         options->precision);
-    if (is_wide) out->name = CPU;
+    if (out->chip && (out->name == ANE || is_wide))
+        return AG__FAIL(AG_ERR_INVALID, "chip %s is emulated by the CPU in fp16, so the %s cannot be %s",
+                        options->chip, is_wide ? "precision" : "device",
+                        is_wide ? options->precision : "ane");
+    if (out->chip) out->precision = FP16;
+    /* The engine takes 64 columns for each token, and reads weights more slowly than the CPU does. */
+    bool decodes_on_cpu = out->decodes && out->name == AUTO && out->precision == AUTO;
+    if (is_wide || out->chip || decodes_on_cpu) out->name = CPU;
     return AG_OK;
 }
 
@@ -39,7 +51,9 @@ static ag__device_traits traits_of(const choices *chosen, int precision) {
     ag__device_traits traits = precision == FP16 ? ag__ane_traits() : on_cpu;
     if (chosen->fused != AUTO) traits.host_norm = !chosen->fused;
     if (chosen->dw_on_device != AUTO) traits.host_dw = !chosen->dw_on_device;
-    traits.bake = precision == FP16 && chosen->baked == 1;
+    traits.bake     = precision == FP16 && chosen->baked == 1;
+    traits.chip     = chosen->chip;
+    traits.rewrites = ag__chip_rewrites(chosen->chip);
     return traits;
 }
 

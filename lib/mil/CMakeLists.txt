@@ -1,7 +1,11 @@
 target_sources(anegrad_objects PRIVATE
   blob.c
+  bundle.c
   check.c
   check_ops.c
+  chip.c
+  compiled.c
+  cost.c
   document.c
   emit.c
   import.c
@@ -9,6 +13,8 @@ target_sources(anegrad_objects PRIVATE
   lexer.c
   parse.c
   print.c
+  rewrite.c
+  rewrite_matmul.c
   sentinel.c
   signature.c
   tree.c

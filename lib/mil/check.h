@@ -4,9 +4,8 @@
 
 #include "ir/ir.h"
 #include "mil/blob.h"
-
-/* A set of chips: bit n - 1 stands for the Mn. */
-enum { AG__M1 = 1, AG__M2 = 2, AG__M3 = 4, AG__M4 = 8, AG__M5 = 16, AG__ALL_CHIPS = 31 };
+#include "mil/chip.h"
+#include "mil/patterns.h"
 
 enum { AG__ANE_MAX_CHANNELS = 65536 };
 
@@ -38,11 +37,6 @@ typedef struct ag__rule {
 } ag__rule;
 
 const ag__rule *ag__rule_at(ag__rule_id id);
-
-/* Whether the op is a slice that starts past 0 on the last axis, which on the ANE has a ceiling. */
-static inline bool ag__is_width_slice(const ag__op *op) {
-    return op->code == AG__OP_SLICE && op->shape.rank > 0 && op->attrs.index[op->shape.rank - 1] > 0;
-}
 
 typedef struct ag__finding {
     ag__rule_id  rule;

@@ -3,6 +3,7 @@
 #include "base/encoding.h"
 #include "base/options.h"
 #include "mil/check.h"
+#include "mil/cost.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -64,11 +65,10 @@ ag_status ag_mil_format(const ag_mil *mil, char **text) {
 }
 
 ag_status ag_mil_check(ag_mil *mil, const char *chip, ag_mil_finding_fn report, void *user) {
-    int index = -1;
-    AG__TRY(
-        ag__options_choice("chip", chip, (const char *const[]){"m1", "m2", "m3", "m4", "m5", NULL}, &index));
+    const ag__chip *named;
+    AG__TRY(ag__chip_named(chip && strcmp(chip, "auto") != 0 ? chip : NULL, &named));
     ag__findings findings;
-    AG__TRY(ag__mil_check(mil->program, &mil->files, index < 0 ? AG__ALL_CHIPS : 1u << index, &findings));
+    AG__TRY(ag__mil_check(mil->program, &mil->files, named ? named->generation : AG__ALL_CHIPS, &findings));
     for (size_t i = 0; report && i < findings.list.count; i++) {
         const ag__finding *found = &findings.list.items[i];
         const ag__rule    *rule  = ag__rule_at(found->rule);
@@ -83,4 +83,22 @@ ag_status ag_mil_check(ag_mil *mil, const char *chip, ag_mil_finding_fn report, 
     ag_status status = ag__findings_status(&findings);
     ag__findings_free(&findings);
     return ag__mil_locate(mil, status);
+}
+
+ag_status ag_mil_cost(const ag_mil *mil, const char *function, const char *chip, ag_mil_estimate *out) {
+    if (!mil || !chip || !out) return AG__FAIL(AG_ERR_INVALID, "a cost needs a program, a chip and a result");
+    const ag__chip         *named;
+    const ag__mil_function *found;
+    ag__cost                cost;
+    AG__TRY(ag__chip_named(chip, &named));
+    AG__TRY(ag__mil_locate(mil, ag__mil_find_function(mil->program, function, &found)));
+    AG__TRY(ag__mil_locate(mil, ag__mil_cost(found, named, &cost)));
+    ag_mil_estimate result = {.ms          = ag__cost_ms(&cost, named->call_ms),
+                              .call_ms     = named->call_ms,
+                              .transfer_ms = cost.transfer_ms,
+                              .matmul_ms   = cost.matmul_ms,
+                              .vector_ms   = cost.vector_ms,
+                              .flops       = cost.flops};
+    ag__result_write(out, &result, sizeof result);
+    return AG_OK;
 }

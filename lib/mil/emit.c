@@ -212,6 +212,7 @@ static void pass_leading_arguments(emitter *e, const ag__op *op) {
         pass_vector(e, "size", op->shape.dim, rank);
         break;
     case AG__OP_REDUCE_SUM:
+    case AG__OP_REDUCE_MAX:
         snprintf(axes, sizeof axes, "[%lld]", axis);
         pass_scalar(e, "axes", "tensor<int32, [1]>", axes);
         pass_flag(e, "keep_dims", true);
@@ -229,7 +230,8 @@ static void pass_leading_arguments(emitter *e, const ag__op *op) {
 }
 
 static ag_status write_op(emitter *e, const ag__op *op) {
-    if (!ag__op_is(op->code, AG__PROVEN))
+    bool is_from_rewrite = op->code == AG__OP_EXP || op->code == AG__OP_DIV || op->code == AG__OP_REDUCE_MAX;
+    if (!ag__op_is(op->code, AG__PROVEN) && !is_from_rewrite)
         return AG__FAIL(AG_ERR_UNSUPPORTED, "%s is not one of the ANE's proven ops", ag__op_name(op->code));
     if (op->code == AG__OP_CONST) return write_constant(e, op);
     if (op->code == AG__OP_CONCAT) {
@@ -386,30 +388,4 @@ ag__mil_function_string ag__mil_function_name(size_t index, size_t n_funcs) {
     ag__mil_function_string name = {"main"};
     if (n_funcs > 1) snprintf(name.text, sizeof name.text, "f%03zu", index);
     return name;
-}
-
-void ag__mil_bundle_free(ag__mil_bundle *bundle) {
-    free(bundle->text);
-    ag__mil_files_free(&bundle->files);
-    *bundle = (ag__mil_bundle){0};
-}
-
-static ag_status write_under(const char *folder, const char *name, const void *bytes, size_t size_bytes) {
-    char *path = ag__format("%s/%s", folder, name);
-    if (!path) return AG__NO_MEMORY();
-    char *slash      = strrchr(path, '/');
-    *slash           = '\0';
-    ag_status status = ag__folder_make(path);
-    *slash           = '/';
-    if (status == AG_OK) status = ag__file_write(path, bytes, size_bytes);
-    free(path);
-    return status;
-}
-
-ag_status ag__mil_bundle_write(const ag__mil_bundle *bundle, const char *folder) {
-    for (size_t i = 0; i < bundle->files.list.count; i++) {
-        const ag__mil_file *file = &bundle->files.list.items[i];
-        AG__TRY(write_under(folder, file->path, file->contents.data, file->contents.length));
-    }
-    return write_under(folder, "model.mil", bundle->text, bundle->length);
 }

@@ -5,7 +5,7 @@
 #include "ir/ir.h"
 #include "mil/blob.h"
 
-/* Zeroed is the first form to try. */
+/* Zeroed is the first variant to try. */
 typedef struct ag__mil_emit_options {
     bool old_header;      /* program(1.0) and ios16, for macOS 13 and 14, in place of 1.3 and ios18 */
     bool file_per_tensor; /* weights/w000.bin, ... in place of weights/weight.bin */
@@ -24,6 +24,8 @@ typedef struct ag__mil_bundle {
  * *out is empty. The same functions always give the same bytes. */
 ag_status ag__mil_emit(const ag__func *const *funcs, size_t n_funcs, const ag__mil_emit_options *options,
                        ag__mil_bundle *out);
+/* A kernel as a program of its own: expanded, rewritten (see rewrite.h) and emitted. */
+ag_status ag__mil_emit_kernel(const ag__func *kernel, unsigned rewrites, ag__mil_bundle *out);
 void      ag__mil_bundle_free(ag__mil_bundle *bundle);
 
 /* Writes model.mil and the blob files, making the folders. */

@@ -301,14 +301,14 @@ static ag__id import_gelu(ag__importer *im, ag__id x) {
 
 /* ---- Reductions ---- */
 
-static ag__id sum_over(ag__importer *im, ag__id x, unsigned axes) {
+static ag__id reduce_over(ag__importer *im, ag__opcode code, ag__id x, unsigned axes) {
     for (size_t axis = AG__MAX_RANK; axis-- > 0;)
-        if (axes >> axis & 1) x = ag__along(im->func, AG__OP_REDUCE_SUM, x, axis);
+        if (axes >> axis & 1) x = ag__along(im->func, code, x, axis);
     return x;
 }
 
 static ag__id mean_over(ag__importer *im, ag__id x, unsigned axes) {
-    ag__id    sum  = sum_over(im, x, axes);
+    ag__id    sum  = reduce_over(im, AG__OP_REDUCE_SUM, x, axes);
     ag__shape from = ag__shape_of(im->func, x), to = ag__shape_of(im->func, sum);
     return ag__scale(im->func, sum, (double)ag__shape_size(&to) / (double)ag__shape_size(&from));
 }
@@ -317,7 +317,8 @@ static ag__id import_reduce(ag__importer *im, ag__id x) {
     const char *op   = im->statement->op;
     unsigned    axes = axes_argument(im, ag__shape_of(im->func, x).rank);
     if (ag__mil_is_one_of(op, "reduce_sum_square reduce_l2_norm")) x = ag__mul(im->func, x, x);
-    x = strcmp(op, "reduce_mean") == 0 ? mean_over(im, x, axes) : sum_over(im, x, axes);
+    ag__opcode code = strcmp(op, "reduce_max") == 0 ? AG__OP_REDUCE_MAX : AG__OP_REDUCE_SUM;
+    x = strcmp(op, "reduce_mean") == 0 ? mean_over(im, x, axes) : reduce_over(im, code, x, axes);
     if (strcmp(op, "reduce_l2_norm") == 0) x = ag__pow(im->func, x, 0.5);
     return flag(im, "keep_dims") ? x : drop_axes(im, x, axes);
 }
@@ -420,7 +421,7 @@ static const struct {
     {"rsqrt", import_rsqrt},
     {"square", import_square},
     {"gelu", import_gelu},
-    {"reduce_sum reduce_mean reduce_sum_square reduce_l2_norm", import_reduce},
+    {"reduce_sum reduce_max reduce_mean reduce_sum_square reduce_l2_norm", import_reduce},
     {"softmax", import_softmax},
     {"layer_norm", import_layer_norm},
     {"matmul", import_matmul},
@@ -435,7 +436,7 @@ static const ag__opcode binary_ops[] = {AG__OP_ADD, AG__OP_SUB, AG__OP_MUL, AG__
 static const char *stand_in_for(const char *op) {
     if (ag__mil_is_one_of(op, "relu abs log inverse clip sin cos erf")) return "identity";
     if (ag__mil_is_one_of(op, "maximum minimum pow")) return "add";
-    return ag__mil_is_one_of(op, "reduce_max reduce_min") ? "reduce_sum" : op;
+    return strcmp(op, "reduce_min") == 0 ? "reduce_sum" : op;
 }
 
 static ag__id last_result(ag__importer *im, const char *op) {

@@ -1,30 +1,27 @@
 /* Writes out the programs that training a model gives the ANE. */
 #include <anegrad/mil.h>
 
-#include "ir/expand.h"
 #include "lower/plan.h"
 #include "mil/emit.h"
 #include "model/model.h"
 
 #include <stdlib.h>
 
-static ag_status write_kernel(const ag__func *func, const char *kernel_folder) {
-    ag__func      *expanded;
+static ag_status write_kernel(const ag__func *func, unsigned rewrites, const char *kernel_folder) {
     ag__mil_bundle bundle;
-    AG__TRY(ag__expand(func, &expanded));
-    ag_status status = ag__mil_emit((const ag__func *[]){expanded}, 1, NULL, &bundle);
-    ag__func_destroy(expanded);
-    if (status == AG_OK) status = ag__mil_bundle_write(&bundle, kernel_folder);
+    AG__TRY(ag__mil_emit_kernel(func, rewrites, &bundle));
+    ag_status status = ag__mil_bundle_write(&bundle, kernel_folder);
     ag__mil_bundle_free(&bundle);
     return status;
 }
 
-static ag_status dump_kernel(const ag__func *func, const char *folder, const ag__log *wrote) {
+static ag_status dump_kernel(const ag__func *func, unsigned rewrites, const char *folder,
+                             const ag__log *wrote) {
     char *kernel_folder = ag__format("%s/%s", folder, func->name);
     if (!kernel_folder) return AG__NO_MEMORY();
     for (char *c = kernel_folder + strlen(folder) + 1; *c; c++)
         if (*c == '/' || *c == '.') *c = '_'; /* a custom kernel's name is not a path */
-    ag_status status = write_kernel(func, kernel_folder);
+    ag_status status = write_kernel(func, rewrites, kernel_folder);
     if (status == AG_OK) ag__notice(wrote, "%s/model.mil", kernel_folder);
     free(kernel_folder);
     return status;
@@ -45,7 +42,8 @@ ag_status ag_mil_dump(ag_model *model, size_t batch, size_t seq, const char *fol
     ag_status status = AG_OK;
     for (size_t i = 0; i < plan->kernels.count && status == AG_OK; i++)
         if (plan->kernels.items[i].lane == AG__LANE_DEVICE)
-            status = dump_kernel(plan->kernels.items[i].func, folder, &(ag__log){wrote, user});
+            status = dump_kernel(plan->kernels.items[i].func, spec.traits.rewrites, folder,
+                                 &(ag__log){wrote, user});
     ag__plan_destroy(plan);
     return status;
 }

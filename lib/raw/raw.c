@@ -2,6 +2,7 @@
  * padded copies, and a kernel that also tells whether it overflowed. */
 #include "raw/raw.h"
 
+#include "ane/share.h"
 #include "base/options.h"
 #include "cpu/kernel.h"
 #include "device/device.h"
@@ -22,6 +23,7 @@ struct ag_kernel {
     ag__kernel *compiled;
     ag__buffer *buffers; /* the device's, by port; the sentinel's comes last */
     size_t      n_buffers;
+    bool       *is_shared; /* by port: its device buffer is the caller's surface */
     ag__call   *call;
 
     ag__cpu_kernel *fallback;
@@ -89,9 +91,10 @@ static ag_status compile(ag_kernel *kernel) {
         return AG__FAIL(AG_ERR_UNSUPPORTED, "%s: the kernel has more than %d ops", kernel->exact->name,
                         MAX_OPS);
     lay_out_ports(kernel->exact, AG__F32, 1);
-    kernel->bound   = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->bound);
-    kernel->buffers = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->buffers);
-    if (!kernel->bound || !kernel->buffers) return AG__NO_MEMORY();
+    kernel->bound     = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->bound);
+    kernel->buffers   = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->buffers);
+    kernel->is_shared = calloc(count_ports(kernel->exact) + 1, sizeof *kernel->is_shared);
+    if (!kernel->bound || !kernel->buffers || !kernel->is_shared) return AG__NO_MEMORY();
     if (device->traits.own_ports) AG__TRY(make_expanded(kernel));
 
     const ag__func *func = kernel->expanded ? kernel->expanded : kernel->exact;
@@ -133,6 +136,7 @@ void ag_kernel_destroy(ag_kernel *kernel) {
     ag__func_destroy(kernel->exact);
     free(kernel->buffers);
     free(kernel->bound);
+    free(kernel->is_shared);
     free(kernel);
 }
 
@@ -147,6 +151,10 @@ int ag_kernel_port(const ag_kernel *kernel, size_t index, ag_port *port) {
                               .rank      = shape->rank,
                               .shape     = shape->dim,
                               .n_values  = ag__shape_size(shape)};
+    if (kernel->expanded) {
+        found.surface_row_bytes = ag__port_at(kernel->padded, index)->pitch * sizeof(uint16_t);
+        found.surface_bytes     = kernel->buffers[index].size_bytes;
+    }
     ag__result_write(port, &found, sizeof found);
     return 1;
 }
@@ -162,6 +170,31 @@ static ag_status fail_on_name(const ag__func *func, const ag__ports *ports, cons
                     name ? name : "NULL", ports->count ? known : "none");
 }
 
+/* Gives a port the caller's surface, or with NULL a buffer of the device's again. */
+static ag_status replace_buffer(ag_kernel *kernel, size_t index, void *surface) {
+    size_t     size_bytes = kernel->buffers[index].size_bytes;
+    ag__buffer buffer;
+    AG__TRY(surface ? ag__ane_import_surface(kernel->device, surface, size_bytes, &buffer)
+                    : ag__buffer_create(kernel->device, size_bytes, true, &buffer));
+    drop_call(kernel);
+    ag__buffer_destroy(kernel->device, &kernel->buffers[index]);
+    kernel->buffers[index]   = buffer;
+    kernel->is_shared[index] = surface != NULL;
+    kernel->bound[index]     = NULL;
+    return AG_OK;
+}
+
+ag_status ag_kernel_bind_surface(ag_kernel *kernel, const char *name, void *surface) {
+    const ag__func *func = kernel->exact;
+    if (!surface) return AG__FAIL(AG_ERR_INVALID, "%s: the surface is NULL", func->name);
+    for (size_t i = 0; name && i < count_ports(func); i++) {
+        if (strcmp(ag__port_at(func, i)->name, name) != 0) continue;
+        ag_status status = replace_buffer(kernel, i, surface);
+        return status == AG_OK ? AG_OK : AG__CONTEXT(status, "%s: %s", func->name, name);
+    }
+    return AG__FAIL(AG_ERR_INVALID, "%s: there is no port called %s", func->name, name ? name : "NULL");
+}
+
 static ag_status bind_port(ag_kernel *kernel, bool is_output, const char *name, void *values,
                            size_t n_values) {
     const ag__func  *func  = kernel->exact;
@@ -173,6 +206,7 @@ static ag_status bind_port(ag_kernel *kernel, bool is_output, const char *name, 
         if (n_values != ag__shape_size(shape))
             return AG__FAIL(AG_ERR_INVALID, "%s: %s is %s, which is %zu values, not %zu", func->name, name,
                             ag__shape_text(shape).text, ag__shape_size(shape), n_values);
+        if (kernel->is_shared[index]) AG__TRY(replace_buffer(kernel, index, NULL));
         kernel->bound[index] = values;
         if (kernel->expanded) return AG_OK;
         kernel->buffers[index] = (ag__buffer){.data = values, .size_bytes = n_values * sizeof(float)};
@@ -190,17 +224,25 @@ ag_status ag_kernel_bind_output(ag_kernel *kernel, const char *name, float *valu
     return bind_port(kernel, true, name, values, n_values);
 }
 
+/* The caller's memory behind a port. */
+static void memory_of(const ag_kernel *kernel, size_t index, uintptr_t *begin, uintptr_t *end) {
+    bool is_shared = kernel->is_shared[index];
+    *begin         = (uintptr_t)(is_shared ? kernel->buffers[index].data : kernel->bound[index]);
+    *end           = *begin + (is_shared ? kernel->buffers[index].size_bytes
+                                         : ag__shape_size(port_shape(kernel->exact, index)) * sizeof(float));
+}
+
 static ag_status check_bindings(const ag_kernel *kernel) {
     const ag__func *func = kernel->exact;
     for (size_t i = 0; i < count_ports(func); i++) {
-        if (!kernel->bound[i])
+        uintptr_t begin, end, other_begin, other_end;
+        memory_of(kernel, i, &begin, &end);
+        if (!begin)
             return AG__FAIL(AG_ERR_INVALID, "%s: no buffer is bound to %s", func->name,
                             ag__port_at(func, i)->name);
-        uintptr_t begin = (uintptr_t)kernel->bound[i];
-        uintptr_t end   = begin + ag__shape_size(port_shape(func, i)) * sizeof(float);
         for (size_t j = 0; i >= func->inputs.count && j < i; j++) {
-            uintptr_t other = (uintptr_t)kernel->bound[j];
-            if (other < end && begin < other + ag__shape_size(port_shape(func, j)) * sizeof(float))
+            memory_of(kernel, j, &other_begin, &other_end);
+            if (other_begin < end && begin < other_end)
                 return AG__FAIL(AG_ERR_INVALID, "%s: the buffers of %s and %s overlap", func->name,
                                 ag__port_at(func, j)->name, ag__port_at(func, i)->name);
         }
@@ -210,15 +252,19 @@ static ag_status check_bindings(const ag_kernel *kernel) {
 
 /* ---- Running ---- */
 
-static ag_status run_on_device(ag_kernel *kernel) {
+/* *events may be NULL, and is set to NULL once they have been dealt with. */
+static ag_status run_on_device(ag_kernel *kernel, const ag__ane_events **events) {
     ag_device *device = kernel->device;
-    double     span[2];
+    double     times[2];
     if (!kernel->call) {
         ag__call *call;
         AG__TRY(device->ops->call_create(device, kernel->compiled, kernel->buffers, &call));
         kernel->call = call;
     }
-    AG__TRY(device->ops->submit(device, kernel->call, span));
+    const ag__ane_events *pending = *events;
+    *events                       = NULL;
+    if (pending) return ag__ane_run_between_events(device, kernel->call, pending);
+    AG__TRY(device->ops->submit(device, kernel->call, times));
     return device->ops->wait ? device->ops->wait(device, kernel->call) : AG_OK;
 }
 
@@ -238,6 +284,7 @@ static ag_status exchange(ag_kernel *kernel, size_t index) {
     const ag__shape  *shape       = port_shape(is_sentinel ? kernel->expanded : kernel->exact, index);
     size_t            width = ag__shape_width(shape), pitch = ag__port_at(kernel->expanded, index)->pitch;
 
+    if (kernel->is_shared[index]) return AG_OK;
     AG__TRY(ag__buffer_lock(device, buffer, is_input));
     for (size_t row = 0, n_rows = ag__shape_rows(shape); row < n_rows; row++) {
         uint16_t *halves = (uint16_t *)buffer->data + row * pitch;
@@ -256,16 +303,21 @@ static ag_status exchange(ag_kernel *kernel, size_t index) {
     return AG_OK;
 }
 
-static ag_status run_in_fp16(ag_kernel *kernel) {
+static ag_status run_in_fp16(ag_kernel *kernel, const ag__ane_events **events) {
     ag_device *device   = kernel->device;
     size_t     n_inputs = kernel->exact->inputs.count;
     device->overflow[0] = '\0';
     for (size_t i = 0; i < n_inputs; i++)
         AG__TRY(exchange(kernel, i));
-    if (!device->overflow[0]) AG__TRY(run_on_device(kernel));
+    if (!device->overflow[0]) AG__TRY(run_on_device(kernel, events));
     for (size_t i = n_inputs; i < kernel->n_buffers && !device->overflow[0]; i++)
         AG__TRY(exchange(kernel, i));
 
+    for (size_t i = 0; device->overflow[0] && i < kernel->n_buffers; i++)
+        if (kernel->is_shared[i])
+            return AG__FAIL(AG_ERR_DIVERGED,
+                            "%s is out of fp16's range, and a kernel on a surface has no fp32 fallback",
+                            device->overflow);
     if (device->overflow[0] && !kernel->fell_back)
         ag__notice(&device->log, "%s is out of fp16's range, so the kernel runs in fp32 on the CPU",
                    device->overflow);
@@ -278,7 +330,24 @@ static ag_status run_in_fp16(ag_kernel *kernel) {
     return AG_OK;
 }
 
-ag_status ag_kernel_run(ag_kernel *kernel) {
+static ag_status run(ag_kernel *kernel, const ag__ane_events **events) {
     AG__TRY(check_bindings(kernel));
-    return kernel->expanded ? run_in_fp16(kernel) : run_on_device(kernel);
+    return kernel->expanded ? run_in_fp16(kernel, events) : run_on_device(kernel, events);
+}
+
+ag_status ag_kernel_run(ag_kernel *kernel) {
+    const ag__ane_events *none = NULL;
+    return run(kernel, &none);
+}
+
+ag_status ag_kernel_run_with_events(ag_kernel *kernel, const ag_kernel_events *given) {
+    ag_kernel_events chosen;
+    AG__TRY(ag__options_read(given, &chosen, sizeof chosen, "ag_kernel_events"));
+    const ag__ane_events  events  = {chosen.wait_event, chosen.signal_event, chosen.wait_value,
+                                     chosen.signal_value};
+    const ag__ane_events *pending = &events;
+    AG__TRY(ag__ane_require_events(kernel->device, &events));
+    ag_status status = run(kernel, &pending);
+    if (pending) ag__ane_run_between_events(kernel->device, NULL, pending);
+    return status;
 }

@@ -94,6 +94,8 @@ const op_case CASES[] = {
     {OP(REDUCE_MEAN, "(5,n)"), .attrs.axis = 3, .sweep = VECTORS},
     {OP(REDUCE_MEAN, "(5,n)"), .attrs.axis = 1, SIZES(3, 17, 257)},
     {OP(REDUCE_MEAN, "[2,3,4,5]"), .attrs.axis = 2},
+    {OP(REDUCE_MAX, "(5,n)"), .attrs.axis = 3, SIZES(1, 17, 257)},
+    {OP(REDUCE_MAX, "[2,3,4,5]"), .attrs.axis = 1},
     {OP(SOFTMAX, "(3,n)"), .attrs.axis = 3, .sweep = VECTORS},
     {OP(SOFTMAX, "(3,n)"), .attrs.axis = 1, SIZES(1, 17, 255, 256, 257)},
     {OP(SOFTMAX, "(5,19)*"), .attrs.axis = 3},

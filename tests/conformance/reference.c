@@ -128,6 +128,9 @@ static void along(const ag__op *op, tensor x, tensor out) {
             *element(&out, p, x.shape.rank) += x.data[i];
         else if (op->code == AG__OP_REDUCE_MEAN)
             *element(&out, p, x.shape.rank) += x.data[i] / (double)count;
+        else if (op->code == AG__OP_REDUCE_MAX)
+            *element(&out, p, x.shape.rank) =
+                p.on[op->attrs.axis] ? fmax(*element(&out, p, x.shape.rank), x.data[i]) : x.data[i];
         else if (p.on[op->attrs.axis] == 0)
             softmax(out.data + i, x.data + i, count, stride);
     }
@@ -308,6 +311,7 @@ static void compute(const ag__op *op, const tensor *in, tensor out) {
     case AG__OP_CONCAT: rearrange(op, in, out); break;
     case AG__OP_REDUCE_SUM:
     case AG__OP_REDUCE_MEAN:
+    case AG__OP_REDUCE_MAX:
     case AG__OP_SOFTMAX: along(op, in[0], out); break;
     case AG__OP_MATMUL: matmul(op, in[0], in[1], out); break;
     case AG__OP_CONV: conv(in[0], in[1], out); break;

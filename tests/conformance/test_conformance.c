@@ -160,7 +160,8 @@ static bool has_rule(ag__opcode code) {
     if (code == AG__OP_LINEAR || code == AG__OP_RMS_NORM || code == AG__OP_ROPE || code == AG__OP_ATTENTION ||
         code == AG__OP_GATHER)
         return true;
-    return code != AG__OP_CONV && !ag__op_is(code, AG__COMPOSITE | AG__HOST_ONLY);
+    return code != AG__OP_CONV && code != AG__OP_REDUCE_MAX &&
+           !ag__op_is(code, AG__COMPOSITE | AG__HOST_ONLY);
 }
 
 /* False once there is no such operand. The loss's rule holds only where its second operand is the log-sum-exp

@@ -1,7 +1,8 @@
-/* Whatever parses reprints to a fixed point, and can be checked and imported. */
+/* Whatever parses reprints to a fixed point, and can be checked, imported and estimated. */
 #include "fuzz.h"
 
 #include "mil/check.h"
+#include "mil/cost.h"
 #include "mil/import.h"
 
 #include <stdlib.h>
@@ -33,6 +34,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (const ag__mil_function *function = program->functions; function; function = function->next) {
         ag__func *func;
         if (ag__mil_import(function, &files, &func) == AG_OK) ag__func_destroy(func);
+        ag__cost cost;
+        if (ag__mil_cost(function, ag__chip_of_brand("Apple M4"), &cost) == AG_OK &&
+            !(ag__cost_ms(&cost, 0) >= 0))
+            abort();
     }
     ag__mil_files_free(&files);
     ag__mil_program_destroy(program);

@@ -22,14 +22,14 @@ endif()
 set(includes "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/lib" "${PROJECT_SOURCE_DIR}/tests")
 
 # The project's C compiler, gcc or clang, takes the Objective-C too, so sanitizers match.
-set(objc_sources attributes.m classes.m libraries.m)
+set(objc_sources attributes.m classes.m events.m libraries.m)
 set(objc_options -std=gnu11 -fobjc-exceptions -fconstant-string-class=NSConstantString)
 if(CMAKE_C_COMPILER_ID MATCHES Clang)
   list(APPEND objc_options -fobjc-runtime=gcc "-idirafter${objc_headers}")
 endif()
 set_source_files_properties(${objc_sources} PROPERTIES COMPILE_OPTIONS "${objc_options}")
 
-add_library(anegrad_standin_framework SHARED compiler.c engine.c settings.c surface.c ${objc_sources})
+add_library(anegrad_standin_framework SHARED compiler.c engine.c refusals.c settings.c surface.c ${objc_sources})
 anegrad_target_defaults(anegrad_standin_framework)
 target_include_directories(anegrad_standin_framework PRIVATE ${includes})
 target_include_directories(anegrad_standin_framework SYSTEM PRIVATE "${ANEGRAD_GNUSTEP_INCLUDE_DIR}")
@@ -44,7 +44,8 @@ add_library(anegrad_standin_library STATIC ${ane_sources}
 anegrad_target_defaults(anegrad_standin_library)
 target_include_directories(anegrad_standin_library PUBLIC ${includes})
 target_compile_definitions(anegrad_standin_library PRIVATE "AG__ANE_LABEL=\" (stand-in)\""
-                           dlopen=standin_dlopen dlsym=standin_dlsym dlerror=standin_dlerror)
+                           dlopen=standin_dlopen dlsym=standin_dlsym dlerror=standin_dlerror
+                           nanosleep=standin_nanosleep)
 target_link_libraries(anegrad_standin_library PUBLIC anegrad_standin_framework ${ANEGRAD_DEPENDENCY_LIBRARIES})
 target_sources(anegrad_standin_library INTERFACE sanitizers.c)
 

@@ -70,9 +70,19 @@ struct __IOSurface; /* opaque, as its type encoding has it */
 }
 @end
 
+/* The start of a block, in clang's ABI. */
+typedef struct block {
+    void *isa;
+    int   flags, reserved;
+    void (*invoke)(struct block *self, bool succeeded, NSError *error);
+    const struct { unsigned long reserved, size_bytes; } * descriptor;
+} block;
+
 @interface _ANERequest : Counted {
   @public
     request *work;
+    id       events;
+    block   *handler;
 }
 @end
 
@@ -108,7 +118,34 @@ static void read_direction(request *work, int direction, NSArray *wrappers, NSAr
     if (object->work->procedure > 128) misuse("a request does not validate");
     return object;
 }
++ (id)requestWithInputs:(id)inputs
+           inputIndices:(id)inputIndices
+                outputs:(id)outputs
+          outputIndices:(id)outputIndices
+          weightsBuffer:(id)ignored
+              perfStats:(id)neverFilled
+         procedureIndex:(id)index
+           sharedEvents:(id)given
+      transactionHandle:(id)handle {
+    (void)handle;
+    _ANERequest *object = [self requestWithInputs:inputs
+                                     inputIndices:inputIndices
+                                          outputs:outputs
+                                    outputIndices:outputIndices
+                                    weightsBuffer:ignored
+                                        perfStats:neverFilled
+                                   procedureIndex:index];
+    object->events      = [given retain];
+    return object;
+}
+- (void)setCompletionHandler:(block *)given {
+    if (!given->isa || given->descriptor->size_bytes < sizeof *given) misuse("the handler is not a block");
+    free(handler);
+    handler = memcpy(allocate(1, given->descriptor->size_bytes), given, given->descriptor->size_bytes);
+}
 - (void)die {
+    [events release];
+    free(handler);
     free(work);
 }
 @end
@@ -144,7 +181,20 @@ static void read_direction(request *work, int direction, NSArray *wrappers, NSAr
 - (bool)evaluate:(id)given error:(NSError **)error {
     _ANERequest *asked = expect(given, [_ANERequest class], "the request");
     failure      why;
-    return outcome(engine_evaluate(&place, asked->work, &why), &why, error);
+    if (!asked->events) return outcome(engine_evaluate(&place, asked->work, &why), &why, error);
+
+    /* The handler runs before this returns, which is one of the orders that a Mac has shown. */
+    if (!asked->handler) misuse("a request has events and no completion handler");
+    if (asked->work->has_run) misuse("a request with events is used twice");
+    events_wait(asked->events);
+    bool done = settings.fail_events ? fail(&why, 8, "Program Inference error")
+                                     : engine_evaluate(&place, asked->work, &why);
+    if (done) events_signal(asked->events);
+    count_add(COUNT_event_evaluations, done);
+    NSError *cause = nil;
+    outcome(done, &why, &cause);
+    asked->handler->invoke(asked->handler, done, cause);
+    return true;
 }
 - (bool)unload {
     engine_unload(&place);
@@ -291,6 +341,8 @@ static NSString *digest(uint64_t hash) {
 }
 - (bool)evaluateWithQoS:(unsigned)qos options:(id)options request:(id)asked error:(NSError **)error {
     check_call(qos, options);
+    if (((_ANERequest *)expect(asked, [_ANERequest class], "the request"))->events)
+        misuse("shared events crash on the in-memory path");
     return [inner evaluate:asked error:error];
 }
 - (bool)unloadWithQoS:(unsigned)qos error:(NSError **)error {

@@ -3,6 +3,7 @@
 
 #include "base/random.h"
 #include "mil/check.h"
+#include "mil/cost.h"
 #include "mil/import.h"
 
 #include <stdarg.h>
@@ -75,6 +76,11 @@ static bool finish_procedure(program *self, procedure *made, failure *why) {
     long            number = kernel_number(func);
     if (number == settings.reject_kernel) return refuse(why, "this kernel is rejected");
     if (settings.one_output && n_outputs > 1) return refuse(why, "several outputs");
+    long n_matmuls = 0;
+    for (ag__id id = 1; id < func->ops.count; id++)
+        n_matmuls += ag__op_at(func, id)->code == AG__OP_MATMUL;
+    if (settings.reject_matmuls && n_matmuls >= settings.reject_matmuls)
+        return refuse(why, "too many matmuls");
     made->is_corrupt = number == settings.corrupt_kernel;
     made->tensors    = allocate(n_inputs + n_outputs, sizeof(tensor));
     for (size_t i = 0; i < n_inputs; i++)
@@ -97,7 +103,10 @@ static bool check_files(program *self, const ag__mil_files *files, failure *why)
         memcpy(&n_records, file->data, sizeof n_records);
         if (settings.macos >= 27 && file->size_bytes > UINT32_MAX)
             return fail(why, 10, "verifyBundleAtPath: invalid model");
-        if (settings.one_tensor_per_file && n_records > 1) return refuse(why, "several tensors in a file");
+        if ((settings.one_tensor_per_file ||
+             (settings.disputed && settings.chip == 1 && settings.macos < 27)) &&
+            n_records > 1)
+            return refuse(why, "several tensors in a file");
         self->weight_bytes += file->size_bytes;
     }
     return true;
@@ -116,7 +125,13 @@ static bool translate(program *self, const ag__mil_program *parsed, ag__mil_file
     for (const ag__mil_function *function = parsed->functions; function; function = function->next, index++) {
         procedure *made = &self->procedures[settings.shuffle ? count - 1 - index : index];
         snprintf(made->name, sizeof made->name, "%s", function->name);
-        if (ag__mil_import(function, files, &made->func) != AG_OK) return refuse(why, ag_last_error());
+        if (compile_refusal(function)) return refuse(why, compile_refusal(function));
+        ag__cost cost;
+        if (ag__mil_import(function, files, &made->func) != AG_OK ||
+            ag__mil_cost(function, chip_model(), &cost) != AG_OK)
+            return refuse(why, ag_last_error());
+        made->modelled_ms       = ag__cost_ms(&cost, chip_model()->step_call_ms);
+        made->fails_to_evaluate = evaluation_refusal(function) != NULL;
     }
     for (size_t i = 0; i < count; i++)
         if (!finish_procedure(self, &self->procedures[i], why)) return false;

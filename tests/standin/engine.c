@@ -1,9 +1,11 @@
 /* The daemon and the hardware: the compile cache, the pool of programs, and one evaluation at a time. */
 #include "standin/internal.h"
 
+#include "base/clock.h"
 #include "base/random.h"
 #include "base/string.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -19,7 +21,8 @@ static size_t          n_late_slots;
 static uint64_t        recent_outputs[RECENT_OUTPUTS];
 static size_t          n_outputs_seen;
 static ag__cpu        *cpu;
-static ag__emulator   *emulators[2];
+static ag__emulator   *emulators[256]; /* by their faults */
+static long            n_hasty_failures, rests_at_failure;
 
 static bool reached(long count, long limit) {
     return limit && count >= limit;
@@ -31,7 +34,8 @@ void engine_reset(void) {
         program_release(cache[i]);
     memset(cache, 0, sizeof cache);
     memset(late_slots, 0, sizeof late_slots);
-    service_is_down = false;
+    service_is_down  = false;
+    n_hasty_failures = 0;
     compiler_reset();
     pthread_mutex_unlock(&guard);
 }
@@ -91,7 +95,13 @@ bool engine_compile(const char *key, const char *folder, bool by_client, failure
     count_add(COUNT_client_compiles, by_client);
     hang_if(number == settings.hang_compile);
     pthread_mutex_lock(&guard);
-    bool done = compile(key, folder, by_client, number, why);
+    if (n_rests() != rests_at_failure) n_hasty_failures = 0;
+    bool stalls = n_hasty_failures >= 2;
+    bool done   = stalls ? fail(why, 4097, "connection to service named com.apple.ANECompilerService")
+                         : compile(key, folder, by_client, number, why);
+    count_add(COUNT_compiler_stalls, stalls);
+    n_hasty_failures += !done;
+    rests_at_failure = n_rests();
     pthread_mutex_unlock(&guard);
     hang_is_over();
     return done;
@@ -232,26 +242,55 @@ static void write_output(const tensor *port, surface *memory, const unsigned cha
 }
 
 static void prepare(procedure *self) {
-    ag__emulator_mode mode = settings.hardware_errors ? AG__EMULATE_HARDWARE : AG__EMULATE_RANGES;
+    unsigned faults = chip_faults() % AG__COUNT(emulators);
     if ((!cpu && ag__cpu_create(NULL, 1, &cpu) != AG_OK) ||
-        (!emulators[mode] && ag__emulator_create(cpu, mode, &emulators[mode]) != AG_OK) ||
-        (!self->kernel && ag__emulator_compile(emulators[mode], self->func, &self->kernel) != AG_OK))
+        (!emulators[faults] && ag__emulator_create(cpu, faults, &emulators[faults]) != AG_OK) ||
+        (!self->kernel && ag__emulator_compile(emulators[faults], self->func, &self->kernel) != AG_OK))
         misuse("cannot emulate %s: %s", self->name, ag_last_error());
 }
 
-static bool run(procedure *self, const request *work, failure *why) {
+static bool has_large_input(const procedure *self, surface *const *found) {
+    for (size_t i = 0; settings.corrupt_large && i < self->func->inputs.count; i++)
+        for (size_t at = 0; at < dense_bytes(&self->tensors[i]) / 2; at++)
+            if (fabsf(ag__dtype_get(found[i]->engine, AG__F16, at)) >= (float)settings.corrupt_large)
+                return true;
+    return false;
+}
+
+/* Takes the time that the cost model gives, and next to none of the processor's. */
+static bool sleep_instead(const procedure *self, surface *const *found, double began) {
+    for (size_t i = 0; i < self->func->inputs.count + self->func->outputs.count; i++) {
+        bool is_output = i >= self->func->inputs.count;
+        surface_use(found[i], is_output, dense_bytes(&self->tensors[i]));
+        if (is_output && !found[i]->is_zero) memset(found[i]->engine, 0, found[i]->size_bytes);
+        found[i]->is_zero |= is_output;
+    }
+    double          end   = began + 1e-3 * self->modelled_ms;
+    struct timespec until = {(time_t)end, (long)(1e9 * (end - floor(end)))};
+    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) != 0)
+        continue;
+    return true;
+}
+
+static bool run(procedure *self, request *work, failure *why) {
+    double   began    = ag__now();
     size_t   n_inputs = self->func->inputs.count, n_ports = n_inputs + self->func->outputs.count;
     surface *found[2 * 255] = {0};
     void    *dense[2 * 255] = {0};
     if (!match(work, 0, self->tensors, n_inputs, found, why) ||
         !match(work, 1, self->tensors + n_inputs, n_ports - n_inputs, found + n_inputs, why))
         return false;
+    if (self->fails_to_evaluate) return inference_error(why, "0x1d");
+    if (settings.modelled_time && work->has_run) return sleep_instead(self, found, began);
+    work->has_run   = true;
+    bool is_corrupt = self->is_corrupt || has_large_input(self, found);
     prepare(self);
     for (size_t i = 0; i < n_ports; i++) {
         for (size_t other = 0; i >= n_inputs && other < i; other++)
             if (found[other] == found[i]) misuse("an output shares its surface with another port");
         bool host_wrote = surface_use(found[i], i >= n_inputs, dense_bytes(&self->tensors[i]));
-        dense[i]        = open_port(&self->tensors[i], found[i], self->is_corrupt && i == 0);
+        dense[i]        = open_port(&self->tensors[i], found[i], is_corrupt && i == 0);
+        found[i]->is_zero &= i < n_inputs;
         if (i < n_inputs) count_input(&self->tensors[i], dense[i], host_wrote);
     }
     ag__emulator_run(self->kernel, dense);
@@ -263,7 +302,7 @@ static bool run(procedure *self, const request *work, failure *why) {
     return true;
 }
 
-static bool evaluate(const instance *self, const request *work, long number, failure *why) {
+static bool evaluate(const instance *self, request *work, long number, failure *why) {
     epoch += number == settings.sleep_at;
     if (!self->program || self->epoch != epoch) return fail(why, 23, "evaluateWithModel: program not found");
     if (reached(number, settings.fail_from)) return inference_error(why, "0x16");
@@ -275,8 +314,9 @@ static bool evaluate(const instance *self, const request *work, long number, fai
     return run(&self->program->procedures[index], work, why);
 }
 
-bool engine_evaluate(const instance *self, const request *work, failure *why) {
+bool engine_evaluate(const instance *self, request *work, failure *why) {
     long number = count_add(COUNT_evaluations, 1);
+    count_add(COUNT_panics, strcmp(settings.tier, "Ultra") == 0 && settings.macos < 27);
     hang_if(number == settings.hang_evaluate);
     pthread_mutex_lock(&guard);
     bool done = evaluate(self, work, number, why);

@@ -5,6 +5,7 @@
 #include "standin/standin.h"
 
 #include "cpu/emulator.h"
+#include "mil/syntax.h"
 
 /* ---- settings.c ---- */
 
@@ -27,6 +28,10 @@ typedef enum count_id {
     N_COUNTS
 } count_id;
 
+const ag__chip *chip_model(void);
+unsigned        chip_faults(void); /* those that the settings switch on */
+long            n_rests(void);     /* long waits that the device has made */
+
 long count_add(count_id which, long amount); /* returns the new count */
 void hang_if(bool hangs);                    /* until standin_end_hang */
 void hang_is_over(void);                     /* this thread's call has done its work */
@@ -39,12 +44,14 @@ void          *allocate(size_t count, size_t item_bytes); /* zeroed, and never N
 typedef struct surface {
     unsigned char  *host, *engine; /* two mappings of the same pages */
     size_t          size_bytes;
-    long            n_readers, n_writers;
-    bool            is_dead, host_wrote, is_large;
+    long            n_readers, n_writers, n_references;
+    bool            is_dead, host_wrote, is_large, is_zero;
     struct surface *next;
 } surface;
 
 surface *surface_create(size_t size_bytes);
+void    *surface_retain(surface *self);
+size_t   surface_size(surface *self);
 bool     surface_release(const void *object); /* false if it is no surface */
 int32_t  surface_lock(surface *self, uint32_t options, uint32_t *seed);
 int32_t  surface_unlock(surface *self, uint32_t options, uint32_t *seed);
@@ -72,7 +79,8 @@ typedef struct procedure {
     char      name[AG__NAME_BYTES];
     ag__func *func;
     tensor   *tensors; /* the inputs, then the outputs, as declared */
-    bool      is_corrupt;
+    bool      is_corrupt, fails_to_evaluate;
+    double    modelled_ms;
     /* Made by the engine. */
     ag__emulator_kernel *kernel;
 } procedure;
@@ -89,6 +97,12 @@ program *program_compile(const char *folder, failure *why);
 void     program_release(program *self);
 void     compiler_reset(void);
 
+/* ---- refusals.c: what is reported to fail, whatever anegrad's rule checker says. Each gives NULL or a
+ * reason. ---- */
+
+const char *compile_refusal(const ag__mil_function *function);
+const char *evaluation_refusal(const ag__mil_function *function);
+
 /* ---- engine.c: the daemon and the hardware. Safe on any thread. ---- */
 
 /* A program's place in the pool. Zeroed is none. */
@@ -102,6 +116,7 @@ typedef struct request {
     size_t   procedure, count[2]; /* inputs, outputs */
     surface *surfaces[2][255];
     size_t   symbols[2][255];
+    bool     has_run;
 } request;
 
 void engine_reset(void);
@@ -111,7 +126,7 @@ bool engine_compile(const char *key, const char *folder, bool by_client, failure
 bool engine_load(const char *key, instance *self, failure *why);
 void engine_unload(instance *self);
 void engine_release(instance *self);
-bool engine_evaluate(const instance *self, const request *work, failure *why);
+bool engine_evaluate(const instance *self, request *work, failure *why);
 
 void remove_folder(const char *path);
 

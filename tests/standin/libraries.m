@@ -1,5 +1,5 @@
 /* Apple's system libraries by their paths: the parts of its Objective-C runtime that GNU's lacks,
- * Core Foundation, IOSurface, IOReport and sysctl. */
+ * Core Foundation, IOSurface, IOReport, Metal and sysctl. */
 #import "standin/objects.h"
 
 #include "base/file.h"
@@ -8,7 +8,7 @@
 #include <objc/runtime.h>
 
 typedef uintptr_t word;
-typedef word (*any_method)(id, SEL, word, word, word, word, word, word, word);
+typedef word (*any_method)(id, SEL, word, word, word, word, word, word, word, word, word);
 typedef void (*any_function)(void);
 
 static __thread long        pool_depth;
@@ -30,7 +30,8 @@ static void pool_pop(void *pool) {
 }
 
 /* Every argument and result in use is an integer or a pointer, so one prototype forwards them all. */
-static word send_message(id receiver, SEL selector, word a, word b, word c, word d, word e, word f, word g) {
+static word send_message(id receiver, SEL selector, word a, word b, word c, word d, word e, word f, word g,
+                         word h, word i) {
     const char *name = sel_getName(selector);
     if (pool_depth == 0) misuse("%s is sent with no autorelease pool", name);
     if (!receiver) misuse("%s is sent to nil", name);
@@ -40,7 +41,11 @@ static word send_message(id receiver, SEL selector, word a, word b, word c, word
         misuse("%s does not know %s", object_getClassName(receiver), name);
     count_add(COUNT_retains, (strcmp(name, "retain") == 0) - (strcmp(name, "release") == 0));
     return ((any_method)(any_function)objc_msg_lookup(receiver, selector))(receiver, selector, a, b, c, d, e,
-                                                                           f, g);
+                                                                           f, g, h, i);
+}
+
+/* Only its address matters. */
+static void stack_block_class(void) {
 }
 
 static Class find_class(const char *name) {
@@ -59,6 +64,8 @@ static Method instance_method(Class owner, SEL selector) {
 
 static const char *encoding_of(Method method) {
     bool changed = strcmp(sel_getName(method_getName(method)), settings.retype) == 0;
+    if (!changed && strcmp(sel_getName(method_getName(method)), "setCompletionHandler:") == 0)
+        return "v24@0:8@?16"; /* this compiler has no blocks */
     return changed ? "v32@0:8Q16@?24" : method_getTypeEncoding(method);
 }
 
@@ -98,7 +105,9 @@ static surface *create_surface(id properties) {
 static int read_sysctl(const char *name, void *value, size_t *length, void *new_value, size_t new_length) {
     (void)new_value, (void)new_length;
     if (strcmp(name, "machdep.cpu.brand_string") == 0)
-        *length = (size_t)snprintf(value, *length, "Apple M%ld (stand-in)", settings.chip) + 1;
+        *length = (size_t)snprintf(value, *length, "Apple M%ld %s%s(stand-in)", settings.chip, settings.tier,
+                                   settings.tier[0] ? " " : "") +
+                  1;
     else if (strcmp(name, "kern.osproductversion") == 0)
         *length = (size_t)snprintf(value, *length, "%ld.0", settings.macos) + 1;
     else
@@ -158,7 +167,8 @@ typedef struct library {
 
 static const library libraries[] = {
     {.path = "/System/Library/PrivateFrameworks/AppleNeuralEngine.framework/AppleNeuralEngine"},
-    {"/usr/lib/libSystem.B.dylib", {SYMBOL("sysctlbyname", read_sysctl)}},
+    {"/usr/lib/libSystem.B.dylib",
+     {SYMBOL("sysctlbyname", read_sysctl), SYMBOL("_NSConcreteStackBlock", stack_block_class)}},
     {"/usr/lib/libobjc.A.dylib",
      {SYMBOL("objc_getClass", find_class), SYMBOL("sel_registerName", sel_registerName),
       SYMBOL("class_getClassMethod", class_method), SYMBOL("class_getInstanceMethod", instance_method),
@@ -166,10 +176,14 @@ static const library libraries[] = {
       SYMBOL("objc_autoreleasePoolPush", pool_push), SYMBOL("objc_autoreleasePoolPop", pool_pop)}},
     {"/System/Library/Frameworks/Foundation.framework/Foundation",
      {SYMBOL("NSTemporaryDirectory", temporary_folder)}},
-    {"/System/Library/Frameworks/CoreFoundation.framework/CoreFoundation", {SYMBOL("CFRelease", cf_release)}},
+    {"/System/Library/Frameworks/CoreFoundation.framework/CoreFoundation",
+     {SYMBOL("CFRetain", surface_retain), SYMBOL("CFRelease", cf_release)}},
     {"/System/Library/Frameworks/IOSurface.framework/IOSurface",
      {SYMBOL("IOSurfaceCreate", create_surface), SYMBOL("IOSurfaceLock", surface_lock),
-      SYMBOL("IOSurfaceUnlock", surface_unlock), SYMBOL("IOSurfaceGetBaseAddress", surface_address)}},
+      SYMBOL("IOSurfaceUnlock", surface_unlock), SYMBOL("IOSurfaceGetBaseAddress", surface_address),
+      SYMBOL("IOSurfaceGetAllocSize", surface_size)}},
+    {"/System/Library/Frameworks/Metal.framework/Metal",
+     {SYMBOL("MTLCreateSystemDefaultDevice", metal_device)}},
     {"/usr/lib/libIOReport.dylib",
      {SYMBOL("IOReportCopyChannelsInGroup", copy_channels), SYMBOL("IOReportCreateSubscription", subscribe),
       SYMBOL("IOReportCreateSamples", sample), SYMBOL("IOReportCreateSamplesDelta", subtract),

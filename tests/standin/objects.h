@@ -19,4 +19,10 @@ id expect(id object, Class kind, const char *what);
 #define NUMBER_OF(value) [NSNumber numberWithUnsignedLong:(value)]
 #define STRING_OF(text) [NSString stringWithUTF8String:(text)]
 
+/* ---- events.m ---- */
+
+id   metal_device(void);     /* +1 */
+void events_wait(id events); /* for all that an _ANESharedEvents waits on */
+void events_signal(id events);
+
 NSDictionary *attributes_of(const program *loaded); /* empty for NULL */

@@ -19,7 +19,7 @@ static const struct {
 #define LEVEL(name) {#name, false},
 #include "standin/counts.def"
 };
-static atomic_long counts[N_COUNTS];
+static atomic_long counts[N_COUNTS], rests;
 
 static pthread_mutex_t    guard   = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t     changed = PTHREAD_COND_INITIALIZER;
@@ -71,6 +71,27 @@ void standin_configure(const char *text) {
     }
     for (size_t i = 0; i < N_COUNTS; i++)
         if (count_names[i].is_event) counts[i] = 0;
+}
+
+const ag__chip *chip_model(void) {
+    char brand[sizeof settings.tier + 32];
+    snprintf(brand, sizeof brand, "Apple M%ld %s", settings.chip > 5 ? 5 : settings.chip, settings.tier);
+    return ag__chip_of_brand(brand);
+}
+
+unsigned chip_faults(void) {
+    return (unsigned)settings.faults | (settings.hardware_errors ? ag__chip_faults(chip_model()) : 0);
+}
+
+/* The waits for the lock, of 0.1 s, are real, since they are for another process. */
+int standin_nanosleep(const struct timespec *wait, struct timespec *left) {
+    if (wait->tv_sec == 0 && wait->tv_nsec < 200000000) return nanosleep(wait, left);
+    rests++;
+    return 0;
+}
+
+long n_rests(void) {
+    return rests;
 }
 
 long count_add(count_id which, long amount) {

@@ -21,10 +21,11 @@ surface *surface_create(size_t size_bytes) {
     int file = memfd_create("stand-in surface", MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, (off_t)size_bytes) != 0)
         misuse("cannot make a surface of %zu bytes", size_bytes);
-    surface *self    = allocate(1, sizeof *self);
-    self->size_bytes = size_bytes;
-    self->host       = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    self->engine     = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    surface *self      = allocate(1, sizeof *self);
+    self->size_bytes   = size_bytes;
+    self->n_references = 1;
+    self->host         = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    self->engine       = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     if (self->host == MAP_FAILED || self->engine == MAP_FAILED) misuse("cannot map a surface");
     memset(self->host, 0x7b, size_bytes); /* 61280 in fp16 */
@@ -36,13 +37,26 @@ surface *surface_create(size_t size_bytes) {
     return self;
 }
 
+void *surface_retain(surface *self) {
+    enter(self);
+    self->n_references++;
+    pthread_mutex_unlock(&guard);
+    return self;
+}
+
+size_t surface_size(surface *self) {
+    enter(self);
+    pthread_mutex_unlock(&guard);
+    return self->size_bytes;
+}
+
 bool surface_release(const void *object) {
     pthread_mutex_lock(&guard);
     surface *self = all;
     while (self && self != object)
         self = self->next;
-    if (self) {
-        if (self->is_dead) misuse("a surface is released twice");
+    if (self && self->is_dead) misuse("a surface is released twice");
+    if (self && --self->n_references == 0) {
         if (self->n_readers || self->n_writers) misuse("a surface is released while locked");
         self->is_dead = true;
         munmap(self->host, self->size_bytes);
@@ -61,6 +75,7 @@ int32_t surface_lock(surface *self, uint32_t options, uint32_t *seed) {
     } else {
         self->n_writers++;
         self->host_wrote = true;
+        self->is_zero    = false;
         if (self->is_large) count_add(COUNT_large_writes, 1);
     }
     count_add(COUNT_locks, 1);
@@ -92,4 +107,14 @@ bool surface_use(surface *self, bool writes, size_t tensor_bytes) {
     self->is_large |= !writes && settings.large && tensor_bytes >= (size_t)settings.large;
     pthread_mutex_unlock(&guard);
     return host_wrote;
+}
+
+void *standin_surface_create(size_t size_bytes, void **address) {
+    surface *self = surface_create(size_bytes);
+    *address      = self->host;
+    return self;
+}
+
+void standin_surface_release(void *object) {
+    surface_release(object);
 }

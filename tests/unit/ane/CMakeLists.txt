@@ -12,6 +12,8 @@ endfunction()
 
 anegrad_add_standin_test(ane_device test_device.c fixture.c)
 anegrad_add_standin_test(ane_faults test_faults.c fixture.c)
+anegrad_add_standin_test(ane_hazards test_hazards.c fixture.c)
+anegrad_add_standin_test(ane_sharing test_sharing.c)
 anegrad_add_standin_test(ane_memory test_memory.c "${PROJECT_SOURCE_DIR}/tests/support/failing_malloc.c")
 if(TARGET test_ane_memory)
   target_link_options(test_ane_memory PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free)

@@ -76,6 +76,7 @@ static void build_funcs(fixture *self, uint64_t seed) {
     for (size_t i = 0; i < self->n_kernels; i++) {
         bool is_last = i == self->n_kernels - 1;
         assert_ok(ag__func_create(i == 0 ? "kFirst" : is_last ? "kLast" : "kLayer", &self->funcs[i]));
+        self->funcs[i]->family = i == 0 ? 1 : is_last ? 3 : 2;
         if (i == 0) {
             build_first(self->funcs[i]);
         } else if (is_last) {
@@ -185,6 +186,31 @@ ag_status fixture_step(fixture *self) {
         REQUIRE(spans[i][0] > 0 && spans[i][1] >= spans[i][0] && (i == 0 || spans[i][0] >= spans[i - 1][1]));
     fixture_check_result(self);
     return AG_OK;
+}
+
+float fixture_run_alone(fixture *self, ag__func *func, float value) {
+    static float          values[128 * 128];
+    const ag__device_ops *ops = self->device.ops;
+    ag__kernel           *kernel;
+    ag__call             *call;
+    ag__buffer            buffers[2];
+    double                times[2];
+    assert_ok(ops->compile(&self->device, (const ag__func *[]){func}, 1, &kernel));
+    for (int i = 0; i < 2; i++)
+        assert_ok(ops->buffer_create(&self->device, sizeof values / 2, &buffers[i]));
+    for (size_t i = 0; i < AG__COUNT(values); i++)
+        values[i] = value;
+    fixture_write(self, &buffers[0], values, AG__COUNT(values));
+    assert_ok(ops->call_create(&self->device, kernel, buffers, &call));
+    assert_ok(ops->submit(&self->device, call, times));
+    assert_ok(ops->wait(&self->device, call));
+    fixture_read(self, &buffers[1], values, 1);
+    ops->call_destroy(&self->device, call);
+    ops->kernel_destroy(&self->device, kernel);
+    for (int i = 0; i < 2; i++)
+        ops->buffer_destroy(&self->device, &buffers[i]);
+    ag__func_destroy(func);
+    return values[0];
 }
 
 /* The lock and the empty parent of the programs' folders may stay. */

@@ -4,7 +4,7 @@
  *   kLayer   y = B A x, with A and B constants; once for each layer
  *   kLast    out = y * s - h
  *
- * With the start-up check as the stand-in's first kernel, these are its second, third and fourth. */
+ * The two start-up checks count as the stand-in's first kernel, so these are its second, third and fourth. */
 #ifndef TEST_ANE_FIXTURE_H
 #define TEST_ANE_FIXTURE_H
 
@@ -38,6 +38,10 @@ ag_status fixture_step(fixture *self);
 void      fixture_check_result(fixture *self);
 /* Also requires that the stand-in has nothing left, but for `n_abandoned` surfaces. */
 void fixture_close(fixture *self, long n_abandoned);
+
+/* Runs a function of one input and one output, of at most 128 x 128 elements each, on an input of equal
+ * values. Gives the first result, and destroys the function. */
+float fixture_run_alone(fixture *self, ag__func *func, float value);
 
 void fixture_write(fixture *self, const ag__buffer *buffer, const float *values, size_t count);
 void fixture_read(fixture *self, const ag__buffer *buffer, float *values, size_t count);

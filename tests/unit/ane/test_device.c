@@ -33,7 +33,7 @@ static void runs_on_every_profile_by_both_paths(void **state) {
         open_and_run(profiles[i / 2], 2);
         assert_string_equal(f.notices, "");
         assert_int_equal(standin_count("programs"), 3);
-        assert_int_equal(standin_count("client_compiles"), i % 2 ? 0 : 4);
+        assert_int_equal(standin_count("client_compiles"), i % 2 ? 0 : 5);
         fixture_close(&f, 0);
     }
     unsetenv("ANEGRAD_ANE_PATH");
@@ -177,32 +177,6 @@ static void a_refused_variant_gives_way_to_the_next(void **state) {
     }
 }
 
-/* Runs a function of one input and one output, both [1,128,1,width], on an input of equal values. */
-static float run_alone(ag__func *func, float value) {
-    static float          values[128 * 128];
-    const ag__device_ops *ops = f.device.ops;
-    ag__kernel           *kernel;
-    ag__call             *call;
-    ag__buffer            buffers[2];
-    double                span[2];
-    assert_ok(ops->compile(&f.device, (const ag__func *[]){func}, 1, &kernel));
-    for (int i = 0; i < 2; i++)
-        assert_ok(ops->buffer_create(&f.device, sizeof values / 2, &buffers[i]));
-    for (size_t i = 0; i < AG__COUNT(values); i++)
-        values[i] = value;
-    fixture_write(&f, &buffers[0], values, AG__COUNT(values));
-    assert_ok(ops->call_create(&f.device, kernel, buffers, &call));
-    assert_ok(ops->submit(&f.device, call, span));
-    assert_ok(ops->wait(&f.device, call));
-    fixture_read(&f, &buffers[1], values, 1);
-    ops->call_destroy(&f.device, call);
-    ops->kernel_destroy(&f.device, kernel);
-    for (int i = 0; i < 2; i++)
-        ops->buffer_destroy(&f.device, &buffers[i]);
-    ag__func_destroy(func);
-    return values[0];
-}
-
 static ag__id start_alone(ag__func **func) {
     assert_ok(ag__func_create("kAlone", func));
     return ag__input(*func, "x", ag__shape4(1, 128, 1, 128), AG__F16);
@@ -214,11 +188,11 @@ static void the_self_check_finds_inputs_that_suit(void **state) {
     assert_ok(fixture_open(&f, "hardware_errors", false));
     ag__id x = start_alone(&func); /* negative inputs have no root */
     ag__output(func, "y", ag__pow(func, x, -0.5), AG__F16);
-    assert_float_equal(run_alone(func, 4), 0.5, 1e-3);
+    assert_float_equal(fixture_run_alone(&f, func, 4), 0.5, 1e-3);
     x            = start_alone(&func); /* inputs near 1 overflow on the way */
     ag__id large = ag__scale(func, x, 1000);
     ag__output(func, "y", ag__scale(func, ag__mul(func, large, large), 0x1p-10), AG__F16);
-    assert_float_equal(run_alone(func, 0.032f), 1, 1e-2);
+    assert_float_equal(fixture_run_alone(&f, func, 0.032f), 1, 1e-2);
     fixture_close(&f, 0);
 }
 
@@ -230,7 +204,7 @@ static void a_kernel_that_the_sigmoid_table_spoils_moves_to_the_cpu(void **state
     x        = ag__scale(func, x, 0.01);
     x        = ag__unary(func, AG__OP_SIGMOID, ag__add(func, x, ag__scalar(func, -11)));
     ag__output(func, "y", ag__scale(func, x, 1000), AG__F16);
-    assert_float_equal(run_alone(func, 0), (1000 / (1 + exp(11))), 1e-4);
+    assert_float_equal(fixture_run_alone(&f, func, 0), (1000 / (1 + exp(11))), 1e-4);
     assert_noticed(&f, "away from the CPU's");
     fixture_close(&f, 0);
 }
@@ -241,7 +215,7 @@ static void an_offset_slice_keeps_a_value_of_5000(void **state) {
     assert_ok(fixture_open(&f, "chip=1", true));
     ag__id x = start_alone(&func);
     ag__output(func, "y", ag__scale(func, ag__slice(func, x, 3, 64, 64), 0.5), AG__F16);
-    assert_float_equal(run_alone(func, 5000), 2500, 0);
+    assert_float_equal(fixture_run_alone(&f, func, 5000), 2500, 0);
     fixture_close(&f, 0);
 }
 

@@ -8,8 +8,8 @@
 
 static fixture f;
 
-/* The start-up check takes one evaluation, and the self-check of a plan of one layer three more. */
-#define SECOND_CALL_OF_STEP_20 "63"
+/* The start-up checks take two evaluations, and the self-check of a plan of one layer three more. */
+#define SECOND_CALL_OF_STEP_20 "64"
 
 static ag_status run(const char *settings, bool may_fall_back, int n_steps) {
     AG__TRY(fixture_open(&f, settings, may_fall_back));
@@ -61,10 +61,10 @@ static void passing_faults_are_ridden_out(void **state) {
 
 static void programs_are_loaded_again_after_sleep(void **state) {
     (void)state;
-    assert_ok(run("sleep_at=9,pad_planes", false, 4));
+    assert_ok(run("sleep_at=10,pad_planes", false, 4));
     assert_noticed(&f, "loading kLayer again");
     assert_noticed(&f, "loading kFirst again");
-    assert_int_equal(standin_count("loads"), 1 + 3 + 3);
+    assert_int_equal(standin_count("loads"), 2 + 3 + 3);
     assert_int_equal(standin_count("most_programs"), 3);
     assert_string_equal(ag_device_name(&f.device), "ane (stand-in)");
     fixture_close(&f, 0);
@@ -119,7 +119,7 @@ static void an_engine_that_fails_at_step_20_is_given_up(void **state) {
 
 static void a_call_that_hangs_cannot_spoil_later_results(void **state) {
     (void)state;
-    assert_ok(run("hang_evaluate=7", true, 1)); /* kLast of the first step */
+    assert_ok(run("hang_evaluate=8", true, 1)); /* kLast of the first step */
     assert_noticed(&f, "did not answer within 1 s");
     static float ones[CHANNELS * TOKENS] = {1, 1, 1};
     assert_ok(fixture_step(&f));
@@ -128,19 +128,19 @@ static void a_call_that_hangs_cannot_spoil_later_results(void **state) {
     fixture_check_result(&f);
     fixture_close(&f, 4);
 
-    assert_fails(run("hang_evaluate=6", false, 1), AG_ERR_DEVICE, "kLayer", "did not answer");
+    assert_fails(run("hang_evaluate=7", false, 1), AG_ERR_DEVICE, "kLayer", "did not answer");
     standin_end_hang();
     fixture_close(&f, 2);
 }
 
 static void a_compile_or_load_that_hangs_is_abandoned(void **state) {
     (void)state;
-    assert_ok(run("hang_compile=3", true, 1));
+    assert_ok(run("hang_compile=4", true, 1));
     assert_noticed(&f, "going on by CPU: kLayer");
     standin_end_hang();
     fixture_close(&f, 0);
 
-    assert_fails(run("hang_load=2", false, 1), AG_ERR_DEVICE, "kFirst", "did not answer");
+    assert_fails(run("hang_load=3", false, 1), AG_ERR_DEVICE, "kFirst", "did not answer");
     standin_end_hang();
     fixture_close(&f, 0);
 }
@@ -173,11 +173,11 @@ static int recompile_until_restart(const char *settings) {
 static void a_spent_budget_asks_for_a_restart(void **state) {
     (void)state;
     char budget[32];
-    snprintf(budget, sizeof budget, "%zu", ag__ane_count(0, 0).n_loads + 1 + 3 * 4);
+    snprintf(budget, sizeof budget, "%zu", ag__ane_count(0, 0).n_loads + 2 + 3 * 4);
     setenv("ANEGRAD_ANE_PROGRAMS", budget, 1);
     assert_int_equal(recompile_until_restart(""), 4);
     setenv("ANEGRAD_ANE_PROGRAMS", "0", 1);
-    assert_int_equal(recompile_until_restart("compile_limit=12"), 8); /* a limit that nobody foresaw */
+    assert_int_equal(recompile_until_restart("compile_limit=13"), 8); /* a limit that nobody foresaw */
 }
 
 int main(void) {

@@ -8,7 +8,9 @@
 
 enum { MAX_PORTS = 4, POISON = 0x7e00 };
 
-static const ag__emulator_mode modes[] = {AG__EMULATE_RANGES, AG__EMULATE_HARDWARE};
+enum { NO_FAULTS = 0, ALL_CHIPS_FAULTS = AG__FAULT_ROUNDING | AG__FAULT_FIXED_POINT };
+
+static const unsigned modes[] = {NO_FAULTS, ALL_CHIPS_FAULTS};
 
 static ag__func *new_func(void) {
     ag__func *func;
@@ -30,7 +32,7 @@ static float *random_halves(size_t count, uint64_t seed) {
 
 /* Runs `func` with `value` as its output, on rows padded with NaN, and destroys it. Gives the opcode
  * that overflowed, or AG__N_OPCODES. */
-static ag__opcode run(ag__func *func, ag__id value, ag__emulator_mode mode, const float *x, const float *y,
+static ag__opcode run(ag__func *func, ag__id value, unsigned mode, const float *x, const float *y,
                       float *result) {
     ag__output(func, "result", value, AG__F16);
     assert_ok(ag__func_status(func));
@@ -67,14 +69,13 @@ static ag__opcode run(ag__func *func, ag__id value, ag__emulator_mode mode, cons
 }
 
 /* Rounding a result to fp16 costs up to 2^-11; the hardware's groups round twice more. */
-static void assert_close(const float *actual, const float *expected, size_t count, ag__emulator_mode mode) {
+static void assert_close(const float *actual, const float *expected, size_t count, unsigned mode) {
     double error = relative_error(actual, expected, count);
-    if (error > (mode == AG__EMULATE_HARDWARE ? 3 : 1) * 0x1p-11) FAIL("the relative error is %g", error);
+    if (error > (mode == ALL_CHIPS_FAULTS ? 3 : 1) * 0x1p-11) FAIL("the relative error is %g", error);
 }
 
 /* x is shared by the two batches of y. */
-static void check_matmul(size_t rows, size_t depth, size_t columns, bool flip_x, bool flip_y,
-                         ag__emulator_mode mode) {
+static void check_matmul(size_t rows, size_t depth, size_t columns, bool flip_x, bool flip_y, unsigned mode) {
     size_t size = 2 * rows * columns;
     float *x = random_halves(rows * depth, 1), *y = random_halves(2 * depth * columns, 2);
     float *actual = random_halves(size, 3), *expected = random_halves(size, 4);
@@ -115,8 +116,8 @@ static void conv_matches_plain_loops(void **state) {
     }
     ag__func *f = new_func();
     ag__id    a = input(f, BATCH, IN, 3, 7), w = ag__constant(f, ag__shape4(OUT, IN, 1, 1), weight, AG__F32);
-    run(f, ag__binary(f, AG__OP_CONV, a, w), AG__EMULATE_RANGES, x, NULL, actual);
-    assert_close(actual, expected, AG__COUNT(expected), AG__EMULATE_RANGES);
+    run(f, ag__binary(f, AG__OP_CONV, a, w), NO_FAULTS, x, NULL, actual);
+    assert_close(actual, expected, AG__COUNT(expected), NO_FAULTS);
     free(x), free(weight);
 }
 
@@ -173,7 +174,7 @@ static void chains_of_views_move_every_element_rightly(void **state) {
         uint64_t seed = trial;
         for (int step = 0; step < 6; step++)
             rearrange_at_random(&t, f, &seed);
-        run(f, t.value, AG__EMULATE_RANGES, x, NULL, actual);
+        run(f, t.value, NO_FAULTS, x, NULL, actual);
         if (memcmp(actual, t.at, ag__shape_size(&t.shape) * sizeof *actual) != 0)
             FAIL("trial %d", (int)trial);
     }
@@ -196,13 +197,13 @@ static void softmax_of_a_broadcast_sum_of_joined_values(void **state) {
     ag__func *f = new_func();
     ag__id    a = input(f, 1, C, 1, W), b = input(f, 1, C, 1, 1);
     ag__id    joined = ag__concat(f, (ag__id[]){a, ag__scale(f, a, 0.5)}, 2, 3);
-    run(f, ag__along(f, AG__OP_SOFTMAX, ag__add(f, joined, b), 1), AG__EMULATE_RANGES, x, y, actual);
-    assert_close(actual, expected, AG__COUNT(expected), AG__EMULATE_RANGES);
+    run(f, ag__along(f, AG__OP_SOFTMAX, ag__add(f, joined, b), 1), NO_FAULTS, x, y, actual);
+    assert_close(actual, expected, AG__COUNT(expected), NO_FAULTS);
     free(x), free(y);
 }
 
 /* The dot product of two vectors, each a first element followed by copies of another. */
-static float dot(ag__emulator_mode mode, size_t count, float x0, float x, float y, ag__opcode *culprit) {
+static float dot(unsigned mode, size_t count, float x0, float x, float y, ag__opcode *culprit) {
     float *left = random_halves(count, 0), *right = random_halves(count, 0), result = 0;
     for (size_t i = 0; i < count; i++) {
         left[i]  = i ? x : x0;
@@ -226,8 +227,8 @@ static void matmuls_have_the_hardwares_ceiling_and_floor(void **state) {
         assert_true(dot(modes[i], 64, 2e-5f, 2e-5f, 1000, &culprit) == 0);     /* a subnormal operand */
         assert_true(dot(modes[i], 8, 8e-5f, 8e-5f, 0.036f, &culprit) == 0);    /* a subnormal result */
     }
-    assert_true(dot(AG__EMULATE_RANGES, 1025, 4096, 1, 1, &culprit) == 5120);
-    assert_true(dot(AG__EMULATE_HARDWARE, 1025, 4096, 1, 1, &culprit) == 5116);
+    assert_true(dot(NO_FAULTS, 1025, 4096, 1, 1, &culprit) == 5120);
+    assert_true(dot(ALL_CHIPS_FAULTS, 1025, 4096, 1, 1, &culprit) == 5116);
 }
 
 static void element_wise_ops_reach_65504_and_keep_subnormals(void **state) {
@@ -235,7 +236,7 @@ static void element_wise_ops_reach_65504_and_keep_subnormals(void **state) {
     float     result[4] = {0};
     ag__func *f         = new_func();
     ag__id    x = input(f, 1, 1, 1, 4), y = input(f, 1, 1, 1, 4);
-    assert_int_equal(run(f, ag__add(f, x, y), AG__EMULATE_RANGES, (float[]){65504, 0x1p-24f, 2048, 2050},
+    assert_int_equal(run(f, ag__add(f, x, y), NO_FAULTS, (float[]){65504, 0x1p-24f, 2048, 2050},
                          (float[]){15, 0x1p-24f, 1, 1}, result),
                      AG__N_OPCODES);
     assert_memory_equal(result, ((float[]){65504, 0x1p-23f, 2048, 2052}), sizeof result);
@@ -246,7 +247,7 @@ static void a_slice_from_an_offset_on_the_last_axis_saturates(void **state) {
     for (size_t axis = 2; axis <= 3; axis++) {
         float      result[3] = {0};
         ag__func  *f         = new_func();
-        ag__opcode culprit   = run(f, ag__slice(f, input(f, 1, 1, 2, 2), axis, 1, 1), AG__EMULATE_RANGES,
+        ag__opcode culprit   = run(f, ag__slice(f, input(f, 1, 1, 2, 2), axis, 1, 1), NO_FAULTS,
                                    (float[]){0, 4094, 4094, 5000}, NULL, result);
         assert_int_equal(culprit, axis == 3 ? AG__OP_SLICE : AG__N_OPCODES);
         assert_true(result[0] == 4094 && result[1] == (axis == 3 ? INFINITY : 5000));
@@ -259,7 +260,7 @@ static void the_first_overflow_is_named_though_the_result_is_finite(void **state
     ag__func *f      = new_func();
     ag__id    x      = input(f, 1, 3, 1, 1);
     ag__id    scale  = ag__pow(f, ag__along(f, AG__OP_REDUCE_SUM, ag__mul(f, x, x), 1), -0.5);
-    assert_int_equal(run(f, scale, AG__EMULATE_RANGES, (float[]){1, 300, 1}, NULL, &result), AG__OP_MUL);
+    assert_int_equal(run(f, scale, NO_FAULTS, (float[]){1, 300, 1}, NULL, &result), AG__OP_MUL);
     assert_true(result == 0);
 }
 
@@ -268,14 +269,13 @@ static void the_hardware_has_no_nan_and_a_coarse_sigmoid(void **state) {
     float     x[400], result[400] = {0};
     ag__func *f = new_func();
     ag__id    a = input(f, 1, 1, 1, 2), b = input(f, 1, 1, 1, 2);
-    run(f, ag__sub(f, a, b), AG__EMULATE_HARDWARE, (float[]){INFINITY, NAN}, (float[]){INFINITY, 1}, result);
+    run(f, ag__sub(f, a, b), ALL_CHIPS_FAULTS, (float[]){INFINITY, NAN}, (float[]){INFINITY, 1}, result);
     assert_true(result[0] == 0 && result[1] == INFINITY);
 
     for (size_t i = 0; i < AG__COUNT(x); i++)
         x[i] = ((float)i - 200) / 16;
     f = new_func();
-    run(f, ag__unary(f, AG__OP_SIGMOID, input(f, 1, 1, 1, AG__COUNT(x))), AG__EMULATE_HARDWARE, x, NULL,
-        result);
+    run(f, ag__unary(f, AG__OP_SIGMOID, input(f, 1, 1, 1, AG__COUNT(x))), ALL_CHIPS_FAULTS, x, NULL, result);
     double worst = 0;
     for (size_t i = 0; i < AG__COUNT(x); i++)
         worst = fmax(worst, fabs(result[i] - 1 / (1 + exp(-(double)x[i]))));

@@ -14,13 +14,13 @@ typedef struct ag_graph    ag_graph;    /* nodes in order: see graph.h */
 
 typedef struct ag_model_options {
     size_t             size;
-    uint64_t           seed;         /* for the weights that are drawn rather than loaded */
-    const ag_registry *registry;     /* NULL has the built-in nodes only */
-    const char        *adapter;      /* a LoRA folder of PEFT or mlx-lm, to load on top */
-    size_t             lora_rank;    /* above 0, adds a new LoRA adapter and freezes all else */
-    double             lora_alpha;   /* the adapter is scaled by alpha / rank; 0 takes twice the rank */
-    const char        *lora_targets; /* such as "q_proj,v_proj"; NULL takes every projection of the blocks */
-    const ag_graph    *graph;        /* NULL takes the nodes that the config names */
+    uint64_t           seed;         /* For the weights that are drawn and not loaded. Default: 0. */
+    const ag_registry *registry;     /* Custom nodes and families. Default: the built-in ones only. */
+    const char        *adapter;      /* A LoRA folder of PEFT or mlx-lm, to load on top. */
+    size_t             lora_rank;    /* Above 0, adds a new LoRA adapter and freezes all else. */
+    double             lora_alpha;   /* The adapter is scaled by alpha / rank. Default: twice the rank. */
+    const char        *lora_targets; /* Such as "q_proj,v_proj". Default: every projection of the blocks. */
+    const ag_graph    *graph;        /* Default: the nodes that the config names. */
     /* For ag_model_load: the path of a config whose keys replace the folder's. With it, or with `graph`,
      * the parameters that the folder's own graph lacks are drawn, and the device's log lists them. */
     const char *config;

@@ -15,11 +15,11 @@ static void drop_nulls(cJSON *json) {
 
 /* A JSON number has lost its ".0" here, and transformers refuses an integer for these keys. */
 static ag_status restore_floats(cJSON *json) {
-    static const char *const words[] = {"_eps", "initializer_range", "_softcapping"};
+    static const char *const markers[] = {"_eps", "initializer_range", "_softcapping"};
     for (cJSON *item = json->child, *next; item; item = next) {
         next = item->next;
-        for (size_t i = 0; i < AG__COUNT(words) && cJSON_IsNumber(item); i++) {
-            if (!strstr(item->string, words[i])) continue;
+        for (size_t i = 0; i < AG__COUNT(markers) && cJSON_IsNumber(item); i++) {
+            if (!strstr(item->string, markers[i])) continue;
             AG__TRY(ag__json_set(json, item->string, ag__json_float(item->valuedouble)));
             break;
         }

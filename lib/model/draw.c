@@ -1,5 +1,5 @@
 /* Initial weights. Normal values come from the ziggurat method (Marsaglia and Tsang, 2000), which
- * needs one random word and one multiplication for 97% of them. They are rounded to bf16, so that a
+ * needs 64 random bits and one multiplication for 97% of them. They are rounded to bf16, so that a
  * frozen matrix holds the same values in half the memory. */
 #include "model/weights.h"
 
@@ -32,9 +32,9 @@ static double draw_tail(uint64_t *state) {
 
 static double draw_normal(const double *edges, uint64_t *state) {
     for (;;) {
-        uint64_t word  = ag__random(state);
-        size_t   strip = word % N_STRIPS;
-        double   x     = ((double)(int64_t)(word >> 11) * 0x1p-52 - 1) * edges[strip];
+        uint64_t bits  = ag__random(state);
+        size_t   strip = bits % N_STRIPS;
+        double   x     = ((double)(int64_t)(bits >> 11) * 0x1p-52 - 1) * edges[strip];
         if (fabs(x) < edges[strip + 1]) return x;
         if (strip == 0) return copysign(draw_tail(state), x);
         double low = density(edges[strip]), high = density(edges[strip + 1]);

@@ -141,6 +141,11 @@ static ag_status read_one(ag__config *config, const ag__config_reading *reading,
                         "a \"" ROTATED_FRACTION "\" other than 1 is not supported in a %s model",
                         config->family.model_type);
 
+    /* The factor may come from "max_position_embeddings", which a checkpoint does not compare. */
+    if (rope->type == AG__ROPE_YARN || rope->type == AG__ROPE_LONGROPE)
+        AG__TRY(ag__json_set(config->settings, is_sliding ? "rope_sliding_factor" : "rope_factor",
+                             cJSON_CreateNumber(rope->factor)));
+
     const cJSON *thetas[] = {ag__json_get(config->source, theta_key), ag__json_get(newer, "rope_theta")};
     for (size_t i = 0; i < AG__COUNT(thetas); i++)
         if (thetas[i] && thetas[i]->valuedouble != rope->theta)

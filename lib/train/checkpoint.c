@@ -92,11 +92,17 @@ static uint64_t hash_frozen_weights(const ag__graph *graph) {
 
 static ag_status add_adapter(const ag__graph *graph, cJSON *identity) {
     if (!graph->lora.rank) return AG_OK;
-    double            rank   = (double)graph->lora.rank;
-    ag__checksum_text frozen = ag__checkpoint_checksum_text(hash_frozen_weights(graph));
+    double rank = (double)graph->lora.rank;
     AG__TRY(ag__json_set(identity, "lora_rank", cJSON_CreateNumber(rank)));
     AG__TRY(ag__json_set(identity, "lora_alpha", cJSON_CreateNumber(graph->lora.scale * rank)));
-    return ag__json_set(identity, "frozen_weights", cJSON_CreateString(frozen.digits));
+    return AG_OK;
+}
+
+static ag_status add_frozen_weights(const ag__graph *graph, cJSON *identity) {
+    uint64_t hash = hash_frozen_weights(graph);
+    if (!hash) return AG_OK; /* nothing is frozen */
+    return ag__json_set(identity, "frozen_weights",
+                        cJSON_CreateString(ag__checkpoint_checksum_text(hash).digits));
 }
 
 ag_status ag__checkpoint_identity(const ag__graph *graph, cJSON **out) {
@@ -105,6 +111,7 @@ ag_status ag__checkpoint_identity(const ag__graph *graph, cJSON **out) {
     for (size_t i = 0; i < AG__COUNT(incidental_keys); i++)
         cJSON_DeleteItemFromObjectCaseSensitive(*out, incidental_keys[i]);
     ag_status status = add_adapter(graph, *out);
+    if (status == AG_OK) status = add_frozen_weights(graph, *out);
     if (status != AG_OK) {
         cJSON_Delete(*out);
         *out = NULL;

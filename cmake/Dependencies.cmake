@@ -8,7 +8,8 @@ set(ANEGRAD_DEPENDENCY_ERROR "")
 
 macro(anegrad_require id header library apt_package brew_package)
   find_path(ANEGRAD_${id}_INCLUDE_DIR ${header} PATH_SUFFIXES ${library})
-  find_library(ANEGRAD_${id}_LIBRARY ${library})
+  # The library beside the header comes first: Apple's SDK has a stub of an old PCRE2, with no header.
+  find_library(ANEGRAD_${id}_LIBRARY ${library} HINTS "${ANEGRAD_${id}_INCLUDE_DIR}/../lib")
   if(NOT ANEGRAD_${id}_INCLUDE_DIR OR NOT ANEGRAD_${id}_LIBRARY)
     string(APPEND ANEGRAD_DEPENDENCY_ERROR
            "anegrad needs ${library}: apt install ${apt_package}, or brew install ${brew_package}\n")

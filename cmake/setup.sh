@@ -78,7 +78,17 @@ is_installed() {
 need() {
     local entry apt brew command package missing=()
     if ! have apt-get && ! have brew; then
-        say "Neither apt nor Homebrew (https://brew.sh) is here, so nothing is installed. Needed: ${*%%:*}"
+        if [ "$(uname)" != Darwin ]; then
+            say "Neither apt nor Homebrew is here, so nothing is installed. In Debian's names, this needs: ${*%%:*}"
+            return
+        fi
+        for entry in "$@"; do
+            IFS=: read -r apt brew command <<<"$entry"
+            [ -z "$brew" ] || missing+=("$brew")
+        done
+        [ ${#missing[@]} -gt 0 ] || return 0
+        say "Homebrew (https://brew.sh) is not here, so these cannot be installed: ${missing[*]}"
+        have cmake || { say "Install Homebrew, and run this again." && exit 1; }
         return
     fi
     for entry in "$@"; do

@@ -1,6 +1,6 @@
 /* anegrad data: counts a data set, shows one window with its trained tokens marked, and saves a token file.
  */
-#include "cli.h"
+#include "data_flags.h"
 
 #include <stdlib.h>
 
@@ -49,7 +49,17 @@ static int make_preview(const ag_dataset *dataset, const ag_tokenizer *tokenizer
     return fclose(stream) == 0 ? cli_exit_status(status) : cli_fail("out of memory");
 }
 
-static void print_json(const ag_dataset_info *info, const preview *p) {
+/* The spread of the examples' lengths. Each is the --seq that leaves that share of them uncut. */
+static const struct {
+    const char *key, *label;
+    double      share;
+} quantiles[] = {{"min", "shortest", 0},
+                 {"p50", "median", 0.5},
+                 {"p90", "90% within", 0.9},
+                 {"p99", "99% within", 0.99},
+                 {"max", "longest", 1}};
+
+static void print_json(const ag_dataset *dataset, const ag_dataset_info *info, const preview *p) {
     cli_json json = cli_json_begin(stdout);
     cli_json_size(&json, "files", info->n_files);
     cli_json_size(&json, "skipped_files", info->n_skipped_files);
@@ -58,22 +68,29 @@ static void print_json(const ag_dataset_info *info, const preview *p) {
     cli_json_size(&json, "examples", info->n_examples);
     cli_json_size(&json, "cut", info->n_cut);
     cli_json_size(&json, "dropped", info->n_dropped);
+    cli_json_size(&json, "left_out", info->n_left_out);
+    cli_json_size(&json, "pairs", info->n_pairs);
+    cli_json_string(&json, "prompt_format", info->prompt_format);
+    cli_json_open(&json, "lengths", '{');
+    for (size_t i = 0; i < CLI_COUNT(quantiles); i++)
+        cli_json_size(&json, quantiles[i].key, ag_dataset_length_quantile(dataset, quantiles[i].share));
+    cli_json_close(&json, '}');
     cli_json_text(&json, "preview", p->text, p->length);
     cli_json_ids(&json, "ids", p->ids, p->count);
     cli_json_ids(&json, "trained", p->trained, p->count);
     cli_json_end(&json);
 }
 
-static void print_text(const ag_dataset_info *info, const preview *p, size_t seq, size_t number) {
+static void print_counts(const ag_dataset *dataset, const ag_dataset_info *info, size_t seq) {
     printf("files     %zu read, %zu skipped\n", info->n_files, info->n_skipped_files);
     printf("tokens    %zu\n", info->n_tokens);
     printf("windows   %zu, of %zu tokens\n", info->n_val_windows, seq);
-    if (info->n_examples + info->n_dropped > 0)
-        printf("examples  %zu, of which %zu cut short; %zu more dropped\n", info->n_examples, info->n_cut,
-               info->n_dropped);
-    printf("\n%s %zu, with the trained tokens in \u27e6 \u27e7:\n\n", info->n_examples ? "Example" : "Window",
-           number);
-    fwrite(p->text, 1, p->length, stdout);
+    if (info->n_examples + info->n_dropped == 0) return;
+    printf("examples  %zu, of which %zu cut short; %zu more dropped\n", info->n_examples, info->n_cut,
+           info->n_dropped);
+    for (size_t i = 0; i < CLI_COUNT(quantiles); i++)
+        printf("%s%s %zu", i == 0 ? "lengths   " : ", ", quantiles[i].label,
+               ag_dataset_length_quantile(dataset, quantiles[i].share));
     putchar('\n');
 }
 
@@ -86,42 +103,58 @@ static int report(const ag_dataset *dataset, const ag_dataset_options *options, 
     preview p = {0};
     int     exit_status =
         make_preview(dataset, options->tokenizer, options->seq, info.n_val_windows - count + number - 1, &p);
-    if (exit_status == CLI_DONE && as_json) print_json(&info, &p);
-    if (exit_status == CLI_DONE && !as_json) print_text(&info, &p, options->seq, number);
+    if (exit_status == CLI_DONE && as_json) print_json(dataset, &info, &p);
+    if (exit_status == CLI_DONE && !as_json) {
+        print_counts(dataset, &info, options->seq);
+        printf("\n%s %zu, with the trained tokens in \u27e6 \u27e7:\n\n",
+               info.n_examples ? "Example" : "Window", number);
+        cli_write(stdout, p.text, p.length);
+        putchar('\n');
+    }
     free(p.ids);
     free(p.trained);
     free(p.text);
     return exit_status;
 }
 
+static ag_status save(const ag_dataset *dataset, const char *path) {
+    ag_dataset_info info = AG_INIT(ag_dataset_info);
+    ag_dataset_describe(dataset, &info);
+    if (info.n_pairs > 0) cli_log(NULL, "the token file holds the chosen replies, and not the rejected ones");
+    return ag_dataset_save(dataset, path);
+}
+
 int cli_data(const cli_call *call) {
     ag_dataset_options options = {sizeof options, .seq = 256, .val_fraction = 1, .log = cli_log};
-    cli_list           data    = {0};
+    cli_data_flags     data    = {.split = "train"};
     const char        *model = NULL, *out = NULL;
     size_t             number  = 1;
     bool               as_json = false;
     const cli_flag     flags[] = {
-            {"--data", "PATH", "files and folders of text, JSONL or tokens", .list = &data, .required = true},
-            {"--model", "DIR", "the model folder whose tokenizer to use (a byte is a token)", .text = &model},
-            {"--tokenizer", "PATH", "the same, for a tokenizer.json or its folder", .text = &model},
-            {"--seq", "N", "tokens in a window (256)", .size = &options.seq, .min = 1, .max = 1 << 24},
-            {"--example", "N", "which example or window to show (1)", .size = &number, .min = 1},
-            {"--out", "FILE", "write all tokens as one file, which opens with no tokenizing", .text = &out},
+            CLI_DATA_FLAGS(&data, true),
+            CLI_SPLIT_FLAG(&data, "train"),
+            {"--model", "DIR", "The model folder whose tokenizer to use. Default: each byte is a token.",
+             .text = &model},
+            {"--tokenizer", "PATH", "The same, for a tokenizer.json or its folder.", .text = &model},
+            {"--seq", "N", "Tokens in a window. Default: 256.", .size = &options.seq, .min = 1, .max = 1 << 24},
+            {"--example", "N", "Which example or window to show. Default: 1.", .size = &number, .min = 1},
+            {"--out", "FILE", "Write the tokens as one file, which opens with no tokenizing.", .text = &out},
             CLI_JSON_FLAG(&as_json),
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
-    if (out &&
-        (ag_output_check(out, data.items, data.count) != AG_OK || ag_output_check(out, &model, 1) != AG_OK))
+    if (out && (ag_output_check(out, data.paths.items, data.paths.count) != AG_OK ||
+                ag_output_check(out, &model, 1) != AG_OK))
         return cli_usage_error(call, "%s", ag_last_error());
+    cli_data_flags_apply(&data, &options);
 
     ag_tokenizer *tokenizer;
     ag_dataset   *dataset = NULL;
     ag_status     status  = ag_tokenizer_load(model, &tokenizer);
     options.tokenizer     = tokenizer;
     options.vocab_size    = model ? 0 : INT32_MAX; /* with no model, a token file may hold any id */
-    if (status == AG_OK) status = ag_dataset_open(data.items, data.count, &options, &dataset);
-    if (status == AG_OK && out) status = ag_dataset_save(dataset, out);
+    if (status == AG_OK) status = ag_dataset_open(data.paths.items, data.paths.count, &options, &dataset);
+    if (status == AG_OK && out) status = save(dataset, out);
     exit_status = status == AG_OK ? report(dataset, &options, number, as_json) : cli_exit_status(status);
     ag_dataset_destroy(dataset);
     ag_tokenizer_destroy(tokenizer);

@@ -29,16 +29,16 @@ typedef struct ag_dataset_options {
     const char *split;
     const char *columns; /* Other names for a row's members, as in "prompt=question,completion=answer". */
     /* How prompt and completion rows are encoded: "chat" or "raw". Default: "auto", which follows
-     * `recorded_prompt_format`, and is raw where that is NULL. */
+     * `recorded_prompt_format`, and is raw where there is no record. */
     const char        *prompt_format;
-    const char        *recorded_prompt_format; /* The format that the model or adapter was tuned in. */
+    const char        *recorded_prompt_format; /* Default: that of ag_tokenizer_prompt_format. */
     const char *const *template_args;          /* Variables for the chat template, each "KEY=VALUE". */
     size_t             n_template_args;
     /* The rules to read by, so that a stored run gets the tokens that it began with. 1 is anegrad 0.1.0's.
      * The log is told if the newest rules would give other tokens. Default: the newest. */
     size_t reader_version;
     /* Called often while opening, with `log_user`. Non-zero ends the call with AG_ERR_CANCELLED. */
-    int (*is_cancelled)(void *user);
+    ag_stop_fn is_cancelled;
 } ag_dataset_options;
 
 /* Its strings belong to the data set. */
@@ -55,6 +55,8 @@ typedef struct ag_dataset_info {
 
     size_t longest_example; /* The smallest `seq` that cuts no example. 0 if there are none. */
     size_t n_chats;         /* Rows that were encoded with the chat template. */
+    size_t n_pairs;         /* Rows that are preference pairs. */
+    size_t n_left_out;      /* Rows that are marked as not to be trained. */
     size_t reader_version;  /* Store it with a run, and pass it back to resume. */
     /* What a run should record: "raw" if prompts were encoded raw, else "chat" if there are chats, else NULL.
      */
@@ -71,7 +73,23 @@ AG_API ag_status ag_dataset_open(const char *const *paths, size_t n_paths, const
 AG_API void      ag_dataset_destroy(ag_dataset *dataset);
 AG_API void      ag_dataset_describe(const ag_dataset *dataset, ag_dataset_info *info);
 
-/* Writes all tokens as one token file, which later opens with no tokenizing. */
+/* Reads the contents of one file from memory, and keeps nothing of them. `name` stands for the file's name,
+ * in messages and in choosing the format. gzip and token files are not taken. */
+AG_API ag_status ag_dataset_from_text(const char *name, const void *bytes, size_t size_bytes,
+                                      const ag_dataset_options *options, ag_dataset **out);
+/* Copies token ids. With `n_examples` 0 they are running text. Otherwise they are examples, one after
+ * another, whose `lengths` add up to `n_ids`. `loss_mask` is NULL to train on every token of the examples, or
+ * has a non-zero byte for each token to train on. */
+AG_API ag_status ag_dataset_from_ids(const int32_t *ids, const uint8_t *loss_mask, size_t n_ids,
+                                     const size_t *lengths, size_t n_examples,
+                                     const ag_dataset_options *options, ag_dataset **out);
+
+/* The smallest `seq` that leaves this share of the examples uncut: 0.5 gives the median, and 0 the shortest.
+ */
+AG_API size_t ag_dataset_length_quantile(const ag_dataset *dataset, double share);
+
+/* Writes one token file, which later opens with no tokenizing. It has all the tokens but those of separate
+ * validation data and of rejected replies. */
 AG_API ag_status ag_dataset_save(const ag_dataset *dataset, const char *path);
 
 /* Windows [first, first + n_windows) of an endless order that depends on the seed alone: shuffled
@@ -81,6 +99,13 @@ AG_API ag_status ag_dataset_train_windows(const ag_dataset *dataset, uint64_t se
 /* The held-out windows, in order. A short one is padded with token 0 and AG_NO_TARGET. */
 AG_API ag_status ag_dataset_val_windows(const ag_dataset *dataset, size_t first, size_t n_windows,
                                         int32_t *tokens, int32_t *targets);
+
+/* A preference pair's window holds its prompt and chosen reply. These give the same windows as the two calls
+ * above, with the rejected reply in its place. A window that is no pair has no targets. */
+AG_API ag_status ag_dataset_train_rejected(const ag_dataset *dataset, uint64_t seed, uint64_t first,
+                                           size_t n_windows, int32_t *tokens, int32_t *targets);
+AG_API ag_status ag_dataset_val_rejected(const ag_dataset *dataset, size_t first, size_t n_windows,
+                                         int32_t *tokens, int32_t *targets);
 
 #ifdef __cplusplus
 }

@@ -30,7 +30,15 @@ void ag__prefix_error(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(prefix, sizeof prefix, format, arguments);
     va_end(arguments);
-    ag__set_error("%s: %s", prefix, message);
+    char cause[AG__MESSAGE_BYTES];
+    memcpy(cause, message, sizeof cause);
+    ag__set_error("%s: ", prefix);
+    size_t length = strlen(message);
+    ag_escape(cause, strlen(cause), true, message + length, sizeof message - length);
+}
+
+void ag__set_error_lines(const char *lines) {
+    ag_escape(lines, strlen(lines), true, message, sizeof message);
 }
 
 void ag__notice(const ag__log *log, const char *format, ...) {

@@ -13,6 +13,8 @@ enum { AG__MESSAGE_BYTES = 2048 };
 void ag__set_error(const char *format, ...) AG__PRINTF(1);
 /* Puts "<text>: " before the thread's message. */
 void ag__prefix_error(const char *format, ...) AG__PRINTF(1);
+/* Sets a message of several lines, each of them an earlier message. */
+void ag__set_error_lines(const char *lines);
 
 /* Macros, so that static analysis sees which status comes back. */
 #define AG__FAIL(status, ...) (ag__set_error(__VA_ARGS__), (status))

@@ -14,8 +14,7 @@
 ag_status ag__run_check_files(ag_run *run) {
     ag_status status = run->rank ? AG_OK : ag__run_folder_verify(&run->folder);
     if (status == AG_OK) status = ag__model_check_files(run->model);
-    for (size_t i = 0; status == AG_OK && i < run->dataset->token_files.count; i++)
-        status = ag__mapping_check(&run->dataset->token_files.items[i]);
+    if (status == AG_OK) status = ag__dataset_check_files(run->dataset);
     if (status != AG_OK) run->saves.are_forbidden = true;
     return status;
 }

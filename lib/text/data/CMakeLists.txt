@@ -1,8 +1,20 @@
 target_sources(anegrad_objects PRIVATE
+  builder.c
   corpus.c
+  data_file.c
   dataset.c
-  dataset_read.c
-  jsonl.c
-  tape.c
+  examples.c
+  foreign.c
+  json_rows.c
+  layout.c
+  members.c
+  messages.c
+  rows.c
+  splits.c
+  stream.c
+  table_rows.c
   token_file.c
+  token_store.c
+  version_1.c
+  windows.c
 )

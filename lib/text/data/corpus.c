@@ -1,92 +1,54 @@
 #include "text/data/corpus.h"
 
-#include "base/encoding.h"
-#include "text/data/token_file.h"
+#include "base/file.h"
+#include "text/data/version_1.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
-#include <strings.h>
 #include <sys/stat.h>
 
-enum { CHUNK_BYTES = 1 << 16, MAX_FOLDER_DEPTH = 128, MAX_SKIPS_LISTED = 100 };
+enum { MAX_FOLDER_DEPTH = 128, MAX_SKIPS_LISTED = 100, MAX_FILES_NAMED = 3 };
 
-static ag_status stream_mapping(const char *path, const ag__mapping *file, ag__string *pending,
-                                ag__text_fn take, void *user) {
-    ag__text_decoder decoder = {.name = path};
-    ag_status        status  = AG_OK;
-    for (bool is_end = file->size_bytes == 0; !is_end && status == AG_OK;) {
-        size_t fresh = pending->length, offset = decoder.offset, n_used, taken = 0;
-        size_t size_bytes = ag__min(CHUNK_BYTES, file->size_bytes - offset);
-        is_end            = offset + size_bytes == file->size_bytes;
-        status = ag__text_decode(&decoder, file->data + offset, size_bytes, is_end, pending, &n_used);
-        ag__mapping_release(file, offset, decoder.offset);
-        if (status == AG_OK) status = take(user, ag__span_of_string(pending), fresh, is_end, &taken);
-        pending->length -= taken;
-        if (taken > 0) memmove(pending->data, pending->data + taken, pending->length);
-    }
-    ag__text_decoder_free(&decoder);
-    return status;
+/* `message` names the file and the reason. */
+static void log_skip(const ag__file_group *group, const char *message) {
+    if (group->corpus->n_skipped++ < MAX_SKIPS_LISTED) ag__notice(group->log, "skipped %s", message);
 }
 
-ag_status ag__stream_text(const char *path, ag__text_fn take, void *user) {
-    ag__mapping file;
-    AG__TRY(ag__file_map(path, &file));
-    ag__string pending = {0};
-    ag_status  status  = stream_mapping(path, &file, &pending, take, user);
-    free(pending.data);
-    ag__file_unmap(&file);
-    return status;
+/* A skipped file leaves a zeroed entry, which ag__corpus_list removes at its end. */
+void ag__group_skip(const ag__file_group *group, ag__data_file *file, const char *reason) {
+    if (reason) ag__set_error("%s: %s", file->path, reason);
+    log_skip(group, reason ? ag_last_error() : file->problem ? file->problem : file->no_layout);
+    ag__data_file_free(file);
+    *file = (ag__data_file){0};
 }
 
-static ag_status take_all(void *user, ag__span text, size_t fresh, bool is_end, size_t *taken) {
-    (void)user, (void)fresh, (void)is_end;
-    *taken = text.length;
-    return AG_OK;
+ag__data_file *ag__group_next(const ag__file_group *group, const ag__data_file *file) {
+    ag__data_file *files = group->corpus->files.items;
+    for (size_t i = file ? (size_t)(file - files) + 1 : group->first; i < group->corpus->files.count; i++)
+        if (files[i].path && (group->folder || files[i].folder_length == 0)) return &files[i];
+    return NULL;
 }
 
-static bool has_extension(const char *path, const char *extension) {
-    const char *dot = strrchr(path, '.');
-    return dot && strcasecmp(dot, extension) == 0;
-}
-
-/* A .json file that a user names is meant as rows; one that lies among source code is text. */
-static ag_status classify(const char *path, bool is_named, ag__file_kind *kind) {
-    ag__mapping file;
-    AG__TRY(ag__file_map(path, &file));
-    bool has_header = ag__has_token_header(&file);
-    ag__file_unmap(&file);
-    bool has_rows = has_extension(path, ".jsonl") || has_extension(path, ".ndjson") ||
-                    (is_named && has_extension(path, ".json"));
-    *kind = has_header || has_extension(path, ".bin") ? AG__TOKEN_FILE
-            : has_rows                                ? AG__JSONL_FILE
-                                                      : AG__TEXT_FILE;
-    return AG_OK;
-}
-
-static ag_status add_file(ag__corpus *corpus, const char *path, ag__file_kind kind) {
-    ag__corpus_file *file = AG__PUSH(&corpus->files);
-    if (file) *file = (ag__corpus_file){ag__format("%s", path), kind};
-    return file && file->path ? AG_OK : AG__NO_MEMORY();
+static ag_status add_file(ag__corpus *corpus, const char *path, ag__data_file model,
+                          ag__read_context *context) {
+    ag__data_file *file = AG__PUSH(&corpus->files);
+    if (!file) return AG__NO_MEMORY();
+    *file      = model;
+    file->path = ag__format("%s", path);
+    return file->path ? ag__data_file_identify(file, context) : AG__NO_MEMORY();
 }
 
 typedef struct walk {
-    ag__corpus    *corpus;
-    const ag__log *log;
-    struct stat    ancestors[MAX_FOLDER_DEPTH];
-    size_t         depth;
+    ag__file_group    group;
+    ag__read_context *context;
+    struct stat       ancestors[MAX_FOLDER_DEPTH];
+    size_t            depth;
 } walk;
 
-/* The thread's error message names the file and the reason. */
-static void skip(walk *w) {
-    if (w->corpus->n_skipped++ < MAX_SKIPS_LISTED) ag__notice(w->log, "skipped %s", ag_last_error());
-}
-
 static ag_status visit_file(walk *w, const char *path) {
-    ag__file_kind kind;
-    AG__TRY(classify(path, false, &kind));
-    if (kind == AG__TEXT_FILE) AG__TRY(ag__stream_text(path, take_all, NULL));
-    return add_file(w->corpus, path, kind);
+    return add_file(w->group.corpus, path, (ag__data_file){.folder_length = strlen(w->group.folder)},
+                    w->context);
 }
 
 static ag_status visit_folder(walk *w, const char *path);
@@ -101,7 +63,7 @@ static ag_status visit_entry(walk *w, const char *folder, const char *name) {
         status = AG__FAIL(AG_ERR_FILE, "%s: the output of a training run", path);
     else
         status = ag__is_folder(path) ? visit_folder(w, path) : visit_file(w, path);
-    if (status == AG_ERR_FILE) skip(w);
+    if (status == AG_ERR_FILE) log_skip(&w->group, ag_last_error());
     free(path);
     free(mark);
     return status == AG_ERR_FILE ? AG_OK : status;
@@ -155,50 +117,78 @@ static ag_status visit_folder(walk *w, const char *path) {
     return status;
 }
 
-/* Beside text, a token file is most likely a copy of that text, and a .bin file anything at all. */
-static void skip_token_files_among_text(walk *w, size_t first) {
-    ag__corpus_file *files = w->corpus->files.items;
-    size_t           count = w->corpus->files.count, n_kept = first;
-    bool             has_text = false;
-    for (size_t i = first; i < count; i++)
-        has_text |= files[i].kind != AG__TOKEN_FILE;
-    for (size_t i = first; i < count; i++) {
-        if (!has_text || files[i].kind != AG__TOKEN_FILE) {
-            files[n_kept++] = files[i];
-            continue;
-        }
-        ag__set_error("%s: a binary file among text; name it to read it as tokens", files[i].path);
-        skip(w);
-        free(files[i].path);
-    }
-    w->corpus->files.count = n_kept;
+static ag_status list_folder(ag__file_group group, const ag__split_choice *choice,
+                             ag__read_context *context) {
+    walk w = {.group = group, .context = context};
+    AG__TRY(visit_folder(&w, group.folder));
+    AG__TRY(context->is_version_1 ? ag__version_1_select(&group) : ag__group_select(&group, choice));
+    if (ag__group_next(&group, NULL)) return AG_OK;
+    return AG__FAIL(AG_ERR_FILE, "%s: the folder holds no text, rows or token files", group.folder);
 }
 
-static ag_status list_path(ag__corpus *corpus, const char *path, const ag__log *log) {
-    if (!ag__is_folder(path)) {
-        ag__file_kind kind;
-        AG__TRY(classify(path, true, &kind));
-        return add_file(corpus, path, kind);
-    }
-    walk   w     = {.corpus = corpus, .log = log};
-    size_t first = corpus->files.count;
-    AG__TRY(visit_folder(&w, path));
-    skip_token_files_among_text(&w, first);
-    if (corpus->files.count > first) return AG_OK;
-    return AG__FAIL(AG_ERR_FILE, "%s: the folder holds no text, JSONL or token files", path);
+static bool has_standard_input(const ag__corpus *corpus) {
+    for (size_t i = 0; i < corpus->files.count; i++)
+        if (corpus->files.items[i].path && strcmp(corpus->files.items[i].path, "-") == 0) return true;
+    return false;
 }
 
-ag_status ag__corpus_list(ag__corpus *corpus, const char *const *paths, size_t n_paths, const ag__log *log) {
-    if (n_paths == 0) return AG__FAIL(AG_ERR_INVALID, "no data was given");
-    for (size_t i = 0; i < n_paths; i++)
-        AG__TRY(list_path(corpus, paths[i], log));
-    if (corpus->n_skipped > MAX_SKIPS_LISTED)
-        ag__notice(log, "skipped %zu more files", corpus->n_skipped - MAX_SKIPS_LISTED);
+static ag_status check_problems(const ag__file_group *named) {
+    EACH_FILE (file, named)
+        if (file->problem && file->use != AG__UNUSED) return AG__FAIL(AG_ERR_FILE, "%s", file->problem);
     return AG_OK;
+}
+
+static void remove_skipped(ag__corpus *corpus) {
+    size_t n_kept = 0;
+    for (size_t i = 0; i < corpus->files.count; i++)
+        if (corpus->files.items[i].path) corpus->files.items[n_kept++] = corpus->files.items[i];
+    corpus->files.count = n_kept;
+}
+
+ag_status ag__corpus_list(ag__corpus *corpus, const char *const *paths, size_t n_paths,
+                          const ag__split_choice *choice, ag__read_context *context) {
+    if (n_paths == 0) return AG__FAIL(AG_ERR_INVALID, "no data was given");
+    const ag__file_group named    = {corpus, corpus->files.count, .log = &context->caller.log};
+    size_t               n_listed = ag__max(corpus->n_skipped, MAX_SKIPS_LISTED);
+    for (size_t i = 0; i < n_paths; i++) {
+        bool is_input = strcmp(paths[i], "-") == 0;
+        if (is_input && has_standard_input(corpus))
+            return AG__FAIL(AG_ERR_INVALID, "standard input can be read only once");
+        if (!is_input && ag__is_folder(paths[i]))
+            AG__TRY(list_folder((ag__file_group){corpus, corpus->files.count, paths[i], named.log}, choice,
+                                context));
+        else
+            AG__TRY(add_file(corpus, paths[i], (ag__data_file){0}, context));
+    }
+    if (!context->is_version_1) AG__TRY(ag__group_select(&named, choice));
+    AG__TRY(check_problems(&named));
+    if (corpus->n_skipped > n_listed)
+        ag__notice(named.log, "skipped %zu more files", corpus->n_skipped - n_listed);
+    remove_skipped(corpus);
+    return AG_OK;
+}
+
+ag_status ag__corpus_add_memory(ag__corpus *corpus, const char *name, ag__span memory,
+                                ag__read_context *context) {
+    const ag__file_group named = {corpus, corpus->files.count, .log = &context->caller.log};
+    AG__TRY(add_file(corpus, name, (ag__data_file){.memory = memory}, context));
+    AG__TRY(ag__group_select(&named, &(ag__split_choice){0}));
+    return check_problems(&named);
+}
+
+size_t ag__corpus_describe(const ag__corpus *corpus, unsigned use, ag__string *words) {
+    size_t count = 0;
+    for (size_t i = 0; i < corpus->files.count; i++)
+        if (corpus->files.items[i].use == use && count++ < MAX_FILES_NAMED)
+            ag__string_printf(words, "%s%s", count > 1 ? ", " : "",
+                              ag__data_file_name(&corpus->files.items[i]));
+    if (count > MAX_FILES_NAMED)
+        ag__string_printf(words, " and %zu more file%s", AG__COUNTED(count - MAX_FILES_NAMED));
+    return count;
 }
 
 void ag__corpus_free(ag__corpus *corpus) {
     for (size_t i = 0; i < corpus->files.count; i++)
-        free(corpus->files.items[i].path);
+        ag__data_file_free(&corpus->files.items[i]);
     free(corpus->files.items);
 }

@@ -2,7 +2,6 @@
 #include "base/json.h"
 #include "base/options.h"
 #include "text/data/corpus.h"
-#include "text/data/jsonl.h"
 #include "text/tokenizer/bpe_learn.h"
 #include "text/tokenizer/encoder.h"
 
@@ -96,20 +95,28 @@ static ag_status take_text(void *user, ag__span text, size_t fresh, bool is_end,
 
 static ag_status take_row(void *user, const ag__row *row) {
     AG__TRY(count_text(user, row->text));
-    AG__TRY(count_text(user, row->prompt));
-    for (size_t i = 0; i < row->n_messages; i++)
-        AG__TRY(count_text(user, row->messages[i].content));
-    return count_text(user, row->completion);
+    const cJSON *message;
+    cJSON_ArrayForEach (message, row->chats[AG__CHOSEN_REPLY].messages) {
+        const char *content = cJSON_GetStringValue(ag__json_get(message, "content"));
+        if (content) AG__TRY(count_text(user, ag__span_of(content)));
+    }
+    return count_text(user, row->completions[AG__CHOSEN_REPLY]);
 }
 
-static ag_status count_corpus(counter *c, const ag__corpus *corpus) {
+static ag_status count_corpus(counter *c, const ag__corpus *corpus, ag__read_context *context) {
     for (size_t i = 0; i < corpus->files.count; i++) {
-        const ag__corpus_file *file = &corpus->files.items[i];
+        ag__data_file *file = &corpus->files.items[i];
+        if (file->use == AG__UNUSED) continue;
         if (file->kind == AG__TOKEN_FILE)
             return AG__FAIL(AG_ERR_FILE, "%s: a tokenizer learns from text, and this is a token file",
                             file->path);
-        AG__TRY(file->kind == AG__JSONL_FILE ? ag__jsonl_read(file->path, take_row, c)
-                                             : ag__stream_text(file->path, take_text, c));
+        ag__layout_reader layouts = {&context->columns, .has_chat_prompts = true,
+                                     .has_chat_instructions = true};
+        ag_status         status  = file->kind == AG__TEXT_FILE
+                                        ? ag__data_file_read_text(file, &context->caller, take_text, c)
+                                        : ag__data_file_read_rows(file, &context->caller, &layouts, take_row, c);
+        ag__layout_reader_free(&layouts);
+        AG__TRY(status);
     }
     if (c->words.entries.count > 0) return AG_OK;
     return AG__FAIL(AG_ERR_FILE, "%s: there are no words to learn from", corpus->files.items[0].path);
@@ -130,9 +137,11 @@ ag_status ag_tokenizer_train(const char *const *paths, size_t n_paths,
     counter       c      = {0};
     ag_tokenizer *splitter;
     AG__TRY(learn_tokenizer(&c.words, MIN_VOCAB_SIZE, &splitter));
-    c.splitter       = splitter;
-    ag_status status = ag__corpus_list(&corpus, paths, n_paths, &log);
-    if (status == AG_OK) status = count_corpus(&c, &corpus);
+    c.splitter               = splitter;
+    ag__read_context context = {.caller = {.log = log}, .takes_any_text = true};
+    ag_status        status =
+        ag__corpus_list(&corpus, paths, n_paths, &(ag__split_choice){.split = AG__TRAIN_SPLIT}, &context);
+    if (status == AG_OK) status = count_corpus(&c, &corpus, &context);
     if (status == AG_OK) status = learn_tokenizer(&c.words, vocab_size, out);
     if (*out && (*out)->vocab_size < vocab_size)
         ag__notice(&log, "the text has repeated pairs for only %zu of the %zu tokens", (*out)->vocab_size,

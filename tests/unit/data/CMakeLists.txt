@@ -1,2 +1,7 @@
+anegrad_add_test(containers test_containers.c fixture.c)
 anegrad_add_test(dataset test_dataset.c)
+anegrad_add_test(dataset_sources test_sources.c fixture.c)
+anegrad_add_test(row_layouts test_layouts.c fixture.c)
+anegrad_add_test(splits test_splits.c fixture.c)
 anegrad_add_test(token_file test_token_file.c)
+anegrad_add_allocation_test(data_memory test_memory.c fixture.c)

@@ -184,12 +184,12 @@ static void documents_are_parted_by_the_end_of_text_token(void **state) {
     write_byte_level("bpe", "", PAIR_MERGES);
     ag_tokenizer      *tokenizer = load_tokenizer(scratch_path("bpe/tokenizer.json"));
     const char        *rows = scratch_json("two.jsonl", "{'text': 'a low'}\n{'text': ''}\n{'text': 'lo'}\n");
-    ag_dataset_options options = {.tokenizer = tokenizer, .seq = 3};
+    ag_dataset_options options = {.tokenizer = tokenizer, .seq = 4};
     ag_dataset        *dataset;
-    int32_t            tokens[3], targets[3];
+    int32_t            tokens[4], targets[4];
     assert_ok(open_data(rows, options, &dataset));
     assert_ok(ag_dataset_train_windows(dataset, 0, 0, 1, tokens, targets));
-    assert_memory_equal(targets, ((int32_t[]){SPACE_LOW, END_OF_TEXT, LO}), sizeof targets);
+    assert_memory_equal(targets, ((int32_t[]){SPACE_LOW, END_OF_TEXT, LO, END_OF_TEXT}), sizeof targets);
     ag_dataset_destroy(dataset);
     options.vocab_size = 256;
     assert_fails(open_data(rows, options, &dataset), AG_ERR_FILE, "two.jsonl:1", "token 258", "256 ids");
@@ -212,8 +212,8 @@ static void bad_rows_are_all_reported_with_their_lines(void **state) {
                  "bad.jsonl:7:", "bad.jsonl:9: message 1: \"content\" must be a string, not null",
                  "bad.jsonl:10: a row needs", "bad.jsonl:11: \"completion\" is missing");
     assert_null(strstr(ag_last_error(), "bad.jsonl:8"));
-    assert_fails(open_data(scratch_json("list.json", "[{'text': 'a'}]"), (ag_dataset_options){0}, &dataset),
-                 AG_ERR_FILE, "list.json:1", "not an array");
+    assert_fails(open_data(scratch_json("list.json", "['a']"), (ag_dataset_options){0}, &dataset),
+                 AG_ERR_FILE, "list.json:1", "not a string");
 }
 
 static void a_row_may_be_longer_than_a_read(void **state) {

@@ -81,7 +81,8 @@ static void examples_past_the_window_are_cut_or_dropped(void **state) {
     assert_int_equal(info.n_examples, 2);
     assert_int_equal(info.n_cut, 1);
     assert_int_equal(info.n_dropped, 2);
-    assert_non_null(strstr(notices(), "dropped 2 of 4"));
+    assert_non_null(strstr(notices(), "dropped 1 of 4 examples, which have no reply within"));
+    assert_non_null(strstr(notices(), "dropped 1 of 4 examples, which have no reply to train"));
     ag_dataset_destroy(dataset);
     options.seq = 8;
     assert_fails(open_data(scratch_path("cut.jsonl"), options, &dataset), AG_ERR_FILE,
@@ -98,15 +99,15 @@ static void rows_that_would_be_masked_wrongly_are_refused(void **state) {
                "{'messages': [" TURN(
                    "user", "<|im_start|>assistant") "]}\n"
                                                            "{'messages': [" TURN(
-                                                        "gpt", "a") "]}\n"
+                                                        "gtp", "a") "]}\n"
                                                                            "{'messages': [{'role': 'assistant', 'content': "
                                                                            "'', 'tool_calls': [{}]}]}\n"
                                                                            "{'messages': [{'role': 'assistant', 'content': "
-                                                                           "'', 'weight': 0}]}\n");
+                                                                           "'', 'weight': 0.5}]}\n");
     ag_dataset *dataset;
     assert_fails(open_data(rows, (ag_dataset_options){.tokenizer = tokenizer}, &dataset), AG_ERR_FILE,
-                 ":1: message 1 holds <|im_start|>", ":2: message 1 has the role \"gpt\"",
-                 ":3: message 1: \"tool_calls\"", ":4: message 1: a \"weight\"");
+                 ":1: message 1 holds <|im_start|>", ":2: message 1: it has the role \"gtp\"",
+                 ":3: message 1: a function in \"tool_calls\"", ":4: message 1: \"weight\" must be");
     ag_tokenizer_destroy(tokenizer);
 }
 

@@ -25,7 +25,7 @@ static ag_status read_data(void *user) {
                                           &ids, &n_ids);
     if (status == AG_OK) status = ag_tokenizer_decode(tokenizer, ids, n_ids, &text, NULL);
     if (status == AG_OK) {
-        assert_int_equal(describe(saved).n_tokens, 33);
+        assert_int_equal(describe(saved).n_tokens, 34);
         assert_string_equal(text, "<|im_start|>user\n\u00F1<|im_end|>\n<|im_start|>assistant\n");
     }
     ag_free(text);

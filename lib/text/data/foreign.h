@@ -1,0 +1,10 @@
+/* Formats that anegrad does not read. Each is refused by its name, with a way to convert it. */
+#ifndef AG_TEXT_FOREIGN_H
+#define AG_TEXT_FOREIGN_H
+
+#include "text/span.h"
+
+/* Fails if `start`, the first bytes of a file, shows such a format. *is_table says whether it holds rows. */
+ag_status ag__refuse_foreign(const char *path, ag__span start, bool *is_table);
+
+#endif

@@ -4,6 +4,7 @@
 #include <anegrad/generate.h>
 
 #include "base/string.h"
+#include "graph/adapter.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <stdlib.h>
@@ -11,7 +12,8 @@
 
 enum { WINDOWS_TO_INSPECT = 8 };
 
-/* Rows this close, as a share of their length, give the same logit whatever the layers below them learn. */
+/* Rows this close, as a share of their length, give about the same logit whatever the layers below them
+ * learn. The nearest row to <|im_end|> is at 0.014 in SmolLM2-135M, and at 0.136 in its instruct model. */
 #define SAME_ROW_DISTANCE 0.05
 
 ag_status ag__run_open_tokenizer(ag_run *run, const ag_run_options *options) {
@@ -145,19 +147,24 @@ static size_t count_same_rows(const ag__param *head, size_t id) {
  * frozen, the model cannot prefer the one that ends a turn. */
 void ag__run_check_turn_end(const ag_run *run) {
     const ag__graph *graph = run->model->graph;
-    const ag__param *head  = ag__graph_param(graph, "lm_head.weight");
+    const ag__param *head  = ag__tied_embedding(graph);
     int32_t          id    = ag_tokenizer_turn_end_id(run->tokenizer);
-    if (!head) head = ag__graph_param(graph, "model.embed_tokens.weight");
-    if (!run->data.n_chats || !head || !head->data || head->trainable || id < 0 || (size_t)id >= head->rows ||
-        ag__graph_param(graph, "lm_head.lora_B.weight"))
-        return;
+    if (!head) head = ag__graph_param(graph, AG__HEAD_MODULE ".weight");
+    bool is_adapted = ag__graph_param(graph, AG__HEAD_MODULE AG__LORA_B) ||
+                      ag__graph_param(graph, AG__HEAD_MODULE ".weight" AG__COPY);
+    if (!run->data.n_chats || !head || !head->data || head->trainable || is_adapted) return;
+    if (id < 0 || (size_t)id >= head->rows) return;
     size_t n_same = count_same_rows(head, (size_t)id);
     if (!n_same) return;
-    ag__span token = ag__token_bytes(run->tokenizer, id);
+    ag__span    token     = ag__token_bytes(run->tokenizer, id);
+    const char *embedding = run->model->config.family.embedding_name, *dot = strrchr(embedding, '.');
+    const char *head_name = graph->lora.rank || !graph->tied_param ? "," AG__HEAD_MODULE : "";
     ag__notice(
         &run->log,
-        "this run cannot teach the model to end its turn: the frozen head's row for %.*s is untrained, "
-        "and the same as %zu other%s, so replies will end in junk. The embedding and the head must be "
-        "trained too: train without --lora-rank, or start from an instruct model",
-        (int)token.length, token.data, n_same, n_same > 1 ? "s" : "");
+        "warning: this run cannot teach the model to end its turn, so replies will end in junk. The "
+        "frozen head's row for %.*s is untrained, and the same as %zu other%s. Adapt the embedding and "
+        "the head too: %s%s%s",
+        (int)token.length, token.data, n_same, n_same > 1 ? "s" : "",
+        graph->lora.rank ? "--lora-targets " AG__ALL_LINEAR "," : "add to --train-only ",
+        dot ? dot + 1 : embedding, head_name);
 }

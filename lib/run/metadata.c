@@ -101,6 +101,11 @@ static ag__short_text fingerprint(const ag_run *run) {
     return digits;
 }
 
+/* Those that --train-only has frozen. What an adapter freezes is part of the checkpoint's model. */
+static size_t count_frozen(const ag_run *run) {
+    return run->plan.estimate.n_params - run->plan.estimate.n_trainable;
+}
+
 /* ---- Writing ---- */
 
 static void append_number(ag__string *json, const char *key, double value) {
@@ -123,6 +128,7 @@ ag_status ag__run_write_metadata(const ag_run *run, char **text) {
     append_number(&json, "data_tokens", (double)run->data.n_tokens);
     append_number(&json, "train_windows", (double)run->data.n_train_windows);
     append_number(&json, "reader_version", (double)run->data.reader_version);
+    if (!run->model->graph->lora.rank) append_number(&json, "frozen_values", (double)count_frozen(run));
     append_text(&json, "data_fingerprint", fingerprint(run).text);
     if (run->data.prompt_format) append_text(&json, "prompt_format", run->data.prompt_format);
     setting_list current = list_settings(&run->settings);
@@ -195,7 +201,12 @@ ag_status ag__run_refuse_changes(const ag_run *run, const cJSON *json) {
     }
     if (strcmp(saved_text(json, "data_fingerprint", ""), fingerprint(run).text) != 0)
         return refuse_other_data(run, json);
-    size_t n_windows;
+    size_t n_frozen, n_windows;
+    if (!run->model->graph->lora.rank && ag__json_as_size(ag__json_get(json, "frozen_values"), &n_frozen) &&
+        n_frozen != count_frozen(run))
+        return AG__FAIL(
+            AG_ERR_INVALID, "--train-only or the model has changed: %s values were frozen, and now %s are",
+            ag__count_text((double)n_frozen).text, ag__count_text((double)count_frozen(run)).text);
     if (!ag__json_as_size(ag__json_get(json, "train_windows"), &n_windows) ||
         n_windows == run->data.n_train_windows)
         return AG_OK;

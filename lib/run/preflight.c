@@ -136,12 +136,13 @@ static double log_bytes(const ag_run *run, outlook ahead) {
            trace;
 }
 
+/* The newest counts for at least its estimate, so that a disk that admitted a run also lets it resume. */
 static double stored_checkpoint_bytes(const ag_run *run, const ag__step_list *steps) {
     double total = 0;
     for (size_t i = 0; i < steps->count; i++) {
         struct stat info;
-        if (stat(ag__run_checkpoint_path(&run->folder, steps->items[i]).text, &info) == 0)
-            total += (double)info.st_size;
+        if (stat(ag__run_checkpoint_path(&run->folder, steps->items[i]).text, &info) != 0) continue;
+        total += fmax((double)info.st_size, i + 1 == steps->count ? ag__run_checkpoint_size(run) : 0);
     }
     return total;
 }
@@ -165,9 +166,9 @@ static double added_disk_bytes(const ag_run *run, const ag__run_origin *origin, 
 
     *n_checkpoints =
         ahead.n_regular_saves > 0 ? 2 : stored->count || (run->settings.keep && ahead.n_steps > 0);
-    double peak = fmax((double)*n_checkpoints * checkpoint, (*n_checkpoints > 0) * checkpoint + model);
-    double reused =
-        stored_checkpoint_bytes(run, stored) + (had_best + model_makes_way) * run->plan.model_bytes;
+    double end    = *n_checkpoints ? checkpoint + model : model;
+    double peak   = fmax((double)*n_checkpoints * checkpoint, end);
+    double reused = stored_checkpoint_bytes(run, stored) + (had_best + model_makes_way) * model;
     return fmax(peak + (has_best || had_best) * model - reused, 0) + log_bytes(run, ahead);
 }
 

@@ -62,7 +62,7 @@ static bool make_room(ag_run *run, double size_bytes) {
     if (has_room(run, size_bytes)) return true;
     bool is_redundant = state->has_interim_model || state->step == run->first_step;
     if (!is_redundant || !run->saves.checkpoint_step || !ag__run_folder_has_weights(&run->folder) ||
-        !has_room(run, size_bytes - run->plan.model_bytes) || ag__run_remove_model(run) != AG_OK)
+        !has_room(run, size_bytes - ag__run_model_size(run)) || ag__run_remove_model(run) != AG_OK)
         return false;
     ag__notice(&run->log, "the disk is nearly full: deleted the earlier model in %s", run->folder.path);
     run->saves.model_step = 0;

@@ -12,7 +12,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from training import Job, prose, wait_until
+from training import Job, prose, wait_until, write_invented_language
 
 
 @pytest.fixture
@@ -38,13 +38,15 @@ def held_out_loss_in_transformers(folder, text, seq):
     return total / (len(tokens) - 1)
 
 
-def test_the_tiny_model_learns_the_plays_and_transformers_agrees(anegrad, root, reference_path, tmp_path):
-    plays, out = reference_path("data/tinyshakespeare.txt"), tmp_path / "out"
+def test_the_tiny_model_learns_a_language_and_transformers_agrees(anegrad, root, tmp_path):
+    """With this recipe PyTorch reaches 0.347 and 0.350, by two seeds. The bound is a fifth above that."""
+    data, out = tmp_path / "language.txt", tmp_path / "out"
+    entropy = write_invented_language(data)
     shape = ["--config", root / "examples/configs/tiny.json", "--seq", 64, "--batch", 12]
-    result = anegrad.json("train", *shape, "--data", plays, "--steps", 2000, "--out", out)
-    assert result["steps"] == 2000 and result["val_loss"] <= 1.68
+    result = anegrad.json("train", *shape, "--data", data, "--steps", 600, "--out", out)
+    assert result["steps"] == 600 and entropy < result["val_loss"] < 0.42
 
-    text = plays.read_bytes()
+    text = data.read_bytes()
     assert result["val_tokens"] == len(text) - len(text) * 9 // 10 - 1
     (tmp_path / "end.txt").write_bytes(text[-20000:])
     ours = anegrad.json(

@@ -1,6 +1,7 @@
 """A small training job, for the tests of `anegrad train`."""
 
 import json
+import math
 import random
 import shlex
 import shutil
@@ -29,6 +30,36 @@ def prose(n_sentences: int, seed: int = 0) -> str:
     nouns = ["miller", "river", "lantern", "fox", "orchard", "bell", "sailor"]
     verbs = ["follows", "hides", "remembers", "wakes"]
     return "".join(f"The {pick(nouns)} {pick(verbs)} the {pick(nouns)}.\n" for _ in range(n_sentences))
+
+
+def write_invented_language(path: Path, n_lines: int = 30000) -> float:
+    """Writes lines such as "kelu: so tavi ni rom kelu.", and returns their entropy in nats for each byte.
+
+    Each word has four likely successors, and a line ends with the name that it began with. So a model must
+    learn the spelling, the word order and copying, and no model can have a lower loss than the entropy.
+    """
+    draw, nats = random.Random(0), 0.0
+
+    def pick(choices: Any, weights: Any = None) -> Any:
+        nonlocal nats
+        weights = weights or [1] * len(choices)
+        (index,) = draw.choices(range(len(choices)), weights)
+        nats -= math.log(weights[index] / sum(weights))
+        return choices[index]
+
+    spellings = (
+        "".join(pick("klmnprstv") + pick("aeiou") for _ in range(pick([1, 2, 3]))) for _ in range(200)
+    )
+    vocabulary = list(dict.fromkeys(spellings))
+    names, words = vocabulary[:8], vocabulary[8:]
+    successors = {word: list(dict.fromkeys(pick(words) for _ in range(20)))[:4] for word in vocabulary}
+    nats, lines = 0.0, []
+    for _ in range(n_lines):
+        line = [pick(names)]
+        for _ in range(4):
+            line.append(pick(successors[line[-1]], [8, 4, 2, 1]))
+        lines.append(f"{line[0]}: {' '.join(line[1:])} {line[0]}.\n")
+    return nats / path.write_text("".join(lines))
 
 
 def wait_until(condition: Callable[[], object], process: subprocess.Popen[str]) -> None:

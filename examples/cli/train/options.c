@@ -150,7 +150,7 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
         {"--lora-alpha", "X", "The adapter is scaled by alpha / rank. Default: twice the rank.",
          .number = &model->lora_alpha, .min = 1e-6},
         {"--lora-targets", "LIST",
-         "The layers to adapt, such as q_proj,v_proj. Default: all seven projections.",
+         "Such as q_proj,v_proj or all-linear,embed_tokens,lm_head. Default: all-linear.",
          .text = &model->lora_targets},
         {"--train-only", "LIST",
          "Train only the parameters whose names contain one of these comma-separated items.",

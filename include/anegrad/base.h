@@ -28,6 +28,9 @@ extern "C" {
     { .size = sizeof(type) }
 #endif
 
+/* Zero takes an option's default, so this stands for a real zero in the fields that allow it. */
+#define AG_ZERO (-1)
+
 typedef enum ag_status {
     AG_OK              = 0,
     AG_ERR_INVALID     = 1, /* a wrong argument or a wrong kernel */

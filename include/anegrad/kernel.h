@@ -168,8 +168,21 @@ typedef struct ag_rope_options {
 AG_API ag_val ag_rope_with(ag_builder *b, ag_val x, const ag_rope_options *options);
 AG_API ag_val ag_rope(ag_builder *b, ag_val x);
 
-/* Causal attention within each window, with a KV cache when decoding. k and v may have fewer heads. */
+/* Causal attention within each example, with a KV cache when decoding. k and v may have fewer heads. */
 AG_API ag_val ag_attention(ag_builder *b, ag_val q, ag_val k, ag_val v, size_t n_heads);
+
+typedef struct ag_attention_options {
+    size_t size;
+    size_t n_heads; /* of the queries. It must be given */
+    /* A sliding window: a token sees this many, itself included, and the KV cache stays about that size.
+     * Default: all. */
+    size_t window;
+    double scale;    /* of the scores. Default: 1 / sqrt(head size). */
+    double soft_cap; /* The scaled scores become cap tanh(score / cap). Default: none. */
+} ag_attention_options;
+
+AG_API ag_val ag_attention_with(ag_builder *b, ag_val q, ag_val k, ag_val v,
+                                const ag_attention_options *options);
 
 /* ---- Primitives ---- */
 

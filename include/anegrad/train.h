@@ -1,8 +1,9 @@
-/* Training: AdamW with clipping, linear warm-up and cosine decay to a tenth. */
+/* Training, one step at a time: AdamW with gradient clipping, and by default linear warm-up and cosine decay
+ * to a tenth. run.h has the whole loop. */
 #ifndef ANEGRAD_TRAIN_H
 #define ANEGRAD_TRAIN_H
 
-#include "model.h"
+#include "batch.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -10,27 +11,30 @@ extern "C" {
 
 typedef struct ag_trainer ag_trainer;
 
-/* Zero takes an option's default, so this stands for a real zero in the fields marked with it. */
-#define AG_ZERO (-1)
-
 /* Called between kernels with the share of the step that is done. Non-zero cancels the step, which
  * then changes nothing. */
 typedef int (*ag_progress_fn)(void *user, double fraction);
 
+/* Where a field allows AG_ZERO, that stands for a real zero. */
 typedef struct ag_trainer_options {
-    size_t         size;
-    size_t         seq;           /* tokens in a window; 256 */
-    size_t         batch;         /* windows that go through the kernels at once; 1 */
-    size_t         steps;         /* the length of the schedule; 1000 */
-    int64_t        warmup;        /* steps; 100. AG_ZERO */
-    double         learning_rate; /* 1e-3 from scratch, 2e-5 for a loaded model, 2e-4 for LoRA. AG_ZERO */
-    double         clip;          /* the largest gradient norm; 1. AG_ZERO does not clip */
-    double         weight_decay;  /* on matrices only; 0.1. AG_ZERO */
-    double         beta1;         /* 0.9. AG_ZERO */
-    double         beta2;         /* 0.95. AG_ZERO */
-    size_t         recompute;     /* non-zero runs each block again for its backward pass, to save memory */
+    size_t size;
+    /* A pass through the kernels holds at most batch x seq tokens. */
+    size_t  seq;    /* Tokens in a sequence, or "window". Default: 256. */
+    size_t  batch;  /* Default: 1. */
+    size_t  steps;  /* The length of the schedule. Default: 1000. */
+    int64_t warmup; /* In steps, or AG_ZERO. Default: 100. */
+    /* The peak rate, or AG_ZERO. Default: 1e-3 from scratch, 2e-5 for a loaded model, and 2e-4 for LoRA. */
+    double         learning_rate;
+    double         clip;         /* The largest gradient norm. AG_ZERO does not clip. Default: 1. */
+    double         weight_decay; /* On matrices only, or AG_ZERO. Default: 0.1. */
+    double         beta1;        /* Or AG_ZERO. Default: 0.9. */
+    double         beta2;        /* Or AG_ZERO. Default: 0.95. */
+    size_t         recompute; /* Non-zero saves memory by activation checkpointing: each block runs twice. */
     ag_progress_fn progress;
     void          *progress_user;
+    /* For ag_trainer_estimate and ag_trainer_plan alone: they then describe a pass of packed examples that
+     * has this many tokens, if batch x seq holds them. Default: `batch` full sequences. */
+    size_t packed_tokens;
 } ag_trainer_options;
 
 typedef struct ag_step_result {
@@ -38,12 +42,13 @@ typedef struct ag_step_result {
     size_t step;          /* steps taken so far, this one included */
     size_t n_targets;     /* tokens that counted in the loss */
     size_t skipped;       /* non-zero if the gradient was not finite: weights and moments are untouched */
-    double loss;          /* mean per target, in nats, before the update */
+    double loss;          /* the mean cross-entropy for each target, in nats, or as the batches weight it */
     double gradient_norm; /* before clipping */
     double learning_rate;
     double loss_scale; /* 1 except in fp16 */
     double seconds;
-    double flops; /* the step's matrix arithmetic, without the masked half of attention */
+    double flops;    /* the step's matrix arithmetic, without what attention masks */
+    size_t n_tokens; /* real ones: those of each example up to its last target */
 } ag_step_result;
 
 /* The model outlives the trainer, and has at most one at a time. */
@@ -54,23 +59,38 @@ AG_API void      ag_trainer_destroy(ag_trainer *trainer);
 typedef struct ag_estimate {
     size_t size;
     size_t n_params, n_trainable; /* values */
-    size_t memory_bytes;          /* weights, gradients, moments, device copies and activations */
-    size_t activation_bytes;      /* the share that grows with batch x seq */
-    double flops;                 /* of one batch */
+    size_t memory_bytes;          /* weights, gradients, optimizer state, device copies and activations */
+    size_t activation_bytes;      /* the share that grows with the tokens in a pass */
+    double flops;                 /* of one pass */
+    size_t checkpoint_bytes;
 } ag_estimate;
 
 AG_API ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *options, ag_estimate *out);
 
 /* Changes the length of the schedule, from the next step on. */
 AG_API void ag_trainer_set_steps(ag_trainer *trainer, size_t steps);
+/* Uses this rate in place of the schedule's, until a negative one goes back to that. A checkpoint does not
+ * hold it. */
+AG_API ag_status ag_trainer_set_learning_rate(ag_trainer *trainer, double rate);
+/* The steps taken so far, those of a loaded checkpoint included. */
+AG_API size_t ag_trainer_step_count(const ag_trainer *trainer);
 
-/* One update over any number of windows, taken `batch` at a time; every target weighs the same.
- * tokens and targets are [n_windows][seq]. `result` may be NULL. A step that fails changes nothing.
- * After ten skipped steps in a row the status is AG_ERR_DIVERGED. */
+/* Runs a batch forward and backward, and adds to the gradient of the next update. No example may be longer
+ * than batch x seq. A call that fails adds nothing.
+ *
+ * For a loss L of your own, get the log-probabilities from ag_model_forward, and give each target the weight
+ * -dL/d(its log-probability). */
+AG_API ag_status ag_trainer_backward(ag_trainer *trainer, const ag_batch *batch);
+/* Clips that gradient, updates the weights, and starts a new gradient. `result` may be NULL. An update that
+ * fails changes nothing. After ten skipped steps in a row the status is AG_ERR_DIVERGED. */
+AG_API ag_status ag_trainer_update(ag_trainer *trainer, ag_step_result *result);
+
+/* Both in one call, for any number of rows. tokens and targets are [n_windows][seq]. A shorter example is
+ * padded with AG_NO_TARGET, and its padding costs nothing. */
 AG_API ag_status ag_trainer_step(ag_trainer *trainer, size_t n_windows, const int32_t *tokens,
                                  const int32_t *targets, ag_step_result *result);
 
-/* The last step's gradient of the mean loss, before clipping. */
+/* The loss's gradient, before clipping, as of the last backward pass or update. */
 AG_API ag_status ag_trainer_read_gradient(const ag_trainer *trainer, const char *name, float *values,
                                           size_t n_values);
 

@@ -13,6 +13,8 @@ target_sources(anegrad_objects PRIVATE
   device.c
   gemm.c
   lower_attention.c
+  lower_columns.c
+  visible_keys.c
   lower_elementwise.c
   lower_matmul.c
   lower_norm.c

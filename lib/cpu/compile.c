@@ -185,6 +185,10 @@ static lower_fn lowering_of(ag__opcode code) {
     case AG__OP_ATTENTION_DK:
     case AG__OP_ATTENTION_DV:
     case AG__OP_CACHED_ATTENTION: return ag__lower_attention;
+    case AG__OP_GATHER_COLUMNS:
+    case AG__OP_SCATTER_COLUMNS:
+    case AG__OP_CACHE_WRITE:
+    case AG__OP_ATTENTION_MASK: return ag__lower_column_op;
     default: return ag__lower_token_op;
     }
 }

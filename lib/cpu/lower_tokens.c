@@ -1,4 +1,4 @@
-/* The host's ops on token ids: the embedding, the loss and the KV cache. Ids are known to be in range. */
+/* The host's ops on token ids: the embedding and the loss. Ids are known to be in range. */
 #include "cpu/compiler.h"
 
 #include <math.h>
@@ -86,39 +86,20 @@ static void run_loss_dx(const ag__job *job, size_t task, size_t thread) {
     size_t           n_cols = shape->dim[3], first = task * rows_per_task(n_cols);
     size_t           count   = ag__min(rows_per_task(n_cols), shape->dim[1] - first);
     const int32_t   *targets = ids_of(job, 2);
-    const float     *shift = floats_of(job, 1), scale = *floats_of(job, 3);
+    const float     *shift = floats_of(job, 1), *scales = floats_of(job, 3);
+    size_t           scale_step = job->views[3].shape.dim[3] > 1;
     ag__rows         logits = ag__rows_of(job, 0), out = ag__rows_of(job, 4);
     float           *factor = ag__workspace(job, thread);
     for (size_t col = 0; col < n_cols; col++)
-        factor[col] = targets[col] < 0 ? 0 : scale;
+        factor[col] = targets[col] < 0 ? 0 : scales[col * scale_step];
     job->isa->scaled_exp(ag__rows_from(out, first, 0), ag__rows_from(logits, first, 0), shift, factor, count,
                          n_cols);
     for (size_t col = 0; col < n_cols; col++) {
         size_t row = (size_t)targets[col];
         if (targets[col] >= 0 && row >= first && row < first + count)
             ag__dtype_set(ag__element(out, row, col), out.dtype, 0,
-                          scale * expm1f(element(logits, row, col) - shift[col]));
+                          factor[col] * expm1f(element(logits, row, col) - shift[col]));
     }
-}
-
-static void run_cache_write(const ag__job *job, size_t task, size_t thread) {
-    (void)task;
-    ag__rows x = ag__rows_of(job, 0), cache = ag__rows_of(job, 2);
-    size_t   first = (size_t)ids_of(job, 1)[0], count = (size_t)ids_of(job, 1)[1],
-           n_rows = job->views[0].shape.dim[1];
-    if (count == 1 && x.pitch_bytes == ag__dtype_bytes(x.dtype)) {
-        ag__rows token = {ag__workspace(job, thread), ag__dtype_bytes(cache.dtype), cache.dtype};
-        job->isa->convert(token.data, token.dtype, x.data, x.dtype, n_rows);
-        for (size_t row = 0; row < n_rows; row++)
-            if (token.pitch_bytes == 2)
-                memcpy(ag__element(cache, row, first), ag__element(token, row, 0), 2);
-            else
-                memcpy(ag__element(cache, row, first), ag__element(token, row, 0), 4);
-        return;
-    }
-    for (size_t row = 0; row < n_rows; row++)
-        job->isa->convert(ag__element(cache, row, first), cache.dtype, ag__element(x, row, 0), x.dtype,
-                          count);
 }
 
 /* The log-sum-exp of the tasks' results is that of the whole. */
@@ -155,8 +136,6 @@ void ag__lower_token_op(ag__compiler *c, const ag__op *op, ag__id result) {
         run = run_scatter, n_tasks = ag__ceil_div(n_cols, CHANNEL_BLOCK);
     } else if (op->code == AG__OP_LOSS_DX) {
         run = run_loss_dx, n_tasks = n_row_tasks, n_floats = n_cols;
-    } else if (op->code == AG__OP_CACHE_WRITE) {
-        run = run_cache_write, n_floats = n_rows;
     }
     c->workspace_bytes = ag__max(c->workspace_bytes, n_floats * sizeof(float));
     ag__add_step(c, run, n_tasks, views, op->n_operands + 1, NULL, 0);

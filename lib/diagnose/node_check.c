@@ -144,7 +144,7 @@ static ag_status set_up(ag__node_check *check, const ag_node_type *type) {
 static ag_status time_tasks(ag__executable *exe, double seconds, double *best_s) {
     double began = ag__now();
     for (size_t run = 0; run == 0 || ag__now() - began < seconds; run++) {
-        AG__TRY(ag__executable_begin(exe, 1));
+        ag__executable_begin(exe);
         AG__TRY(ag__executable_run(exe, &(ag__launch){0}));
         AG__TRY(ag__executable_finish(exe));
         for (size_t i = 0; i < exe->events.count; i++) {

@@ -1,7 +1,5 @@
 #include "export/probe.h"
 
-#include "inference/memory.h"
-
 #include <math.h>
 #include <stdlib.h>
 
@@ -26,7 +24,6 @@ static ag_status choose_tokens(ag__export_probe *probe, const ag__saving *saving
 
 static ag_status record(const ag__export_probe *probe, const ag__saving *saving, ag_model *model,
                         float **out) {
-    AG__TRY(ag__decoder_check_memory(model, probe->n_ids));
     float      *all = *out = malloc(probe->n_ids * probe->vocab_size * sizeof *all);
     ag_decoder *decoder    = NULL;
     ag_status   status     = all ? ag_decoder_create(model, probe->n_ids, &decoder) : AG__NO_MEMORY();

@@ -12,4 +12,5 @@ target_sources(anegrad_objects PRIVATE
   registry.c
   rope.c
   settings.c
+  token_use.c
 )

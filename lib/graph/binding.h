@@ -4,19 +4,21 @@
 
 #include "base/dtype.h"
 
-/* Host arrays that are filled before a plan runs, or read after it. N is batch x padded seq. */
+/* Host arrays that are filled before a plan runs, or read after it. N is batch x padded seq. T is
+ * the number of selected columns in a packed pass, and otherwise N. */
 typedef enum ag__feed {
     AG__TOKENS,    /* int32 [N] */
-    AG__TARGETS,   /* int32 [N] */
+    AG__TARGETS,   /* int32 [T] */
     AG__POSITIONS, /* int32 [N]; 0 for padding */
     AG__COSINES,   /* [rows][N]: see rope.h */
     AG__SINES,
-    AG__CACHE_MASK, /* [capacity] */
-    AG__CACHE_SPAN, /* int32: the first column to write, and how many */
-    AG__LOSS_SCALE,
+    AG__LAYOUT,       /* int32 [4][N]: see ir/attention.h */
+    AG__SELECTED,     /* int32 [T]: the columns that go through the head */
+    AG__LOSS_SCALE,   /* one for all, or [T] with the targets' weights */
     AG__RANGE_SCALES, /* [node][2]: 2^-shift and 2^shift */
-    AG__LOSSES,       /* [N] */
-    AG__LOGITS,       /* [vocabulary], of the first token */
+    AG__LOSSES,       /* [T] */
+    AG__LOGITS,       /* [vocabulary][columns] for each piece of the head */
+    AG__HIDDEN,       /* [hidden size][N] */
     AG__PEAKS,        /* one for each of the plan's probes */
     AG__N_FEEDS
 } ag__feed;

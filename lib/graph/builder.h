@@ -22,10 +22,11 @@ struct ag_builder {
     ag__graph      *graph;
     const ag__node *node;
     bool            is_declaring;
-    cJSON          *editable_settings; /* while a family's `configure` runs */
-    size_t          batch, seq;        /* 0 windows count as 1 */
-    size_t          cache_capacity;    /* above 0, attention has a KV cache */
-    size_t          max_extent;        /* above 0, a taller weight is used in pieces */
+    cJSON          *editable_settings;           /* while a family's `configure` runs */
+    size_t          batch, seq;                  /* a batch of 0 counts as 1 */
+    bool            is_packed;                   /* attention follows the layout feed */
+    size_t          cache_capacity, n_sequences; /* above 0, attention has a KV cache for each sequence */
+    size_t          max_extent;                  /* above 0, a taller weight is used in pieces */
     AG__LIST(ag__leaf) leaves;
 };
 

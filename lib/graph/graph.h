@@ -8,6 +8,7 @@
 #include "base/dtype.h"
 #include "base/memory.h"
 #include "graph/rope.h"
+#include "graph/token_use.h"
 
 #include <cjson/cJSON.h>
 
@@ -99,10 +100,11 @@ typedef struct ag__graph {
     AG__LIST(ag__param) params; /* in the order of declaration; a tied weight is there once */
     /* These two grow and shrink as nodes are traced, so they are complete once a plan has been made. */
     AG__LIST(ag__rope_row) rope_rows;
-    size_t    max_positions; /* 0 for no limit */
-    size_t    tied_param;    /* from 1: the embedding's weight, where the head declares it too */
-    ag__lora  lora;
-    ag__arena arena;
+    size_t        max_positions; /* 0 for no limit */
+    size_t        tied_param;    /* from 1: the embedding's weight, where the head declares it too */
+    ag__lora      lora;
+    ag__token_use token_use;
+    ag__arena     arena;
 } ag__graph;
 
 /* Runs each node's declarations. All of the spec but its settings is copied. */

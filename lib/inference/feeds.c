@@ -1,33 +1,53 @@
 #include "inference/feeds.h"
 
-#include <math.h>
+#include "base/random.h"
 
-static void feed_ids(const ag__executable *exe, ag__feed feed, size_t n_sequences, size_t length,
-                     const int32_t *ids, int32_t padding) {
-    int32_t *to     = exe->bound.feeds[feed];
-    size_t   stride = exe->bound.plan->padded_seq;
-    for (size_t i = 0; i < exe->bound.plan->feed_size[feed]; i++)
-        to[i] =
-            i / stride < n_sequences && i % stride < length ? ids[i / stride * length + i % stride] : padding;
-}
-
-/* The angle is rounded to fp32, as transformers rounds it. */
-static void feed_positions(ag__executable *exe, size_t first) {
-    const ag__plan *plan    = exe->bound.plan;
-    float          *cosines = exe->bound.feeds[AG__COSINES], *sines = exe->bound.feeds[AG__SINES];
-    size_t          width = plan->spec.batch * plan->padded_seq;
-    for (size_t i = 0; i < plan->feed_size[AG__COSINES]; i++) {
-        float angle = (float)(first + i % width % plan->padded_seq) *
-                      exe->runtime->graph->rope_rows.items[i / width].frequency;
-        cosines[i] = cosf(angle);
-        sines[i]   = sinf(angle);
+ag_status ag__columns_reset(ag__columns *c, size_t width, size_t n_selected) {
+    size_t count = (2 + AG__LAYOUT_ROWS) * width + 3 * n_selected;
+    if (!ag__grow(&c->memory.items, &c->memory.capacity, count, sizeof(int32_t))) return AG__NO_MEMORY();
+    int32_t *next = memset(c->memory.items, 0, count * sizeof(int32_t));
+    c->width      = width;
+    c->n_selected = n_selected;
+    c->tokens     = next;
+    c->lengths    = next += width;
+    for (size_t row = 0; row < AG__LAYOUT_ROWS; row++)
+        c->layout[row] = next += width;
+    c->selected = next += width;
+    c->targets  = next += n_selected;
+    c->weights  = (float *)(void *)(next + n_selected);
+    for (size_t i = 0; i < width; i++) {
+        c->layout[AG__LAYOUT_END][i]      = (int32_t)i + 1;
+        c->layout[AG__LAYOUT_SEQUENCE][i] = -1;
     }
-    exe->bound.first_position = first + 1;
+    for (size_t i = 0; i < n_selected; i++)
+        c->targets[i] = AG_NO_TARGET;
+    return AG_OK;
 }
 
-void ag__feed_sequences(ag__executable *exe, size_t n_sequences, size_t length, size_t first,
-                        const int32_t *tokens, const int32_t *targets) {
-    feed_ids(exe, AG__TOKENS, n_sequences, length, tokens, 0);
-    if (targets) feed_ids(exe, AG__TARGETS, n_sequences, length, targets, AG_NO_TARGET);
-    if (exe->bound.first_position != first + 1) feed_positions(exe, first);
+static void feed(const ag__executable *exe, ag__feed which, const int32_t *values) {
+    memcpy(exe->bound.feeds[which], values, exe->bound.plan->feed_size[which] * sizeof *values);
+}
+
+/* Full sequences have the same positions in every step, and so the same tables. */
+static void feed_rope(ag__executable *exe, const ag__columns *c) {
+    const int32_t *positions = c->layout[AG__LAYOUT_POSITION];
+    uint64_t       hash      = ag__hash_bytes(1, positions, c->width * sizeof *positions);
+    hash                     = ag__hash_bytes(hash, c->lengths, c->width * sizeof *c->lengths);
+    if (exe->bound.feeds_hash == hash) return;
+    ag__rope_fill(exe->runtime->graph, exe->bound.plan->feed_size[AG__COSINES] / c->width, positions,
+                  c->lengths, c->width, exe->bound.feeds[AG__COSINES], exe->bound.feeds[AG__SINES]);
+    exe->bound.feeds_hash = hash;
+}
+
+void ag__feed_columns(ag__executable *exe, const ag__columns *c, double loss_scale) {
+    const ag__plan *plan = exe->bound.plan;
+    feed(exe, AG__TOKENS, c->tokens);
+    feed(exe, AG__POSITIONS, c->layout[AG__LAYOUT_POSITION]);
+    feed(exe, AG__LAYOUT, c->layout[0]);
+    feed(exe, AG__SELECTED, c->selected);
+    feed(exe, AG__TARGETS, c->targets);
+    feed_rope(exe, c);
+    float *scales = exe->bound.feeds[AG__LOSS_SCALE];
+    for (size_t i = 0; i < plan->feed_size[AG__LOSS_SCALE]; i++)
+        scales[i] = (float)(plan->spec.is_weighted ? loss_scale * c->weights[i] : loss_scale);
 }

@@ -48,8 +48,8 @@ ag_status ag__plan_memory_count(const ag_model *model, const ag__plan *plan, ag_
     *out = (ag__plan_memory){0};
     for (size_t i = 0; i < plan->buffers.count; i++)
         out->activations += plan->buffers.items[i].size_bytes;
-    for (size_t i = 0; i < plan->cache_bytes.count; i++)
-        out->caches += plan->cache_bytes.items[i];
+    for (size_t i = 0; i < plan->caches.count; i++)
+        out->caches += plan->caches.items[i].size_bytes;
     AG__TRY(count_weight_copies(model->graph, plan, out));
     return count_scratch(model->device, plan, &out->activations);
 }
@@ -61,10 +61,8 @@ static bool has_weight_copies(const ag_model *model) {
 }
 
 /* Mapped weights are left out, since the system can drop their pages and read them again. */
-ag_status ag__decoder_check_memory(const ag_model *model, size_t capacity) {
-    ag__plan_spec spec = {AG__DECODE, 1, AG__ANE_ROW_ALIGN, ag__round_up(capacity, AG__ANE_ROW_ALIGN),
-                          .traits = model->device->traits};
-    spec.traits.bake   = false; /* baked weights take as much room, and planning them would read them */
+ag_status ag__decoder_check_memory(const ag_model *model, ag__plan_spec spec) {
+    spec.traits.bake = false; /* baked weights take as much room, and planning them would read them */
     ag__plan       *plan;
     ag__plan_memory memory;
     AG__TRY(ag__plan_create(model->graph, &spec, &plan));
@@ -72,7 +70,7 @@ ag_status ag__decoder_check_memory(const ag_model *model, size_t capacity) {
     ag__plan_destroy(plan);
     AG__TRY(status);
     char what[64];
-    snprintf(what, sizeof what, "running the model on %zu tokens", capacity);
+    snprintf(what, sizeof what, "running the model on %zu tokens", spec.n_sequences * spec.cache_capacity);
     size_t copies = has_weight_copies(model) ? 0 : memory.weight_copies;
     return ag__memory_check((double)memory.activations + (double)memory.caches + (double)copies, what,
                             memory.caches > copies ? "use a shorter text" : "use a smaller model");

@@ -16,8 +16,8 @@ typedef struct ag__plan_memory {
 
 ag_status ag__plan_memory_count(const ag_model *model, const ag__plan *plan, ag__plan_memory *out);
 
-/* Fails with AG_ERR_MEMORY if the process has no room for a decoder of this capacity. Memory is allocated
- * lazily, so without this the system would kill the process once the cache fills. */
-ag_status ag__decoder_check_memory(const ag_model *model, size_t capacity);
+/* Fails with AG_ERR_MEMORY if the process has no room for a decoder whose widest plan is this. Memory is
+ * allocated lazily, so without this the system would kill the process once the cache fills. */
+ag_status ag__decoder_check_memory(const ag_model *model, ag__plan_spec spec);
 
 #endif

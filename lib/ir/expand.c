@@ -168,10 +168,9 @@ static ag__id rope(ag__func *to, const ag__op *op) {
 }
 
 static ag__id attention_gradient(ag__func *to, const ag__op *op) {
-    ag__attention_half first = ag__attention_backward_first(to, op, op->operands[3]);
-    ag__id             dq, dk;
-    ag__attention_backward_second(to, op, first, &dq, &dk);
-    return op->code == AG__OP_ATTENTION_DQ ? dq : op->code == AG__OP_ATTENTION_DK ? dk : first.dv;
+    ag__id gradients[3];
+    ag__attention_decompose_backward(to, op, (ag__attention_masks){0}, op->operands[3], gradients);
+    return gradients[op->code - AG__OP_ATTENTION_DQ];
 }
 
 /* silu'(x) = s + x s (1 - s), with s = sigmoid(x) */
@@ -201,8 +200,14 @@ static ag__id mean(ag__func *to, ag__id x, size_t axis) {
     return ag__scale(to, sum, headroom / (double)count);
 }
 
+static ag__id refuse(ag__func *to, const ag__op *op) {
+    return ag__func_fail(to, AG_ERR_UNSUPPORTED, "%s(%s) has no form that is proven on the ANE [unproven-op]",
+                         ag__op_name(op->code), ag__shape_text(&op->shape).text);
+}
+
 static ag__id expand_op(ag__func *to, const ag__op *op) {
     ag__id x = op->operands[0], y = op->operands[1];
+    if (op->attrs.has_layout) return refuse(to, op); /* lowering decomposes it, with masks from the host */
     switch (op->code) {
     case AG__OP_COPY: return x;
     case AG__OP_DIV: return ag__mul(to, x, ag__pow(to, y, -1));
@@ -223,16 +228,11 @@ static ag__id expand_op(ag__func *to, const ag__op *op) {
     case AG__OP_RMS_NORM_DX: return rms_norm_dx(to, op);
     case AG__OP_RMS_NORM_DGAIN: return rms_norm_dgain(to, op);
     case AG__OP_ROPE: return rope(to, op);
-    case AG__OP_ATTENTION:
-    case AG__OP_CACHED_ATTENTION: return ag__attention_decompose(to, op);
+    case AG__OP_ATTENTION: return ag__attention_decompose(to, op, (ag__attention_masks){0});
     case AG__OP_ATTENTION_DQ:
     case AG__OP_ATTENTION_DK:
     case AG__OP_ATTENTION_DV: return attention_gradient(to, op);
-    default:
-        if (ag__op_is(op->code, AG__PROVEN)) return ag__emit(to, *op);
-        return ag__func_fail(to, AG_ERR_UNSUPPORTED,
-                             "%s(%s) has no form that is proven on the ANE [unproven-op]",
-                             ag__op_name(op->code), ag__shape_text(&op->shape).text);
+    default: return ag__op_is(op->code, AG__PROVEN) ? ag__emit(to, *op) : refuse(to, op);
     }
 }
 
@@ -302,18 +302,33 @@ static void expand_outputs(ag__func *to, const ag__func *from, ag__id *map) {
     }
 }
 
+/* Copies the ops that the outputs need in the order in which they stand. */
+static void copy_in_order(ag__func *to, const ag__func *from, ag__id *map) {
+    bool *is_live = ag__arena_alloc(&to->arena, from->ops.count, sizeof *is_live);
+    if (!is_live) ag__func_fail(to, AG_ERR_MEMORY, "out of memory");
+    for (size_t i = 0; is_live && i < from->outputs.count; i++)
+        is_live[from->outputs.items[i].value] = true;
+    for (size_t id = from->ops.count; is_live && id-- > 1;)
+        for (size_t i = 0; is_live[id] && i < from->ops.items[id].n_operands; i++)
+            is_live[from->ops.items[id].operands[i]] = true;
+    for (ag__id id = 1; is_live && id < from->ops.count; id++)
+        if (is_live[id]) ag__func_copy_value(to, from, id, map);
+    to->keeps_order = true;
+}
+
 /* Fills `to` with the ops that `from`'s outputs need. `map` is zeroed, and as long as `from`. */
 static void prune(ag__func *to, ag__func *from, ag__id *map) {
+    to->arena   = from->arena;
+    from->arena = (ag__arena){0};
     for (size_t i = 0; i < from->inputs.count; i++) {
         const ag__port *port = &from->inputs.items[i];
         map[port->value]     = ag__input(to, port->name, ag__shape_of(from, port->value), port->dtype);
     }
+    if (from->keeps_order) copy_in_order(to, from, map);
     for (size_t i = 0; i < from->outputs.count; i++) {
         const ag__port *port = &from->outputs.items[i];
         ag__output(to, port->name, ag__func_copy_value(to, from, port->value, map), port->dtype);
     }
-    to->arena   = from->arena;
-    from->arena = (ag__arena){0};
 }
 
 ag_status ag__expand(const ag__func *func, ag__func **out) {
@@ -325,6 +340,9 @@ ag_status ag__expand(const ag__func *func, ag__func **out) {
     if (status == AG_OK) {
         draft->merges_equal_ops = true;
         expand_inputs(draft, func, map);
+        draft->keeps_order = func->keeps_order;
+        for (ag__id id = 1; func->keeps_order && id < func->ops.count; id++)
+            expand_value(draft, func, id, map);
         expand_outputs(draft, func, map);
         status = ag__func_status(draft);
     }

@@ -134,7 +134,8 @@ static ag__id matmul(ag__func *func, const ag__op *op, size_t index, ag__id dy) 
 static ag__id companion(ag__func *func, const ag__op *op, ag__opcode code, ag__id dy) {
     ag__op backward                          = *op;
     backward.code                            = code;
-    backward.operands[backward.n_operands++] = dy;
+    backward.operands[backward.n_operands++] = op->operands[op->n_operands - 1]; /* a layout stays last */
+    backward.operands[op->n_operands - op->attrs.has_layout] = dy;
     return ag__emit(func, backward);
 }
 
@@ -149,6 +150,7 @@ size_t ag__n_differentiable_operands(const ag__op *op) {
     switch (op->code) {
     case AG__OP_ROPE:
     case AG__OP_GATHER:
+    case AG__OP_GATHER_COLUMNS:
     case AG__OP_LOSS: return 1;
     case AG__OP_ATTENTION: return 3;
     default: return op->n_operands;
@@ -179,10 +181,12 @@ ag__id ag__gradient(ag__func *func, const ag__op *op, ag__id y, size_t index, ag
     case AG__OP_ATTENTION: return companion(func, op, ATTENTION[index], dy);
     case AG__OP_LOSS: return companion(func, op, AG__OP_LOSS_DX, dy); /* through log_sum_exp as well */
     case AG__OP_GATHER:
-        return ag__emit(func, (ag__op){.code       = AG__OP_SCATTER,
-                                       .n_operands = 2,
-                                       .operands   = {dy, op->operands[1]},
-                                       .shape      = shape});
+    case AG__OP_GATHER_COLUMNS:
+        return ag__emit(func,
+                        (ag__op){.code = op->code == AG__OP_GATHER ? AG__OP_SCATTER : AG__OP_SCATTER_COLUMNS,
+                                 .n_operands = 2,
+                                 .operands   = {dy, op->operands[1]},
+                                 .shape      = shape});
     default:
         return ag__func_fail(func, AG_ERR_UNSUPPORTED, "%s(%s) has no gradient rule", ag__op_name(op->code),
                              ag__shape_text(&shape).text);

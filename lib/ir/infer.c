@@ -1,5 +1,7 @@
 #include "ir/infer.h"
 
+#include "ir/attention.h"
+
 static bool is_activation(const ag__shape *shape) {
     return shape->rank == 4 && shape->dim[0] == 1 && shape->dim[2] == 1;
 }
@@ -172,7 +174,11 @@ static const char *infer_attention(ag__op *op, const ag__shape *in) {
         return "keys must have whole heads, whose number divides the query's";
     if (in[0].dim[3] != in[1].dim[3]) return "the token counts differ";
     if (!op->attrs.batch || in[0].dim[3] % op->attrs.batch) return "the batch must divide the tokens";
-    if (op->n_operands == 4 && !ag__shape_equal(&in[0], &in[3]))
+    const ag__shape *layout = &in[op->n_operands - 1];
+    if (op->attrs.has_layout &&
+        (op->attrs.batch != 1 || layout->dim[1] != AG__LAYOUT_ROWS || layout->dim[3] != in[0].dim[3]))
+        return "the layout does not match the tokens";
+    if (op->n_operands - op->attrs.has_layout == 4 && !ag__shape_equal(&in[0], &in[3]))
         return "the gradient must have the query's shape";
     return infer_first(op, in);
 }
@@ -184,15 +190,18 @@ static const char *infer_attention_kv(ag__op *op, const ag__shape *in) {
 }
 
 static const char *infer_cached_attention(ag__op *op, const ag__shape *in) {
-    if (op->attrs.batch != 1) return "a cache serves one sequence";
-    if (!ag__shape_equal(&in[3], &in[4]) || in[3].dim[1] != in[1].dim[1] || in[5].dim[1] != 1 ||
-        in[5].dim[3] != in[3].dim[3])
-        return "the cache does not match the keys and the mask";
+    if (!op->attrs.has_layout || !op->attrs.capacity) return "a cache needs a layout and a capacity";
+    if (!ag__shape_equal(&in[3], &in[4]) || in[3].dim[1] != in[1].dim[1] || in[3].dim[3] % op->attrs.capacity)
+        return "the cache does not match the keys and the capacity";
     return infer_attention(op, in);
 }
 
 static const char *infer_gather(ag__op *op, const ag__shape *in) {
     return are_activations(op, in) ? give(op, in[0].dim[3], in[1].dim[3]) : NOT_ACTIVATIONS;
+}
+
+static const char *infer_gather_columns(ag__op *op, const ag__shape *in) {
+    return are_activations(op, in) ? give(op, in[0].dim[1], in[1].dim[3]) : NOT_ACTIVATIONS;
 }
 
 static const char *infer_per_token(ag__op *op, const ag__shape *in) {

@@ -139,12 +139,14 @@ static double op_depth(const ag__func *func, const ag__op *op) {
     }
 }
 
+double ag__op_flops(const ag__func *func, const ag__op *op) {
+    return 2 * op_depth(func, op) * (double)ag__shape_size(&op->shape);
+}
+
 double ag__func_flops(const ag__func *func) {
     double flops = 0;
-    for (size_t id = 1; id < func->ops.count; id++) {
-        const ag__op *op = &func->ops.items[id];
-        flops += 2 * op_depth(func, op) * (double)ag__shape_size(&op->shape);
-    }
+    for (size_t id = 1; id < func->ops.count; id++)
+        flops += ag__op_flops(func, &func->ops.items[id]);
     return flops;
 }
 
@@ -173,7 +175,7 @@ ag__id ag__emit(ag__func *func, ag__op op) {
     if (func->status != AG_OK) return 0;
     const char *name = ag__op_name(op.code);
     if (ag__op_is(op.code, AG__VARIADIC) ? op.n_operands < 2 || op.n_operands > AG__MAX_OPERANDS
-                                         : op.n_operands != OPS[op.code].n_operands)
+                                         : op.n_operands != OPS[op.code].n_operands + op.attrs.has_layout)
         return ag__func_fail(func, AG_ERR_INVALID, "%s cannot take %zu operands", name, op.n_operands);
 
     ag__shape operands[AG__MAX_OPERANDS] = {{0}};

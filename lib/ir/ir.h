@@ -68,6 +68,8 @@ typedef struct ag__attrs {
     size_t heads, batch;
     size_t centered;
     double gain_offset;
+    size_t has_layout, window, capacity;
+    double soft_cap;
 } ag__attrs;
 
 bool ag__attrs_equal(const ag__attrs *a, const ag__attrs *b);
@@ -109,6 +111,7 @@ typedef struct ag__func {
     size_t    family; /* if not 0, a plan's functions of one family are one kernel's variants for different
                          layers */
     bool      merges_equal_ops; /* an op that equals an earlier one is not made again */
+    bool      keeps_order; /* its ops are in an order that saves memory, which expansion must not change */
     ag_status status;
     char      message[512];
 } ag__func;
@@ -123,6 +126,7 @@ ag__id ag__func_fail(ag__func *func, ag_status status, const char *format, ...) 
 bool ag__func_equal(const ag__func *a, const ag__func *b);
 /* Multiply-adds times two, in the matmuls and the unmasked part of attention. */
 double ag__func_flops(const ag__func *func);
+double ag__op_flops(const ag__func *func, const ag__op *op);
 
 /* Valid until the next op is made. */
 static inline const ag__op *ag__op_at(const ag__func *func, ag__id id) {

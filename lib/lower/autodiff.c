@@ -78,15 +78,18 @@ static void accumulate(const backward *b, ag__id value, ag__id share, ag__op_inf
 }
 
 /* Attention's three gradients come from one pass over the scores, so they are made together. For a
- * device that takes primitive ops only, the rule has two parts, between which a kernel may end. */
+ * device that takes primitive ops only, a short sequence's rule has two parts, between which a kernel may
+ * end. Legalization sees to the other forms. */
 static void differentiate_attention(const backward *b, ag__id id, const ag__op *op, ag__id dy) {
     ag__op_info info = {
         .call = b->call, .phase = AG__BACKWARD, .primal = id, .attention_part = AG__ATTENTION_FIRST};
     ag__id shares[3];
-    if (b->step->traits->primitives_only) {
-        ag__attention_half first = ag__attention_backward_first(b->step->func, op, dy);
-        shares[2]                = ag__tag(b->step, first.dv, info);
-        info.attention_part      = AG__ATTENTION_SECOND;
+    if (b->step->traits->primitives_only && !op->attrs.has_layout &&
+        !ag__attention_is_blocked(b->step->func, op)) {
+        ag__attention_half first =
+            ag__attention_backward_first(b->step->func, op, (ag__attention_masks){0}, dy);
+        shares[2]           = ag__tag(b->step, first.dv, info);
+        info.attention_part = AG__ATTENTION_SECOND;
         ag__attention_backward_second(b->step->func, op, first, &shares[0], &shares[1]);
     } else {
         for (size_t i = 0; i < 3; i++)
@@ -205,10 +208,14 @@ static size_t first_trained(const autodiff *a) {
 
 /* Goes back through a loss and the piece of the head before it. */
 static ag__id go_back_from_loss(const autodiff *a, size_t loss) {
-    ag__op_info glue    = {.call = (uint32_t)loss, .phase = AG__BACKWARD, .is_glue = true};
-    ag__id      seed    = ag__step_input(a->step, (ag__binding){AG__BIND_FEED, AG__LOSS_SCALE, 0},
-                                         ag__shape4(1, 1, 1, 1), glue);
-    ag__id      dlogits = go_backward(a, loss, seed, 0, true);
+    const ag__node_call *call        = &a->step->calls.items[loss];
+    bool                 is_weighted = a->step->plan->spec.is_weighted;
+    size_t               n_scales    = is_weighted ? call->seq : 1;
+    ag__op_info          glue        = {.call = (uint32_t)loss, .phase = AG__BACKWARD, .is_glue = true};
+    ag__id               seed        = ag__step_input(
+                             a->step, (ag__binding){AG__BIND_FEED, AG__LOSS_SCALE, is_weighted ? call->first_column : 0},
+                             ag__shape4(1, 1, 1, n_scales), glue);
+    ag__id dlogits = go_backward(a, loss, seed, 0, true);
     return go_backward(a, loss - 1, dlogits, 0, a->step->calls.items[first_trained(a)].kind != AG__CALL_HEAD);
 }
 
@@ -219,7 +226,8 @@ static void go_back_through_stream(const autodiff *a, const ag__id *pieces, size
     ag__op_info glue     = {.call = (uint32_t)n_calls - 2, .phase = AG__BACKWARD, .is_glue = true};
     ag__id      gradient = ag__tag(step, ag__concat(step->func, pieces, n_pieces, 3), glue);
     for (size_t index = n_calls - 2 * n_pieces; index-- > lowest;)
-        gradient = go_backward(a, index, gradient, gradient, index > lowest);
+        gradient =
+            go_backward(a, index, gradient, step->calls.items[index].sum ? gradient : 0, index > lowest);
 }
 
 void ag__autodiff(ag__step_ir *step) {

@@ -254,6 +254,8 @@ static ag_status add_task(outliner *o, const stage *own, size_t kernel) {
     if (!task) return AG__NO_MEMORY();
     *task = (ag__task){own->group->name, ag__call_of(o->step, own->first)->node, kernel, bindings, adds};
     plan->flops += ag__func_flops(func);
+    for (const ag__op *op = func->ops.items; op < func->ops.items + func->ops.count; op++)
+        if (op->attrs.has_layout) plan->attention_flops += ag__op_flops(func, op);
     for (size_t i = 0; i < o->bindings.count; i++) {
         bindings[i] = o->bindings.items[i];
         if (i < func->inputs.count) continue;
@@ -278,8 +280,9 @@ static ag_status outline(outliner *o, const bool *is_live) {
         ag__func    *func;
         size_t       kernel;
         AG__TRY(ag__func_create(own->group->name, &func));
-        func->family     = family_of(o, own->group->name);
-        ag_status status = extract(o, index, func);
+        func->family      = family_of(o, own->group->name);
+        func->keeps_order = whole->keeps_order;
+        ag_status status  = extract(o, index, func);
         if (status != AG_OK) {
             ag__func_destroy(func);
             return status;

@@ -28,9 +28,25 @@ static ag_status run_passes(ag__step_ir *step, size_t n_passes, ag__string *text
     return AG__CONTEXT(status, "node \"%s\"", step->graph->nodes[step->failed_node].type.name);
 }
 
-static ag_status check_shape(const ag__plan *plan) {
-    const ag__plan_spec *spec     = &plan->spec;
-    size_t               n_tokens = ag__size_mul(spec->batch, plan->padded_seq);
+bool ag__plan_spec_equal(const ag__plan_spec *a, const ag__plan_spec *b) {
+    return a->purpose == b->purpose && a->batch == b->batch && a->seq == b->seq &&
+           a->cache_capacity == b->cache_capacity && a->recompute == b->recompute && a->policy == b->policy &&
+           a->is_packed == b->is_packed && a->n_selected == b->n_selected &&
+           a->is_weighted == b->is_weighted && a->n_sequences == b->n_sequences &&
+           a->skips_loss == b->skips_loss && a->gives_logits == b->gives_logits &&
+           a->hidden_end == b->hidden_end && a->skips_adapter == b->skips_adapter;
+}
+
+/* Padding would enter the sums of a node that mixes tokens. Its ports are still padded, but no op sees that.
+ */
+size_t ag__padded_seq(const ag__graph *graph, const ag__plan_spec *spec) {
+    return graph->token_use.mixing_node && !spec->is_packed ? spec->seq
+                                                            : ag__device_pitch(&spec->traits, spec->seq);
+}
+
+ag_status ag__plan_check_shape(const ag__plan_spec *spec) {
+    size_t padded_seq = ag__device_pitch(&spec->traits, spec->seq),
+           n_tokens   = ag__size_mul(spec->batch, padded_seq);
     if (!spec->batch || !spec->seq)
         return AG__FAIL(AG_ERR_INVALID, "the batch and the sequence must be at least 1");
     size_t limit = spec->traits.max_extent ? spec->traits.max_extent : (size_t)1 << 24;
@@ -39,10 +55,10 @@ static ag_status check_shape(const ag__plan *plan) {
                         "%zu windows of %zu tokens are more than the %zu tokens that %s takes at once: use a "
                         "smaller batch, and accumulate",
                         spec->batch, spec->seq, limit, spec->traits.max_extent ? "the ANE" : "a kernel");
-    size_t longest = limit - (spec->traits.max_extent ? plan->padded_seq : 0);
-    if (spec->cache_capacity > longest)
+    size_t longest = limit - (spec->traits.max_extent ? padded_seq : 0);
+    if (ag__size_mul(spec->cache_capacity, spec->n_sequences) > longest)
         return AG__FAIL(AG_ERR_UNSUPPORTED, "a context of %zu tokens is more than this device's %zu",
-                        spec->cache_capacity, longest);
+                        ag__size_mul(spec->cache_capacity, spec->n_sequences), longest);
     return AG_OK;
 }
 
@@ -51,7 +67,9 @@ static ag_status lower(ag__graph *graph, ag__plan *plan, size_t n_passes, ag__st
                         .plan   = plan,
                         .traits = &plan->spec.traits,
                         .policy = plan->spec.policy ? plan->spec.policy : &ag__six_kernels};
-    AG__TRY(check_shape(plan));
+    AG__TRY(ag__plan_check_shape(&plan->spec));
+    AG__TRY(ag__find_token_use(graph));
+    plan->padded_seq = ag__padded_seq(graph, &plan->spec);
     AG__TRY(ag__func_create("", &step.func));
     ag__tag(&step, 0, (ag__op_info){0});
     ag_status status = run_passes(&step, n_passes, text);
@@ -70,7 +88,6 @@ static ag_status create(ag__graph *graph, const ag__plan_spec *spec, size_t n_pa
     ag__plan *plan = *out = calloc(1, sizeof *plan);
     if (!plan) return AG__NO_MEMORY();
     plan->spec       = *spec;
-    plan->padded_seq = ag__device_pitch(&spec->traits, spec->seq);
     ag_status status = lower(graph, plan, n_passes, text);
     if (status == AG_OK) return AG_OK;
     ag__plan_destroy(plan);
@@ -80,6 +97,16 @@ static ag_status create(ag__graph *graph, const ag__plan_spec *spec, size_t n_pa
 
 ag_status ag__plan_create(ag__graph *graph, const ag__plan_spec *spec, ag__plan **out) {
     return create(graph, spec, AG__COUNT(PASSES), NULL, out);
+}
+
+ag_status ag__plan_check(ag__graph *graph, const ag__plan_spec *spec) {
+    size_t n_passes = 1;
+    while (PASSES[n_passes - 1].run != ag__autodiff)
+        n_passes++;
+    ag__plan *plan;
+    AG__TRY(create(graph, spec, n_passes, NULL, &plan));
+    ag__plan_destroy(plan);
+    return AG_OK;
 }
 
 static ag_status refuse_pass(const char *name) {
@@ -110,7 +137,7 @@ void ag__plan_destroy(ag__plan *plan) {
     free(plan->kernels.items);
     free(plan->tasks.items);
     free(plan->buffers.items);
-    free(plan->cache_bytes.items);
+    free(plan->caches.items);
     free(plan->probes.items);
     ag__arena_free(&plan->arena);
     free(plan);

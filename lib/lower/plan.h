@@ -10,18 +10,33 @@
 
 typedef enum ag__purpose {
     AG__TRAIN, /* tokens and targets to losses and gradients */
-    AG__SCORE, /* tokens and targets to losses */
-    AG__DECODE /* tokens to their keys and values in the caches, and to the first token's logits */
+    AG__SCORE, /* tokens and targets to losses, logits or hidden states */
+    AG__DECODE /* tokens to their keys and values in the caches, and to the first columns' logits */
 } ag__purpose;
 
 typedef struct ag__plan_spec {
     ag__purpose              purpose;
     size_t                   batch, seq;
-    size_t                   cache_capacity; /* for decoding */
+    size_t                   cache_capacity; /* for decoding: the tokens in each sequence */
     bool                     recompute;      /* activation checkpointing */
     ag__device_traits        traits;
     const struct ag__policy *policy; /* NULL takes the six kernels: see policy.h */
+
+    bool   is_packed;   /* the batch is 1, and the layout feed says which example each column is part of */
+    size_t n_selected;  /* if it is packed: the columns that go through the head */
+    bool   is_weighted; /* each target has a loss scale of its own */
+    size_t n_sequences; /* for decoding */
+    bool   skips_loss, gives_logits; /* for scoring */
+    size_t hidden_end;               /* for scoring: above 0, gives the residual stream before this node */
+    bool   skips_adapter;            /* as the graph did when the plan was made */
 } ag__plan_spec;
+
+/* Whether they give the same plan for one device. */
+bool ag__plan_spec_equal(const ag__plan_spec *a, const ag__plan_spec *b);
+/* Fails if the batch, the sequence or the cache is beyond the device's limits. */
+ag_status ag__plan_check_shape(const ag__plan_spec *spec);
+/* The columns that each sequence takes up. graph->token_use must be known. */
+size_t ag__padded_seq(const ag__graph *graph, const ag__plan_spec *spec);
 
 /* Where a kernel runs. Each lane runs its own tasks in order, beside the other lanes. */
 typedef enum ag__lane {
@@ -53,6 +68,12 @@ typedef struct ag__plan_buffer {
     bool   on_device;
 } ag__plan_buffer;
 
+/* One layer's keys or values: [channels][sequences x capacity]. */
+typedef struct ag__plan_cache {
+    size_t size_bytes, capacity;
+    size_t window; /* above 0, each sequence's columns are a ring */
+} ag__plan_cache;
+
 /* The largest magnitude of a value that fp16 may not hold: a node's output, or a gradient that leaves it. */
 typedef struct ag__probe {
     size_t node;
@@ -65,17 +86,21 @@ typedef struct ag__plan {
     AG__LIST(ag__plan_kernel) kernels; /* the distinct ones */
     AG__LIST(ag__task) tasks;          /* in an order that respects their dependencies */
     AG__LIST(ag__plan_buffer) buffers;
-    AG__LIST(size_t) cache_bytes;
+    AG__LIST(ag__plan_cache) caches;
     AG__LIST(ag__probe) probes;
-    size_t    feed_size[AG__N_FEEDS]; /* in elements; 0 where the plan has no use for it */
-    size_t    n_cache_tasks;          /* after these, the caches have been written */
-    double    flops;
+    size_t feed_size[AG__N_FEEDS]; /* in elements; 0 where the plan has no use for it */
+    size_t n_cache_tasks;          /* after these, the caches have been written */
+    size_t head_columns;           /* in each piece of the head but the last */
+    double flops;
+    double attention_flops; /* the share of those that falls with the pairs of tokens that see each other */
     ag__arena arena;
 } ag__plan;
 
 /* The graph outlives the plan. */
 ag_status ag__plan_create(ag__graph *graph, const ag__plan_spec *spec, ag__plan **out);
 void      ag__plan_destroy(ag__plan *plan);
+/* Finds what is wrong with the shape or the nodes, by lowering only as far as their callbacks run. */
+ag_status ag__plan_check(ag__graph *graph, const ag__plan_spec *spec);
 
 /* Lowers as far as the pass of that name, and appends the IR as it then stands to `text`. */
 ag_status ag__plan_print_after(ag__graph *graph, const ag__plan_spec *spec, const char *pass,

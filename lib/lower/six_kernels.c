@@ -32,19 +32,21 @@ static ag__lane lane_of(const ag__step_ir *step, ag__id id) {
 
 /* ---- Partition ---- */
 
-/* Whether the forward pass that an op was derived from has attention. */
-static bool goes_through_attention(const ag__step_ir *step, ag__id id) {
-    ag__id   first = ag__info(step, id)->primal;
-    uint32_t call  = ag__info(step, id)->call;
-    for (; first && ag__info(step, first)->call == call; first--)
-        if (ag__op_at(step->func, first)->code == AG__OP_ATTENTION) return true;
-    return false;
+/* Whether attention's backward pass, in the call of this op and after it, is in two parts. */
+static bool has_two_halves(const ag__step_ir *step, ag__id id) {
+    bool has_first = false;
+    for (uint32_t call = ag__info(step, id)->call;
+         id < step->func->ops.count && ag__info(step, id)->call == call; id++) {
+        if (ag__info(step, id)->attention_part == AG__ATTENTION_SECOND) return true;
+        has_first |= ag__info(step, id)->attention_part == AG__ATTENTION_FIRST;
+    }
+    return !has_first && step->traits->primitives_only;
 }
 
 static const char *backward_kernel_at(const ag__step_ir *step, ag__id id, ag__id previous) {
     const char *own = ag__call_of(step, id)->type->backward_kernel;
-    if (!previous && goes_through_attention(step, id))
-        return step->traits->primitives_only ? "kSdpaBwd1" : "kSdpaBwd1+2";
+    if (!previous && ag__call_of(step, id)->has_attention && ag__info(step, id)->primal)
+        return has_two_halves(step, id) ? "kSdpaBwd1" : "kSdpaBwd1+2";
     if (!previous) return own;
     ag__attention_part before = ag__info(step, previous)->attention_part,
                        part   = ag__info(step, id)->attention_part;

@@ -72,6 +72,7 @@ ag__id ag__rewrite_begin(ag__rewrite *r, ag__step_ir *step) {
     *r                   = (ag__rewrite){step, step->func, step->infos.items, map};
     fresh->arena         = r->old->arena; /* names and constants stay where they are */
     r->old->arena        = (ag__arena){0};
+    fresh->keeps_order   = r->old->keeps_order;
     infos[0]             = (ag__op_info){0};
     step->func           = fresh;
     step->infos.items    = infos;

@@ -7,7 +7,13 @@
 
 enum { AG__MAX_HEAD_PIECES = 4096 };
 
-typedef enum ag__call_kind { AG__CALL_EMBEDDING, AG__CALL_BLOCK, AG__CALL_HEAD, AG__CALL_LOSS } ag__call_kind;
+typedef enum ag__call_kind {
+    AG__CALL_EMBEDDING,
+    AG__CALL_BLOCK,
+    AG__CALL_SELECT, /* of a packed pass's trained columns, after the last node that needs the others */
+    AG__CALL_HEAD,
+    AG__CALL_LOSS
+} ag__call_kind;
 
 /* One use of a node. The head and the loss are called once for each piece of the tokens. */
 typedef struct ag__node_call {
@@ -15,6 +21,7 @@ typedef struct ag__node_call {
     size_t              node; /* in the graph; the loss counts as the head's */
     const ag_node_type *type;
     size_t              batch, seq, first_column;
+    bool                has_attention;
     ag__id              x, y;    /* x is 0 for the embedding */
     ag__id              sum;     /* of a block: x + y, the residual stream after it */
     ag__port           *outputs; /* all that the node gave, for a hand-written backward pass */

@@ -5,10 +5,10 @@
 static ag__id input_for(ag__step_ir *step, ag__binding binding, ag__shape shape, ag__op_info info) {
     const ag__node_call *call = &step->calls.items[info.call];
     if (binding.kind == AG__BIND_CACHE) {
-        size_t *size_bytes = ag__step_allocated(step, AG__PUSH(&step->plan->cache_bytes));
-        if (!size_bytes) return 0;
-        *size_bytes   = ag__shape_size(&shape) * ag__dtype_bytes(step->traits->precision);
-        binding.index = step->plan->cache_bytes.count - 1;
+        ag__plan_cache *cache = ag__step_allocated(step, AG__PUSH(&step->plan->caches));
+        if (!cache) return 0;
+        cache->size_bytes = ag__shape_size(&shape) * ag__dtype_bytes(step->traits->precision);
+        binding.index     = step->plan->caches.count - 1;
     }
     if (binding.kind != AG__BIND_FEED) return ag__step_input(step, binding, shape, info);
     if (binding.index == AG__TARGETS)
@@ -32,6 +32,8 @@ bool ag__trace_run(ag__trace *trace, ag__step_ir *step, ag__op_info info, const 
     b->batch                         = call->batch;
     b->seq                           = call->seq;
     b->cache_capacity                = step->plan->spec.cache_capacity;
+    b->n_sequences                   = step->plan->spec.n_sequences;
+    b->is_packed                     = step->plan->spec.is_packed;
     b->max_extent                    = step->traits->max_extent;
     if (ag__func_create(is_backward ? call->type->backward_kernel : call->type->forward_kernel, &b->func) !=
         AG_OK)
@@ -61,6 +63,8 @@ ag__id ag__trace_inline(ag__trace *trace, ag__id value, ag__op_info info) {
     ag__op op = *ag__op_at(trace->builder.func, value);
     for (size_t i = 0; i < op.n_operands; i++)
         op.operands[i] = ag__trace_inline(trace, op.operands[i], info);
+    if (op.code == AG__OP_ATTENTION && info.phase == AG__FORWARD)
+        step->calls.items[info.call].has_attention = true;
     if (op.name)
         op.name = ag__step_allocated(step, ag__arena_string(&step->func->arena, op.name, strlen(op.name)));
     return trace->map[value] = ag__tag(step, ag__emit(step->func, op), info);

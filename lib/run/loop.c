@@ -42,8 +42,7 @@ static void record_speed(ag__run_speed *speed, size_t index, double seconds, dou
 
 static void record(ag_run *run, const ag_step_result *result) {
     ag__run_state *state = &run->state;
-    record_speed(&run->speed, state->step - run->first_step, result->seconds,
-                 (double)(run->settings.step_windows * run->settings.trainer.seq));
+    record_speed(&run->speed, state->step - run->first_step, result->seconds, (double)result->n_tokens);
     state->step++;
     state->loss       = result->loss;
     run->has_advanced = run->saves.has_unsaved_work = true;

@@ -1,5 +1,6 @@
 target_sources(anegrad_objects PRIVATE
   bind.c
+  executable.c
   range.c
   runtime.c
   schedule.c

@@ -1,11 +1,11 @@
-/* Sets a pass up: compiles a plan's kernels, and gives its ports their memory. */
+/* Sets one plan up: compiles its kernels, and gives its ports their memory. */
 #include "sched/executable.h"
 
 #include <stdlib.h>
 
 /* Plain buffers lie in one slab, for the sake of huge pages. The odd gap keeps buffers of equal size from
  * falling into the same sets of the cache. */
-enum { BUFFER_ALIGN_BYTES = 128, BUFFER_GAP_BYTES = 5 * 128, N_SPARE_EVENTS = 8 };
+enum { BUFFER_ALIGN_BYTES = 128, BUFFER_GAP_BYTES = 5 * 128 };
 
 static void *take(ag__bound_plan *bound, size_t count, size_t item_bytes) {
     return ag__arena_alloc(&bound->arena, count + 1, item_bytes);
@@ -13,9 +13,7 @@ static void *take(ag__bound_plan *bound, size_t count, size_t item_bytes) {
 
 /* ---- Taking down ---- */
 
-static void drop_device_kernels(ag__executable *exe) {
-    ag_device      *device = exe->runtime->device;
-    ag__bound_plan *bound  = &exe->bound;
+static void drop_device_kernels(ag_device *device, ag__bound_plan *bound) {
     for (size_t i = 0; bound->tasks && i < bound->plan->tasks.count; i++) {
         if (bound->tasks[i].call) device->ops->call_destroy(device, bound->tasks[i].call);
         bound->tasks[i].call = NULL;
@@ -27,36 +25,14 @@ static void drop_device_kernels(ag__executable *exe) {
     bound->has_calls = false;
 }
 
-static void unbind(ag__executable *exe) {
-    ag__bound_plan *bound = &exe->bound;
+void ag__unbind_plan(ag_device *device, ag__bound_plan *bound) {
     if (!bound->plan) return;
-    drop_device_kernels(exe);
+    drop_device_kernels(device, bound);
     for (size_t i = 0; bound->host_kernels && i < bound->plan->kernels.count; i++)
         ag__cpu_kernel_destroy(bound->host_kernels[i]);
-    for (size_t i = 0; bound->buffers && i < bound->plan->buffers.count; i++)
-        if (bound->plan->buffers.items[i].on_device)
-            ag__buffer_destroy(exe->runtime->device, &bound->buffers[i]);
-    ag__buffer_destroy(exe->runtime->device, &bound->slab);
     ag__plan_destroy(bound->plan);
     ag__arena_free(&bound->arena);
     *bound = (ag__bound_plan){0};
-}
-
-void ag__caches_free(ag_device *device, ag__caches *caches) {
-    for (size_t i = 0; i < caches->count; i++)
-        ag__buffer_destroy(device, &caches->buffers[i]);
-    free(caches->buffers);
-    *caches = (ag__caches){0};
-}
-
-void ag__executable_destroy(ag__executable *exe) {
-    if (!exe) return;
-    ag__queue_destroy(exe->queue);
-    unbind(exe);
-    ag__cpu_destroy(exe->queue_cpu);
-    free(exe->events.items);
-    free(exe->range_shifts);
-    free(exe);
 }
 
 /* ---- Memory ---- */
@@ -65,31 +41,62 @@ static size_t slab_share(const ag__plan_buffer *buffer) {
     return buffer->on_device ? 0 : ag__round_up(buffer->size_bytes, BUFFER_ALIGN_BYTES) + BUFFER_GAP_BYTES;
 }
 
-static ag_status create_buffers(ag_device *device, ag__bound_plan *bound) {
-    const ag__plan *plan       = bound->plan;
-    size_t          slab_bytes = 0;
+size_t ag__slab_bytes(const ag__plan *plan) {
+    size_t slab_bytes = 0;
     for (size_t i = 0; i < plan->buffers.count; i++)
         slab_bytes = ag__size_add(slab_bytes, slab_share(&plan->buffers.items[i]));
-    AG__TRY(ag__buffer_create(device, slab_bytes, false, &bound->slab));
-    char *next = bound->slab.data;
+    return slab_bytes;
+}
+
+/* The tightest of the pool's buffers that this plan has not taken yet, or else a new one. */
+static ag_status borrow(ag__executable *exe, ag__plan_buffer wanted, ag__buffer *out) {
+    ag__pooled_buffer *best = NULL;
+    for (ag__pooled_buffer *old = exe->pool.items; old < exe->pool.items + exe->pool.count; old++)
+        if (!old->is_taken && old->on_device == wanted.on_device &&
+            old->buffer.size_bytes >= wanted.size_bytes &&
+            (!best || old->buffer.size_bytes < best->buffer.size_bytes))
+            best = old;
+    if (!best) {
+        best = AG__PUSH(&exe->pool);
+        if (!best) return AG__NO_MEMORY();
+        best->on_device = wanted.on_device;
+        ag_status status =
+            ag__buffer_create(exe->runtime->device, wanted.size_bytes, wanted.on_device, &best->buffer);
+        exe->pool.count -= status != AG_OK;
+        AG__TRY(status);
+    }
+    best->is_taken = true;
+    *out           = best->buffer;
+    return AG_OK;
+}
+
+static ag_status borrow_buffers(ag__executable *exe) {
+    const ag__plan *plan = exe->bound.plan;
+    ag__buffer      slab;
+    for (size_t i = 0; i < exe->pool.count; i++)
+        exe->pool.items[i].is_taken = false;
+    AG__TRY(borrow(exe, (ag__plan_buffer){ag__slab_bytes(plan), false}, &slab));
+    char *next = slab.data;
     for (size_t i = 0; i < plan->buffers.count; i++) {
         const ag__plan_buffer *buffer = &plan->buffers.items[i];
         if (buffer->on_device)
-            AG__TRY(ag__buffer_create(device, buffer->size_bytes, true, &bound->buffers[i]));
+            AG__TRY(borrow(exe, *buffer, &exe->bound.buffers[i]));
         else
-            bound->buffers[i] = (ag__buffer){.data = next, .size_bytes = buffer->size_bytes};
+            exe->bound.buffers[i] = (ag__buffer){.data = next, .size_bytes = buffer->size_bytes};
         next += slab_share(buffer);
     }
     return AG_OK;
 }
 
 static ag_status create_caches(ag_device *device, const ag__plan *plan, ag__caches *caches) {
-    if (!caches) return AG_OK;
-    if (!caches->buffers) caches->buffers = calloc(plan->cache_bytes.count + 1, sizeof *caches->buffers);
-    if (!caches->buffers) return AG__NO_MEMORY();
-    for (; caches->count < plan->cache_bytes.count; caches->count++)
-        AG__TRY(ag__buffer_create(device, plan->cache_bytes.items[caches->count], true,
-                                  &caches->buffers[caches->count]));
+    while (caches && caches->count < plan->caches.count) {
+        ag__cache *cache = AG__PUSH(caches);
+        if (!cache) return AG__NO_MEMORY();
+        cache->shape     = plan->caches.items[caches->count - 1];
+        ag_status status = ag__buffer_create(device, cache->shape.size_bytes, true, &cache->buffer);
+        caches->count -= status != AG_OK;
+        AG__TRY(status);
+    }
     return AG_OK;
 }
 
@@ -107,7 +114,7 @@ static ag_status bind_port(ag__executable *exe, const ag__func *func, size_t ind
         task->hazards[index] = &bound->hazards[binding.index];
         break;
     case AG__BIND_CACHE:
-        *buffer              = exe->caches->buffers[binding.index];
+        *buffer              = exe->caches->items[binding.index].buffer;
         task->hazards[index] = &bound->hazards[n_buffers + graph->params.count + binding.index];
         break;
     case AG__BIND_WEIGHT: {
@@ -193,18 +200,21 @@ static ag_status compile_on_device(ag__executable *exe) {
 
 /* ---- The whole ---- */
 
-static ag_status bind_plan(ag__executable *exe) {
+ag_status ag__bind_device_kernels(ag__executable *exe) {
+    if (exe->bound.has_calls && exe->bound.baked_version == exe->runtime->baked_version) return AG_OK;
+    drop_device_kernels(exe->runtime->device, &exe->bound);
+    return compile_on_device(exe);
+}
+
+static ag_status bind_all(ag__executable *exe) {
     ag__runtime    *runtime = exe->runtime;
     ag__bound_plan *bound   = &exe->bound;
-    ag__plan       *plan;
-    AG__TRY(ag__plan_create(runtime->graph, &exe->spec, &plan));
-    bound->plan           = plan;
-    bound->layout_version = runtime->layout_version;
-    bound->device_kernels = take(bound, plan->kernels.count, sizeof(void *));
-    bound->host_kernels   = take(bound, plan->kernels.count, sizeof(void *));
-    bound->tasks          = take(bound, plan->tasks.count, sizeof *bound->tasks);
-    bound->buffers        = take(bound, plan->buffers.count, sizeof *bound->buffers);
-    bound->hazards = take(bound, plan->buffers.count + runtime->graph->params.count + plan->cache_bytes.count,
+    const ag__plan *plan    = bound->plan;
+    bound->device_kernels   = take(bound, plan->kernels.count, sizeof(void *));
+    bound->host_kernels     = take(bound, plan->kernels.count, sizeof(void *));
+    bound->tasks            = take(bound, plan->tasks.count, sizeof *bound->tasks);
+    bound->buffers          = take(bound, plan->buffers.count, sizeof *bound->buffers);
+    bound->hazards = take(bound, plan->buffers.count + runtime->graph->params.count + plan->caches.count,
                           sizeof *bound->hazards);
     if (!bound->device_kernels || !bound->host_kernels || !bound->tasks || !bound->buffers || !bound->hazards)
         return AG__NO_MEMORY();
@@ -212,7 +222,7 @@ static ag_status bind_plan(ag__executable *exe) {
         bound->feeds[feed] = take(bound, plan->feed_size[feed], sizeof(float));
         if (!bound->feeds[feed]) return AG__NO_MEMORY();
     }
-    AG__TRY(create_buffers(runtime->device, bound));
+    AG__TRY(borrow_buffers(exe));
     AG__TRY(create_caches(runtime->device, plan, exe->caches));
     for (size_t i = 0; i < plan->tasks.count; i++)
         AG__TRY(bind_task(exe, &plan->tasks.items[i], &bound->tasks[i]));
@@ -221,42 +231,9 @@ static ag_status bind_plan(ag__executable *exe) {
     return AG_OK;
 }
 
-static ag_status catch_up(ag__executable *exe) {
-    ag__bound_plan *bound = &exe->bound;
-    if (bound->plan && bound->layout_version == exe->runtime->layout_version) return AG_OK;
-    unbind(exe);
-    ag_status status = bind_plan(exe);
-    if (status != AG_OK) unbind(exe);
+ag_status ag__bind_plan(ag__executable *exe, ag__plan *plan) {
+    exe->bound.plan  = plan;
+    ag_status status = bind_all(exe);
+    if (status != AG_OK) ag__unbind_plan(exe->runtime->device, &exe->bound);
     return status;
-}
-
-ag_status ag__executable_create(ag__runtime *runtime, ag__plan_spec spec, ag__caches *caches,
-                                ag__executable **out) {
-    ag__executable *exe = *out = calloc(1, sizeof *exe);
-    if (!exe) return AG__NO_MEMORY();
-    spec.traits       = runtime->device->traits;
-    *exe              = (ag__executable){.runtime = runtime, .spec = spec, .caches = caches};
-    exe->range_shifts = calloc(runtime->graph->n_nodes, sizeof *exe->range_shifts);
-    ag_status status  = exe->range_shifts ? catch_up(exe) : AG__NO_MEMORY();
-    if (status == AG_OK) return AG_OK;
-    ag__executable_destroy(exe);
-    *out = NULL;
-    return status;
-}
-
-ag_status ag__executable_begin(ag__executable *exe, size_t n_runs) {
-    ag__bound_plan *bound = &exe->bound;
-    AG__TRY(catch_up(exe));
-    if (!bound->has_calls || bound->baked_version != exe->runtime->baked_version) {
-        drop_device_kernels(exe);
-        AG__TRY(compile_on_device(exe));
-    }
-    for (size_t i = 0; i < exe->runtime->graph->n_nodes; i++)
-        if (exe->range_shifts[i] < exe->runtime->graph->nodes[i].range_shift)
-            exe->range_shifts[i] = exe->runtime->graph->nodes[i].range_shift;
-    exe->events.count = 0;
-    size_t n_events   = ag__size_add(ag__size_mul(n_runs, bound->plan->tasks.count), N_SPARE_EVENTS);
-    if (!ag__grow(&exe->events.items, &exe->events.capacity, n_events, sizeof(ag__event)))
-        return AG__NO_MEMORY();
-    return ag__runtime_refresh(exe->runtime);
 }

@@ -1,4 +1,5 @@
-/* A pass: a plan with its kernels compiled and its buffers bound, ready to run again and again.
+/* An executable: plans with their kernels compiled and their buffers bound, ready to run again and again. It
+ * runs one plan at a time, and keeps the last few, which share their memory. executable.c chooses among them,
  * bind.c sets one up, and schedule.c runs it. */
 #ifndef AG_SCHED_EXECUTABLE_H
 #define AG_SCHED_EXECUTABLE_H
@@ -7,11 +8,13 @@
 #include "lower/plan.h"
 #include "sched/runtime.h"
 
-/* The KV caches of one sequence, which several passes may share. Zeroed is empty. */
-typedef struct ag__caches {
-    ag__buffer *buffers;
-    size_t      count;
-} ag__caches;
+typedef struct ag__cache {
+    ag__plan_cache shape;
+    ag__buffer     buffer;
+} ag__cache;
+
+/* Buffers whose contents last from run to run, whichever plan is selected. Zeroed is empty. */
+typedef AG__LIST(ag__cache) ag__caches;
 
 void ag__caches_free(ag_device *device, ag__caches *caches);
 
@@ -42,27 +45,42 @@ typedef struct ag__bound_task {
     ag__call    *call;
 } ag__bound_task;
 
-/* All that is made again when a parameter moves. */
+/* Zeroed is none. It is made again when a parameter moves. */
 typedef struct ag__bound_plan {
     ag__plan        *plan;
     ag__kernel     **device_kernels; /* these two by the plan's kernel, and NULL for another lane's */
     ag__cpu_kernel **host_kernels;
     ag__bound_task  *tasks;
-    ag__buffer      *buffers, slab;
+    ag__buffer      *buffers; /* borrowed from the executable's pool */
     ag__hazard      *hazards; /* of the buffers, the gradients and the caches */
     void            *feeds[AG__N_FEEDS];
-    uint64_t         layout_version, baked_version;
+    uint64_t         feeds_hash; /* for whoever fills the feeds, to tell what they already hold */
+    uint64_t         baked_version;
     bool             has_calls;
-    size_t           first_position; /* for whoever fills the feeds: that of RoPE's tables, plus 1 */
     ag__arena        arena;
 } ag__bound_plan;
 
+typedef struct ag__pooled_buffer {
+    ag__buffer buffer;
+    bool       on_device, is_taken; /* the second while a plan is being bound */
+} ag__pooled_buffer;
+
+/* Asked between the kernels of scoring and decoding. Zeroed never stops. */
+typedef struct ag__stop {
+    ag_stop_fn ask;
+    void      *user;
+} ag__stop;
+
+enum { AG__SPARE_PLANS = 8 };
+
 typedef struct ag__executable {
     ag__runtime   *runtime;
-    ag__plan_spec  spec;
     ag__caches    *caches;
-    ag__bound_plan bound;
-    int           *range_shifts; /* for each node: this pass's own, starting from the graph's */
+    ag__bound_plan bound, spares[AG__SPARE_PLANS]; /* the selected plan, and others by how lately they ran */
+    AG__LIST(ag__pooled_buffer) pool;
+    uint64_t layout_version;
+    int     *range_shifts; /* for each node: this executable's own, starting from the graph's */
+    ag__stop stop;
 
     ag__cpu   *queue_cpu;
     ag__queue *queue;
@@ -74,14 +92,15 @@ typedef struct ag__executable {
     AG__LIST(ag__event) events; /* since ag__executable_begin */
 } ag__executable;
 
-/* The spec's traits are the device's. `caches` is NULL except for decoding, and outlives the pass. */
-ag_status ag__executable_create(ag__runtime *runtime, ag__plan_spec spec, ag__caches *caches,
-                                ag__executable **out);
+/* It has no plan yet. `caches` is NULL except for decoding, and outlives the executable. */
+ag_status ag__executable_create(ag__runtime *runtime, ag__caches *caches, ag__executable **out);
 void      ag__executable_destroy(ag__executable *exe);
 
-/* Catches up with the weights, compiling if need be, and makes room for the events of `n_runs` runs.
- * Feeds are to be filled after it. */
-ag_status ag__executable_begin(ag__executable *exe, size_t n_runs);
+/* Forgets the events, and takes up the graph's range shifts. Nothing may be on the queue. */
+void ag__executable_begin(ag__executable *exe);
+/* Gets ready for one run of that plan, with the device's traits in place of the spec's. It lowers, compiles
+ * and catches up with the weights as far as is needed. Feeds are to be filled after it. */
+ag_status ag__executable_select(ag__executable *exe, ag__plan_spec spec);
 
 typedef struct ag__launch {
     size_t n_tasks; /* 0 runs them all */
@@ -99,6 +118,16 @@ bool ag__executable_is_gradient_done(const ag__executable *exe, size_t param);
 /* Waits for the queue. */
 ag_status ag__executable_finish(ag__executable *exe);
 
+/* ---- One plan (bind.c) ---- */
+
+/* The host's buffers of a plan lie in one slab of this size. */
+size_t ag__slab_bytes(const ag__plan *plan);
+/* Sets exe->bound up. It takes the plan over, even on failure. */
+ag_status ag__bind_plan(ag__executable *exe, ag__plan *plan);
+/* Compiles exe->bound's kernels for the device, unless they are up to date. */
+ag_status ag__bind_device_kernels(ag__executable *exe);
+void      ag__unbind_plan(ag_device *device, ag__bound_plan *bound);
+
 /* ---- fp16's range (range.c) ---- */
 
 typedef enum ag__range {
@@ -109,7 +138,7 @@ typedef enum ag__range {
 
 /* Looks at the last run. `gradient_peak` is raised to the largest gradient that left the device. */
 ag__range ag__executable_check_range(ag__executable *exe, float *gradient_peak);
-/* Runs a pass that has no gradients until it is in range. */
+/* Runs a plan that has no gradients until it is in range, or until it is asked to stop. */
 ag_status ag__executable_run_in_range(ag__executable *exe, size_t n_tasks);
 
 #endif

@@ -1,5 +1,5 @@
 /* Keeps each node's output inside fp16. The ANE makes no NaN and may turn an infinity into 0, so what counts
- * is a large value, well before the ceiling of 32768 that a product's partial sums have. */
+ * is a large value, well before the ceiling of 32768 that a matmul's partial sums have. */
 #include "sched/executable.h"
 
 #include <math.h>
@@ -27,10 +27,16 @@ ag__range ag__executable_check_range(ag__executable *exe, float *gradient_peak) 
         *shift                = node->range_shift;
         ag__set_error("node \"%s\" of %s overflows fp16, however it is scaled%s%s%s", node->type.name,
                       node->prefix, *first ? "; first in " : "", first,
-                      exe->spec.traits.host_norm ? "" : "; try the norm on the host");
+                      exe->bound.plan->spec.traits.host_norm ? "" : "; try the norm on the host");
         return AG__OUT_OF_RANGE;
     }
     return AG__IN_RANGE;
+}
+
+static int is_asked_to_stop(void *user, double fraction) {
+    (void)fraction;
+    const ag__executable *exe = user;
+    return exe->stop.ask && exe->stop.ask(exe->stop.user);
 }
 
 ag_status ag__executable_run_in_range(ag__executable *exe, size_t n_tasks) {
@@ -38,7 +44,8 @@ ag_status ag__executable_run_in_range(ag__executable *exe, size_t n_tasks) {
     ag__range range  = AG__RESCALED;
     while (range == AG__RESCALED) {
         exe->events.count = 0;
-        AG__TRY(ag__executable_run(exe, &(ag__launch){.n_tasks = n_tasks}));
+        AG__TRY(ag__executable_run(
+            exe, &(ag__launch){.n_tasks = n_tasks, .progress = is_asked_to_stop, .user = exe}));
         range = ag__executable_check_range(exe, &unused);
     }
     return range == AG__IN_RANGE ? AG_OK : AG_ERR_DIVERGED;

@@ -2,7 +2,6 @@
 
 #include "base/file.h"
 #include "cpu/cpu.h"
-#include "sched/executable.h"
 
 #include <stdlib.h>
 
@@ -24,7 +23,7 @@ ag_status ag__runtime_create(ag__graph *graph, ag_device *device, ag__runtime **
 
 void ag__runtime_destroy(ag__runtime *runtime) {
     if (!runtime) return;
-    ag__executable_destroy(runtime->scoring);
+    if (runtime->scorer) runtime->scorer_destroy(runtime->scorer);
     for (size_t i = 0; i < runtime->graph->params.count; i++)
         for (ag__weight *weight = runtime->params[i].weights, *next; weight; weight = next) {
             next = weight->next;

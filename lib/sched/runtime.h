@@ -1,5 +1,5 @@
-/* An engine runs one graph on one device. It keeps the device's copies of the weights, which all
- * of the graph's passes share. */
+/* A runtime is one graph on one device. It keeps the device's copies of the weights, which all of the graph's
+ * executables share. */
 #ifndef AG_SCHED_RUNTIME_H
 #define AG_SCHED_RUNTIME_H
 
@@ -7,7 +7,7 @@
 #include "device/device.h"
 #include "graph/graph.h"
 
-/* Some rows of a parameter, in the device's precision. It lasts as long as the engine. */
+/* Some rows of a parameter, in the device's precision. It lasts as long as the runtime. */
 typedef struct ag__weight {
     size_t             first_row, n_rows, pitch;
     ag__buffer         buffer;
@@ -15,7 +15,7 @@ typedef struct ag__weight {
     struct ag__weight *next; /* of the same parameter */
 } ag__weight;
 
-/* What passes were bound to. */
+/* What plans were bound to. */
 typedef struct ag__param_state {
     const void *data;
     ag__dtype   dtype;
@@ -23,16 +23,18 @@ typedef struct ag__param_state {
 } ag__param_state;
 
 typedef struct ag__runtime {
-    ag__graph             *graph;
-    ag_device             *device;
-    ag__param_state       *params;
-    uint64_t               layout_version; /* changes when a parameter moves: plans are made again */
-    uint64_t               baked_version;  /* changes with a baked weight: kernels are compiled again */
-    bool                   has_stale_weights;
-    struct ag__executable *scoring; /* kept for the next call of the same shape */
+    ag__graph       *graph;
+    ag_device       *device;
+    ag__param_state *params;
+    uint64_t         layout_version; /* changes when a parameter moves: plans are made again */
+    uint64_t         baked_version;  /* changes with a baked weight: kernels are compiled again */
+    bool             has_stale_weights, has_noted_mixing;
+    /* What scoring keeps from call to call. It is destroyed before the weights that it is bound to. */
+    struct ag__scorer *scorer;
+    void (*scorer_destroy)(struct ag__scorer *scorer);
 } ag__runtime;
 
-/* Cheap: nothing is copied or compiled until a pass runs. The graph and the device outlive it. */
+/* Cheap: nothing is copied or compiled until a plan runs. The graph and the device outlive it. */
 ag_status ag__runtime_create(ag__graph *graph, ag_device *device, ag__runtime **out);
 void      ag__runtime_destroy(ag__runtime *runtime);
 

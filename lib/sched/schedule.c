@@ -1,4 +1,4 @@
-/* Runs a pass on its lanes. The calling thread goes through the tasks in order: it submits the device's,
+/* Runs a plan on its lanes. The calling thread goes through the tasks in order: it submits the device's,
  * pushes the queue's and runs the host's. It waits only when a task needs a buffer that another lane still
  * has, so a weight gradient can run on into the next layers and the next micro-batch. */
 #include "base/clock.h"
@@ -94,7 +94,7 @@ static ag_status start_task(ag__executable *exe, size_t task, bool adds) {
     } else if (lane == AG__LANE_DEVICE) {
         ag__call *call = exe->bound.tasks[task].call;
         ag_status status =
-            exe->spec.traits.accumulates
+            exe->bound.plan->spec.traits.accumulates
                 ? device->ops->submit_adding(device, call, outputs_that_add(event), event->span)
                 : device->ops->submit(device, call, event->span);
         if (status != AG_OK) {
@@ -110,9 +110,9 @@ static ag_status start_task(ag__executable *exe, size_t task, bool adds) {
 }
 
 static void reset(ag__executable *exe) {
-    const ag__plan *plan = exe->bound.plan;
-    size_t n_hazards     = plan->buffers.count + exe->runtime->graph->params.count + plan->cache_bytes.count;
-    float *scales        = exe->bound.feeds[AG__RANGE_SCALES];
+    const ag__plan *plan      = exe->bound.plan;
+    size_t          n_hazards = plan->buffers.count + exe->runtime->graph->params.count + plan->caches.count;
+    float          *scales    = exe->bound.feeds[AG__RANGE_SCALES];
     for (size_t i = 0; i < n_hazards; i++)
         exe->bound.hazards[i].device_task = 0;
     for (size_t i = 0; i < plan->feed_size[AG__RANGE_SCALES]; i++)
@@ -129,7 +129,8 @@ ag_status ag__executable_run(ag__executable *exe, const ag__launch *run) {
     for (size_t task = 0; task < n_tasks && status == AG_OK; task++) {
         exe->n_started    = task;
         bool is_cancelled = run->progress && run->progress(run->user, (double)task / (double)n_tasks);
-        status            = is_cancelled ? AG__FAIL(AG_ERR_CANCELLED, "the step was cancelled")
+        status            = is_cancelled ? AG__FAIL(AG_ERR_CANCELLED, "the %s was cancelled",
+                                         exe->bound.plan->spec.purpose == AG__TRAIN ? "step" : "call")
                                          : start_task(exe, task, run->adds);
     }
     ag_status last = wait_for_device(exe, exe->n_device_submitted);

@@ -1,34 +1,42 @@
 /* The loss over a data set's held-out windows, with every target weighing the same. */
 #include "base/exchange.h"
 #include "base/options.h"
+#include "inference/forward.h"
 #include "text/data/dataset.h"
 
 #include <stdlib.h>
 
-enum { DEFAULT_BATCH_TOKENS = 1024 };
+enum {
+    DEFAULT_BATCH_TOKENS = 1024,
+    CHUNK_TOKENS         = 1 << 18 /* in the padded windows that are read and packed together */
+};
 
 typedef struct evaluation {
-    size_t   batch, n_windows;
-    size_t   begin, end;       /* this rank's share of them */
-    int32_t *tokens, *targets; /* [batch][seq] */
+    size_t   batch, chunk, n_windows; /* the first two are windows in a pass, and in a call */
+    size_t   begin, end;              /* this rank's share of them */
+    int32_t *tokens, *targets;        /* [chunk][seq] */
     float   *losses;
     double   sum;
     size_t   n_targets;
 } evaluation;
 
-/* A short last batch is filled with windows that have no target, so that one plan serves all. */
-static ag_status score_batch(ag_model *model, const ag_dataset *dataset, evaluation *e, size_t first) {
-    size_t seq = dataset->seq, count = ag__min(e->batch, e->end - first);
+static ag_status score_chunk(ag_model *model, const ag_dataset *dataset, evaluation *e, size_t first,
+                             const ag_evaluate_options *options) {
+    size_t seq = dataset->seq, count = ag__min(e->chunk, e->end - first);
     double stride = (double)dataset->info.n_val_windows / (double)e->n_windows;
     for (size_t i = 0; i < count; i++) {
         size_t window = (size_t)((double)(first + i) * stride);
         AG__TRY(ag_dataset_val_windows(dataset, window, 1, e->tokens + i * seq, e->targets + i * seq));
     }
-    for (size_t i = count * seq; i < e->batch * seq; i++) {
-        e->tokens[i]  = 0;
-        e->targets[i] = AG_NO_TARGET;
-    }
-    AG__TRY(ag_model_score(model, e->batch, seq, e->tokens, e->targets, e->losses));
+    ag__rows_to_score rows = {count,
+                              e->batch,
+                              seq,
+                              e->tokens,
+                              e->targets,
+                              e->losses,
+                              options->should_stop,
+                              options->should_stop_user};
+    AG__TRY(ag__model_score_rows(model, &rows));
     for (size_t i = 0; i < count * seq; i++) {
         e->sum += e->losses[i];
         e->n_targets += e->targets[i] != AG_NO_TARGET;
@@ -43,17 +51,14 @@ static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluat
     size_t most      = options->batch ? options->batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq);
     size_t n_batches = ag__ceil_div(count, ag__min(count, most));
     e->batch         = ag__ceil_div(count, n_batches); /* evened out, to fill the last one least */
-    size_t n_tokens  = ag__max(1, e->batch * dataset->seq);
+    e->chunk         = ag__min(count, ag__round_up(ag__ceil_div(CHUNK_TOKENS, dataset->seq), e->batch));
+    size_t n_tokens  = ag__max(1, e->chunk * dataset->seq);
     e->tokens        = calloc(n_tokens, sizeof *e->tokens);
     e->targets       = calloc(n_tokens, sizeof *e->targets);
     e->losses        = calloc(n_tokens, sizeof *e->losses);
     ag_status status = e->tokens && e->targets && e->losses ? AG_OK : AG__NO_MEMORY();
-    for (size_t first = e->begin; status == AG_OK && first < e->end; first += e->batch) {
-        if (options->should_stop && options->should_stop(options->should_stop_user))
-            status = AG__FAIL(AG_ERR_CANCELLED, "the scoring was cancelled");
-        else
-            status = score_batch(model, dataset, e, first);
-    }
+    for (size_t first = e->begin; status == AG_OK && first < e->end; first += e->chunk)
+        status = score_chunk(model, dataset, e, first, options);
     free(e->tokens);
     free(e->targets);
     free(e->losses);

@@ -1,4 +1,6 @@
 target_sources(anegrad_objects PRIVATE
+  adamw.c
+  backward.c
   checkpoint.c
   checkpoint_load.c
   checkpoint_save.c

@@ -19,13 +19,13 @@ static const char *const incidental_keys[] = {"_name_or_path",
                                               "transformers_version"};
 
 static bool add_tensor(ag__checkpoint_tensors *tensors, const char *prefix, const ag__param *param,
-                       const void *data) {
+                       ag__dtype dtype, const void *data) {
     size_t name_bytes = strlen(prefix) + strlen(param->name) + 1;
     char  *name       = ag__arena_alloc(&tensors->arena, name_bytes, 1);
     if (!name) return false;
     snprintf(name, name_bytes, "%s%s", prefix, param->name);
     tensors->items[tensors->count++] = (ag__stored_tensor){.name  = name,
-                                                           .dtype = AG__F32,
+                                                           .dtype = dtype,
                                                            .rank  = param->is_matrix ? 2 : 1,
                                                            .shape = {param->rows, param->cols},
                                                            .data  = data};
@@ -33,16 +33,20 @@ static bool add_tensor(ag__checkpoint_tensors *tensors, const char *prefix, cons
 }
 
 ag_status ag__checkpoint_list(const ag_trainer *trainer, ag__checkpoint_tensors *tensors) {
-    const ag__graph *graph = trainer->model->graph;
-    *tensors               = (ag__checkpoint_tensors){0};
-    tensors->items = ag__arena_alloc(&tensors->arena, 3 * graph->params.count, sizeof *tensors->items);
+    const ag__graph          *graph = trainer->model->graph;
+    const ag__optimizer_rule *rule  = ag__trainer_rule(&trainer->options);
+    *tensors                        = (ag__checkpoint_tensors){.per_param = 1 + rule->n_states};
+    tensors->items =
+        ag__arena_alloc(&tensors->arena, tensors->per_param * graph->params.count, sizeof *tensors->items);
     if (!tensors->items) return AG__NO_MEMORY();
     for (size_t i = 0; i < graph->params.count; i++) {
         const ag__param *param = &graph->params.items[i];
         if (!param->trainable) continue;
-        if (!add_tensor(tensors, "", param, param->data) ||
-            !add_tensor(tensors, "adamw.first.", param, trainer->moments[i].first) ||
-            !add_tensor(tensors, "adamw.second.", param, trainer->moments[i].second)) {
+        bool has_memory = add_tensor(tensors, "", param, AG__F32, param->data);
+        for (size_t state = 0; has_memory && state < rule->n_states; state++)
+            has_memory = add_tensor(tensors, rule->states[state].prefix, param, rule->states[state].dtype,
+                                    ag__optimizer_state(trainer->optimizer, i, state));
+        if (!has_memory) {
             ag__arena_free(&tensors->arena);
             return AG__NO_MEMORY();
         }

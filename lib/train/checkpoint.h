@@ -14,10 +14,10 @@
 /* Tensors are hashed in pieces of this size, so it is a part of the format. */
 enum { AG__CHECKPOINT_PIECE_BYTES = 1 << 20 };
 
-/* Each trainable parameter and its two moments. `data` points into the trainer. */
+/* Each trainable parameter and then its optimizer state. `data` points into the trainer. */
 typedef struct ag__checkpoint_tensors {
     ag__stored_tensor *items;
-    size_t             count;
+    size_t             count, per_param;
     ag__arena          arena; /* freeing it ends the list */
 } ag__checkpoint_tensors;
 

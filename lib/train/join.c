@@ -1,4 +1,4 @@
-/* Trainers become a team: they compare what a checkpoint would, and then take rank 0's state. */
+/* Trainers become a process group: they compare what a checkpoint would, and then take rank 0's state. */
 #include "base/exchange.h"
 #include "base/json.h"
 #include "train/checkpoint.h"
@@ -69,9 +69,8 @@ static ag_status take_state(ag_trainer *trainer, const ag_exchange *exchange,
     for (size_t i = 0; i < graph->n_nodes; i++)
         AG__TRY(exchange->broadcast(exchange->user, &graph->nodes[i].range_shift, sizeof(int), 0));
 
-    /* Each parameter is listed with its two moments after it. */
     ag__runtime_weights_changed(trainer->model->runtime);
-    for (size_t i = 0; i < tensors->count; i += has_moments != 0 ? 1 : 3)
+    for (size_t i = 0; i < tensors->count; i += has_moments != 0 ? 1 : tensors->per_param)
         AG__TRY(exchange->broadcast(exchange->user, (void *)tensors->items[i].data,
                                     ag__stored_tensor_count(&tensors->items[i]) * sizeof(float), 0));
     return AG_OK;

@@ -1,14 +1,10 @@
 #include "train/optimizer.h"
 
-#include "cpu/cpu.h"
-
 #include <math.h>
 #include <stdlib.h>
 
 /* A parameter's arrays are staggered, so that their streams use different sets of the cache. */
 enum { CHUNK_ELEMENTS = 1 << 15, ALIGN_ELEMENTS = 32, STAGGER_ELEMENTS = 5 * ALIGN_ELEMENTS };
-
-#define EPSILON 1e-8f
 
 /* One task's rows of one parameter. */
 typedef struct chunk {
@@ -16,35 +12,54 @@ typedef struct chunk {
     double sum_squares;
 } chunk;
 
+typedef struct param_states {
+    void *arrays[AG__MAX_STATES];
+} param_states;
+
 struct ag__optimizer {
-    ag__runtime *runtime;
-    ag__moments *moments;
-    float       *memory;
+    ag__runtime              *runtime;
+    const ag__optimizer_rule *rule;
+    param_states             *states;
+    char                     *memory;
     AG__LIST(chunk) chunks;
-    ag__adamw settings;
-    float     matrix_decay_factor;
+    const ag__update *update; /* while one runs */
 };
+
+size_t ag__optimizer_state_bytes(const ag__optimizer_rule *rule) {
+    size_t size_bytes = 0;
+    for (size_t i = 0; i < rule->n_states; i++)
+        size_bytes += ag__dtype_bytes(rule->states[i].dtype);
+    return size_bytes;
+}
 
 static size_t array_elements(const ag__param *param) {
     return param->trainable ? ag__round_up(ag__param_size(param), ALIGN_ELEMENTS) + STAGGER_ELEMENTS : 0;
+}
+
+static void *take_array(char **next, const ag__param *param, ag__dtype dtype) {
+    char *array = *next + STAGGER_ELEMENTS * ag__dtype_bytes(dtype);
+    *next += array_elements(param) * ag__dtype_bytes(dtype);
+    return array;
 }
 
 static ag_status lay_out(ag__optimizer *optimizer) {
     const ag__graph *graph = optimizer->runtime->graph;
     size_t           total = 0;
     for (size_t i = 0; i < graph->params.count; i++)
-        total += 3 * array_elements(&graph->params.items[i]);
-    float *next = optimizer->memory = ag__pages_alloc(ag__size_mul(total, sizeof(float)));
+        total += array_elements(&graph->params.items[i]);
+    total      = ag__size_mul(total, sizeof(float) + ag__optimizer_state_bytes(optimizer->rule));
+    char *next = optimizer->memory = ag__pages_alloc(total);
     if (!next)
-        return AG__FAIL(AG_ERR_MEMORY, "out of memory for %zu MB of gradients and moments", total >> 18);
+        return AG__FAIL(AG_ERR_MEMORY, "out of memory for %zu MB of gradients and moments", total >> 20);
 
     for (size_t i = 0; i < graph->params.count; i++) {
         ag__param *param = &graph->params.items[i];
         if (!param->trainable) continue;
-        size_t stride = array_elements(param), height = ag__ceil_div(CHUNK_ELEMENTS, param->cols);
-        param->gradient       = next + STAGGER_ELEMENTS;
-        optimizer->moments[i] = (ag__moments){param->gradient + stride, param->gradient + 2 * stride};
-        next += 3 * stride;
+        size_t height   = ag__ceil_div(CHUNK_ELEMENTS, param->cols);
+        param->gradient = take_array(&next, param, AG__F32);
+        for (size_t state = 0; state < optimizer->rule->n_states; state++)
+            optimizer->states[i].arrays[state] =
+                take_array(&next, param, optimizer->rule->states[state].dtype);
         for (size_t row = 0; row < param->rows; row += height) {
             chunk *made = AG__PUSH(&optimizer->chunks);
             if (!made) return AG__NO_MEMORY();
@@ -54,12 +69,13 @@ static ag_status lay_out(ag__optimizer *optimizer) {
     return AG_OK;
 }
 
-ag_status ag__optimizer_create(ag__runtime *runtime, ag__optimizer **out) {
+ag_status ag__optimizer_create(ag__runtime *runtime, const ag__optimizer_rule *rule, ag__optimizer **out) {
     ag__optimizer *optimizer = *out = calloc(1, sizeof *optimizer);
     if (!optimizer) return AG__NO_MEMORY();
     optimizer->runtime = runtime;
-    optimizer->moments = calloc(runtime->graph->params.count + 1, sizeof *optimizer->moments);
-    ag_status status   = optimizer->moments ? lay_out(optimizer) : AG__NO_MEMORY();
+    optimizer->rule    = rule;
+    optimizer->states  = calloc(runtime->graph->params.count + 1, sizeof *optimizer->states);
+    ag_status status   = optimizer->states ? lay_out(optimizer) : AG__NO_MEMORY();
     if (status == AG_OK) return AG_OK;
     ag__optimizer_destroy(optimizer);
     *out = NULL;
@@ -71,13 +87,13 @@ void ag__optimizer_destroy(ag__optimizer *optimizer) {
     for (size_t i = 0; i < optimizer->runtime->graph->params.count; i++)
         optimizer->runtime->graph->params.items[i].gradient = NULL;
     ag__pages_free(optimizer->memory);
-    free(optimizer->moments);
+    free(optimizer->states);
     free(optimizer->chunks.items);
     free(optimizer);
 }
 
-ag__moments *ag__optimizer_moments(ag__optimizer *optimizer) {
-    return optimizer->moments;
+void *ag__optimizer_state(const ag__optimizer *optimizer, size_t param, size_t state) {
+    return optimizer->states[param].arrays[state];
 }
 
 static void measure_chunk(const void *context, size_t task, size_t thread) {
@@ -120,10 +136,7 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
     const ag__runtime   *runtime   = optimizer->runtime;
     const chunk         *own       = &optimizer->chunks.items[task];
     const ag__param     *param     = &runtime->graph->params.items[own->param];
-    const ag__moments   *moments   = &optimizer->moments[own->param];
     ag__dtype            dtype     = runtime->device->traits.precision;
-    ag__adamw            settings  = optimizer->settings;
-    if (param->is_matrix) settings.decay_factor = optimizer->matrix_decay_factor;
 
     /* As many rows at once as lie end to end in the device's copy. */
     for (size_t row = own->first_row, end = row + own->n_rows, n_rows; row < end; row += n_rows) {
@@ -136,25 +149,17 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
             n_rows =
                 weight->pitch == param->cols ? ag__min(n_rows, weight->first_row + weight->n_rows - row) : 1;
         }
-        size_t at = row * param->cols;
-        runtime->device->host->isa->adamw(&settings, (float *)param->data + at, param->gradient + at,
-                                          moments->first + at, moments->second + at, copy, dtype,
-                                          n_rows * param->cols);
+        ag__update_span span = {param, row * param->cols, n_rows * param->cols, .copy = copy,
+                                .copy_dtype = dtype};
+        for (size_t i = 0; i < optimizer->rule->n_states; i++)
+            span.states[i] = (char *)optimizer->states[own->param].arrays[i] +
+                             span.first * ag__dtype_bytes(optimizer->rule->states[i].dtype);
+        optimizer->rule->update(runtime->device->host->isa, optimizer->update, &span);
     }
 }
 
-ag_status ag__optimizer_update(ag__optimizer *optimizer, const ag_trainer_options *options, uint64_t count,
-                               double learning_rate, double gradient_scale) {
-    optimizer->matrix_decay_factor = (float)(1 - learning_rate * options->weight_decay);
-    optimizer->settings            = (ag__adamw){
-                   .gradient_scale  = (float)gradient_scale,
-                   .beta1           = (float)options->beta1,
-                   .beta2           = (float)options->beta2,
-                   .epsilon         = EPSILON,
-                   .decay_factor    = 1,
-                   .step_size       = (float)(learning_rate / (1 - pow(options->beta1, (double)count))),
-                   .bias_correction = (float)(1 / sqrt(1 - pow(options->beta2, (double)count))),
-    };
+ag_status ag__optimizer_update(ag__optimizer *optimizer, const ag__update *update) {
+    optimizer->update = update;
     AG__TRY(ag__runtime_begin_update(optimizer->runtime));
     ag__pool_run(optimizer->runtime->device->host->pool, optimizer->chunks.count, update_chunk, optimizer);
     ag__runtime_end_update(optimizer->runtime);

@@ -29,7 +29,7 @@ ag_status ag__process_group_create(const ag__graph *graph, const ag_exchange *ex
                                    ag__process_group **out);
 void      ag__process_group_destroy(ag__process_group *group);
 
-/* Starts the sums that are ready. To be called between the tasks of a step's last micro-batch. */
+/* Starts the sums that are ready. To be called between the tasks of a step's last pass. */
 void ag__process_group_start_sums(ag__process_group *group, const ag__executable *exe);
 /* Starts the others and waits for all. A rank without gradients of its own adds zeros. */
 ag_status ag__process_group_finish_sums(ag__process_group *group, bool has_gradients);

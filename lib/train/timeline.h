@@ -13,9 +13,9 @@ typedef struct ag__timeline {
     size_t    n_totals;
 } ag__timeline;
 
-/* Adds the host's own work since `began` to the pass's events, which have a few places to spare. */
+/* Adds the host's own work since `began` to the executable's events, which have a few places to spare. */
 void ag__timeline_note(ag__executable *exe, const char *name, double began);
-/* Adds the pass's events to the totals. */
+/* Adds the executable's events to the totals. */
 void ag__timeline_add(ag__timeline *timeline, const ag__executable *exe);
 
 #endif

@@ -32,7 +32,12 @@ static ag_status read_options(const ag_model *model, const ag_trainer_options *g
     return resolve("beta2", &options->beta2, 0.95, 1);
 }
 
-static ag__plan_spec spec_for(const ag_model *model, const ag_trainer_options *options) {
+const ag__optimizer_rule *ag__trainer_rule(const ag_trainer_options *options) {
+    (void)options;
+    return &ag__adamw_rule;
+}
+
+ag__plan_spec ag__trainer_limits(const ag_model *model, const ag_trainer_options *options) {
     return (ag__plan_spec){AG__TRAIN, options->batch, options->seq, .recompute = options->recompute != 0,
                            .traits = model->device->traits};
 }
@@ -40,7 +45,11 @@ static ag__plan_spec spec_for(const ag_model *model, const ag_trainer_options *o
 ag_status ag__trainer_spec(const ag_model *model, const ag_trainer_options *given, ag__plan_spec *spec) {
     ag_trainer_options options;
     AG__TRY(read_options(model, given, &options));
-    *spec = spec_for(model, &options);
+    *spec = ag__trainer_limits(model, &options);
+    AG__TRY(ag__plan_check_shape(spec));
+    AG__TRY(ag__find_token_use(model->graph));
+    size_t n_tokens = ag__min(options.packed_tokens, options.batch * options.seq);
+    if (n_tokens && !model->graph->token_use.mixing_node) *spec = ag__packed_spec(spec, n_tokens, n_tokens);
     return AG_OK;
 }
 
@@ -48,10 +57,12 @@ static ag_status set_up(ag_trainer *trainer, const ag_trainer_options *options) 
     ag_model *model = trainer->model;
     AG__TRY(read_options(model, options, &trainer->options));
     AG__TRY(ag__model_make_trainable(model));
-    AG__TRY(ag__optimizer_create(model->runtime, &trainer->optimizer));
-    trainer->moments             = ag__optimizer_moments(trainer->optimizer);
     trainer->progress.loss_scale = FIRST_LOSS_SCALE;
-    return ag__executable_create(model->runtime, spec_for(model, &trainer->options), NULL, &trainer->exe);
+    /* Plans are bound as the examples need them. */
+    ag__plan_spec limits = ag__trainer_limits(model, &trainer->options);
+    AG__TRY(ag__plan_check(model->graph, &limits));
+    AG__TRY(ag__optimizer_create(model->runtime, ag__trainer_rule(&trainer->options), &trainer->optimizer));
+    return ag__executable_create(model->runtime, NULL, &trainer->exe);
 }
 
 ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, ag_trainer **out) {
@@ -75,12 +86,18 @@ void ag_trainer_destroy(ag_trainer *trainer) {
     ag__process_group_destroy(trainer->group);
     ag__executable_destroy(trainer->exe);
     ag__optimizer_destroy(trainer->optimizer);
+    ag__examples_free(&trainer->pending.examples);
+    ag__packer_free(&trainer->pending.packer);
     trainer->model->has_trainer = false;
     free(trainer);
 }
 
 void ag_trainer_set_steps(ag_trainer *trainer, size_t steps) {
     if (trainer) trainer->options.steps = steps;
+}
+
+size_t ag_trainer_step_count(const ag_trainer *trainer) {
+    return trainer ? trainer->progress.steps : 0;
 }
 
 ag_status ag_trainer_read_gradient(const ag_trainer *trainer, const char *name, float *values,
@@ -112,15 +129,17 @@ ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, 
     ag__plan *plan;
     AG__TRY(ag__plan_create(model->graph, &spec, &plan));
 
-    ag_estimate estimate = {.size = sizeof estimate, .flops = plan->flops};
+    size_t      state_bytes = ag__optimizer_state_bytes(ag__trainer_rule(given));
+    ag_estimate estimate    = {.size = sizeof estimate, .flops = plan->flops};
     for (size_t i = 0; i < model->graph->params.count; i++) {
         const ag__param *param = &model->graph->params.items[i];
         size_t           size  = ag__param_size(param);
         estimate.n_params += size;
         estimate.n_trainable += param->trainable ? size : 0;
         estimate.memory_bytes +=
-            size * (param->trainable ? 4 * sizeof(float) : ag__dtype_bytes(param->dtype));
+            size * (param->trainable ? 2 * sizeof(float) + state_bytes : ag__dtype_bytes(param->dtype));
     }
+    estimate.checkpoint_bytes = estimate.n_trainable * (sizeof(float) + state_bytes);
     ag__plan_memory memory;
     ag_status       status    = ag__plan_memory_count(model, plan, &memory);
     estimate.activation_bytes = memory.activations;

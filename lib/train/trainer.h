@@ -1,10 +1,12 @@
-/* The trainer's state. A checkpoint holds the trainable parameters, the moments and the progress. */
+/* The trainer's state. A checkpoint holds the trainable parameters, the optimizer's state and the progress.
+ */
 #ifndef AG_TRAIN_TRAINER_H
 #define AG_TRAIN_TRAINER_H
 
 #include <anegrad/train.h>
 
 #include "model/model.h"
+#include "train/backward.h"
 #include "train/optimizer.h"
 #include "train/process_group.h"
 #include "train/timeline.h"
@@ -20,8 +22,10 @@ typedef struct ag__progress {
 struct ag_trainer {
     ag_model          *model;
     ag_trainer_options options; /* with defaults filled in, and real zeros for AG_ZERO */
-    ag__moments       *moments; /* one for each of the graph's parameters */
     ag__progress       progress;
+    bool               has_fixed_rate;
+    double             fixed_rate;
+    ag__pending        pending;
 
     ag__executable    *exe;
     ag__optimizer     *optimizer;
@@ -31,6 +35,9 @@ struct ag_trainer {
     bool   has_noted_underflow;
 };
 
+const ag__optimizer_rule *ag__trainer_rule(const ag_trainer_options *options);
+/* The widest pass, for options whose defaults are filled in. */
+ag__plan_spec ag__trainer_limits(const ag_model *model, const ag_trainer_options *options);
 /* The plan that a trainer with these options would run. */
 ag_status ag__trainer_spec(const ag_model *model, const ag_trainer_options *given, ag__plan_spec *spec);
 

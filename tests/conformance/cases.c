@@ -5,6 +5,9 @@
 #define LAYER_NORM .attrs = {.number = 1e-5, .centered = 1}
 #define HEADS(n_heads, n_windows) .attrs = {.heads = (n_heads), .batch = (n_windows)}
 
+#define OPTIONS(n_heads, ...) .attrs = {.heads = (n_heads), .batch = 1, __VA_ARGS__}
+#define PACKED(n_heads, ...) OPTIONS(n_heads, .has_layout = 1, __VA_ARGS__)
+
 /* Either side of each vector (4, 8, 16), of each tile's width (up to 3 vectors) and of its height. */
 static const size_t VECTORS[] = {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 0};
 static const size_t TILES[]   = {1,  2,  4,  5,  6,  7,  8,  9,  12, 13, 15, 16, 17, 23,
@@ -161,10 +164,29 @@ const op_case CASES[] = {
     {OP(ATTENTION_DK, "(n,9) (n,9) (n,9) (n,9)"), HEADS(1, 1), SIZES(1, 2, 7, 16, 33, 64)},
     {OP(ATTENTION_DV, "(18,2n) (6,2n) (6,2n) (18,2n)"), HEADS(6, 2), .sweep = WINDOWS},
     {OP(ATTENTION_DV, "(n,9) (n,9) (n,9) (n,9)"), HEADS(1, 1), SIZES(1, 2, 7, 16, 33, 64)},
-    {OP(CACHED_ATTENTION, "(12,n) (6,n) (6,n) (6,40) (6,40) (1,40)m"), HEADS(4, 1), .sweep = WINDOWS,
-     .limit = 33},
-    {OP(CACHED_ATTENTION, "(17,n) (17,n) (17,n) (17,8) (17,8) (1,8)m"), HEADS(1, 1), SIZES(1, 5), .limit = 0},
-    {OP(CACHED_ATTENTION, "(17,n) (17,n) (17,n) (17,8) (17,8) (1,8)m"), HEADS(1, 1), SIZES(1, 5), .limit = 8},
+    {OP(ATTENTION, "(12,n) (6,n) (6,n)"), OPTIONS(4, .window = 19, .number = 0.7, .soft_cap = 2),
+     SIZES(18, 20, 97)},
+    {OP(ATTENTION_DQ, "(12,n) (6,n) (6,n) (12,n)"), OPTIONS(4, .window = 19, .number = 0.7, .soft_cap = 2),
+     SIZES(97)},
+    {OP(ATTENTION_DK, "(12,n) (6,n) (6,n) (12,n)"), OPTIONS(4, .window = 1), SIZES(35)},
+    {OP(ATTENTION_DV, "(12,n) (6,n) (6,n) (12,n)"), OPTIONS(4, .window = 40, .soft_cap = 2), SIZES(97)},
+    {OP(ATTENTION, "(12,n) (6,n) (6,n) (4,n)p"), PACKED(4, .window = 0), SIZES(1, 31, 33, 150)},
+    {OP(ATTENTION, "(12,n) (6,n) (6,n) (4,n)p"), PACKED(4, .window = 9, .soft_cap = 2), SIZES(33, 150)},
+    {OP(ATTENTION_DQ, "(12,n) (6,n) (6,n) (12,n) (4,n)p"), PACKED(4, .window = 0), SIZES(1, 31, 33, 150)},
+    {OP(ATTENTION_DK, "(12,n) (6,n) (6,n) (12,n) (4,n)p"), PACKED(4, .window = 9, .soft_cap = 2),
+     SIZES(33, 150)},
+    {OP(ATTENTION_DV, "(12,n) (6,n) (6,n) (12,n) (4,n)p"), PACKED(4, .window = 0), SIZES(33, 150)},
+    {OP(CACHED_ATTENTION, "(12,n) (6,n) (6,n) (6,120) (6,120) (4,n)d"), PACKED(4, .capacity = 40),
+     .sweep = WINDOWS, .limit = 33},
+    {OP(CACHED_ATTENTION, "(17,n) (17,n) (17,n) (17,24) (17,24) (4,n)d"), PACKED(1, .capacity = 8),
+     SIZES(1, 5), .limit = 0},
+    {OP(CACHED_ATTENTION, "(17,n) (17,n) (17,n) (17,24) (17,24) (4,n)d"), PACKED(1, .capacity = 8),
+     SIZES(1, 5), .limit = 8},
+    {OP(CACHED_ATTENTION, "(12,n) (6,n) (6,n) (6,72) (6,72) (4,n)d"),
+     PACKED(4, .capacity = 24, .window = 20, .soft_cap = 2), SIZES(1, 5, 81), .limit = 61},
+    {OP(ATTENTION_MASK, "(4,n)p > (n,n)"), .attrs.window = 9, SIZES(1, 70)},
+    {OP(ATTENTION_MASK, "(4,n)d > (n,72)"), .attrs = {.capacity = 24, .window = 20}, SIZES(1, 35),
+     .limit = 61},
 
     {OP(GATHER, "(5,n) (1,17)i"), .sweep = VECTORS, .limit = 5},
     {OP(GATHER, "(5,9) (1,n)i"), SIZES(1, 15, 16, 33), .limit = 5},
@@ -177,8 +199,11 @@ const op_case CASES[] = {
     {OP(LOSS_DX, "(130,n) (1,n)+ (1,n)t (1,1)"), SIZES(257), .limit = 130},
     {OP(PEAK, "(3,n)"), .sweep = VECTORS},
     {OP(PEAK, "(2,19)!")},
-    {OP(CACHE_WRITE, "(17,n) (1,2)s > (17,40)"), SIZES(1, 2, 17), .limit = 0},
-    {OP(CACHE_WRITE, "(5,n) (1,2)s > (5,40)"), SIZES(4, 20), .limit = 3},
+    {OP(LOSS_DX, "(7,n) (1,n)+ (1,n)t (1,n)"), SIZES(2, 33), .limit = 7},
+    {OP(GATHER_COLUMNS, "(n,9) (1,17)i"), SIZES(1, 33), .limit = 9},
+    {OP(SCATTER_COLUMNS, "(n,17) (1,17)i > (n,9)"), SIZES(1, 33), .limit = 9},
+    {OP(CACHE_WRITE, "(17,n) (4,n)d > (17,120)"), .attrs.capacity = 40, SIZES(1, 2, 17), .limit = 0},
+    {OP(CACHE_WRITE, "(5,n) (4,n)d > (5,24)"), .attrs.capacity = 8, SIZES(4, 30), .limit = 20},
 };
 const size_t N_CASES = AG__COUNT(CASES);
 
@@ -219,6 +244,7 @@ tolerance tolerance_of(ag__opcode code, ag__cpu_mode mode) {
     case AG__OP_RMS_NORM_DX:
     case AG__OP_RMS_NORM_DGAIN:
     case AG__OP_SCATTER:
+    case AG__OP_SCATTER_COLUMNS:
     case AG__OP_LOG_SUM_EXP:
     case AG__OP_LOSS_DX: t.relative = 2e-6; break;
     case AG__OP_REDUCE_MEAN:

@@ -10,7 +10,8 @@ typedef struct op_case {
      * the sweep, and "2n" twice that. "[3,n]" is 3 x n, "(3,n)" is [1,3,1,n]. Elements are normal, or:
      *   +  positive        *  30 times larger        !  zeros, infinities, NaN and the ends of ranges
      *   =  one constant    i  ids below `limit`      t  the same, or -1
-     *   m  a mask with `limit` columns open          s  a span of all but `limit` columns, from that one */
+     *   p  the layout of packed examples, with shared prefixes
+     *   d  the layout of a decoder's pass: up to three sequences, which have about `limit` tokens cached */
     const char   *operands;
     ag__attrs     attrs;
     const size_t *sweep; /* ends with 0; may be NULL */

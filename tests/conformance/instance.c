@@ -26,11 +26,8 @@ static double draw(instance *it, const op_case *c, char kind, size_t index) {
     case '!': return EXTREMES[index % AG__COUNT(EXTREMES)];
     case 'i': return (double)(ag__random(&it->seed) % c->limit);
     case 't': return index % 4 == 3 ? -1 : (double)(ag__random(&it->seed) % c->limit);
-    case 'm': return index < c->limit ? 0 : AG__MASKED;
-    case 's': {
-        size_t width = ag__shape_of(it->func, ag__op_at(it->func, it->op)->operands[0]).dim[3];
-        return (double)(index ? width - c->limit : c->limit);
-    }
+    case 'p':
+    case 'd': return 0; /* drawn as a whole */
     default: return ag__random_normal(&it->seed);
     }
 }
@@ -42,7 +39,7 @@ static ag__dtype next_dtype(const instance *it, const variant *v) {
 static ag__id add_input(instance *it, const variant *v, ag__shape shape, char kind) {
     size_t index     = it->func->inputs.count;
     it->kinds[index] = kind;
-    ag__id x         = ag__input(it->func, "x", shape, strchr("its", kind) ? AG__I32 : next_dtype(it, v));
+    ag__id x         = ag__input(it->func, "x", shape, strchr("itpd", kind) ? AG__I32 : next_dtype(it, v));
     if (shape.rank) it->func->inputs.items[index].pitch += v->padding;
     return x;
 }
@@ -59,7 +56,7 @@ static ag__id add_operand(instance *it, const op_case *c, const variant *v, ag__
                           bool is_first) {
     if (kind == '=')
         return ag__emit(it->func, (ag__op){.code = AG__OP_CONST, .shape = shape, .attrs.number = 1.5});
-    if (strchr("itsm", kind) || shape.rank < 2) return add_input(it, v, shape, kind);
+    if (strchr("itpd", kind) || shape.rank < 2) return add_input(it, v, shape, kind);
     if (v->operands == CONSTANT && is_first) return add_constant(it, c, shape, kind);
     size_t    last = shape.rank - 1, other = shape.rank > 2 ? 1 : 0;
     ag__shape stored = shape;
@@ -103,12 +100,43 @@ instance instance_create(const op_case *c, size_t n, const variant *v) {
     return it;
 }
 
+/* Runs of columns. Each starts a new tree, or branches off somewhere along the one before. */
+static void draw_packed_layout(instance *it, double *layout, size_t width) {
+    double *ends = layout, *positions = layout + width;
+    size_t  path[width], depth        = 0;
+    for (size_t column = 0; column < width; column++) {
+        if (ag__random(&it->seed) % 19 == 0)
+            depth = ag__random(&it->seed) % 3 ? ag__random(&it->seed) % (depth + 1) : 0;
+        positions[column] = (double)depth;
+        path[depth++]     = column;
+        for (size_t i = 0; i < depth; i++)
+            ends[path[i]] = (double)column + 1;
+    }
+}
+
+/* Sequence 2 has one token, sequence 0 half of the rest and sequence 1 the others, but for a column of
+ * padding. */
+static void draw_decoder_layout(const op_case *c, double *layout, size_t width) {
+    size_t ends[] = {1, (width + 1) / 2, width - (width > 3), width}, sequences[] = {2, 0, 1};
+    for (size_t run = 0, column = 0; run < 4; run++)
+        for (size_t first = column, n_cached = run < 3 ? c->limit * (3 - run) / 3 : 0; column < ends[run];
+             column++) {
+            layout[column]             = (double)ends[run];
+            layout[width + column]     = (double)(n_cached + column - first);
+            layout[2 * width + column] = run < 3 ? (double)sequences[run] : -1;
+            layout[3 * width + column] = (double)n_cached;
+        }
+}
+
 void instance_run(instance *it, const op_case *c) {
     it->reference = reference_create(it->func);
     for (size_t i = 0; i < it->func->inputs.count; i++) {
         const ag__port *port = &it->func->inputs.items[i];
         for (size_t j = 0; j < reference_size(&it->reference, port->value); j++)
             it->reference.values[port->value][j] = rounded_to(port->dtype, draw(it, c, it->kinds[i], j));
+        size_t width = ag__shape_width(&ag__op_at(it->func, port->value)->shape);
+        if (it->kinds[i] == 'p') draw_packed_layout(it, it->reference.values[port->value], width);
+        if (it->kinds[i] == 'd') draw_decoder_layout(c, it->reference.values[port->value], width);
     }
     reference_run(&it->reference);
 }

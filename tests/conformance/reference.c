@@ -214,17 +214,49 @@ static void rope(const ag__op *op, const tensor *in, tensor out) {
         }
 }
 
-/* One query of one head. Its keys are the cache's columns, then those of its window up to its own. */
+/* ---- Attention ---- */
+
+enum { Q, K, V, DY, PAST_K = 3 };
+enum { END, POSITION, SEQUENCE, CACHED }; /* the rows of a layout */
+
+static bool is_near(const ag__op *op, double query_position, double key_position) {
+    return !op->attrs.window || query_position - key_position < (double)op->attrs.window;
+}
+
+static bool sees_own(const ag__op *op, tensor layout, size_t query, size_t key) {
+    return key <= query && (double)query < AT(layout, END, key) &&
+           is_near(op, AT(layout, POSITION, query), AT(layout, POSITION, key));
+}
+
+/* Position p is in column p % capacity of its sequence's part of the cache, until a later one takes its
+ * place. */
+static bool sees_cached(const ag__op *op, tensor layout, size_t query, size_t key) {
+    size_t capacity = op->attrs.capacity, n_cached = (size_t)AT(layout, CACHED, query),
+           sequence = key / capacity;
+    if ((double)sequence != AT(layout, SEQUENCE, query)) return false;
+    for (size_t at = n_cached; at-- > 0;)
+        if (at % capacity == key % capacity) return is_near(op, AT(layout, POSITION, query), (double)at);
+    return false;
+}
+
+/* One query of one head. Its keys are the cache's columns, then all of the operand's. */
 typedef struct query {
+    const ag__op *op;
     const tensor *in;
-    size_t        d, row, kv_row, col, first_col, n_past;
+    size_t        d, row, kv_row, col, n_past;
 } query;
 
-enum { Q, K, V, DY, MASK = 5 };
+static bool sees(const query *q, size_t key) {
+    tensor layout = q->in[q->op->n_operands - 1];
+    size_t seq    = q->in[Q].shape.dim[3] / q->op->attrs.batch;
+    if (key < q->n_past) return sees_cached(q->op, layout, q->col, key);
+    if (q->op->attrs.has_layout) return sees_own(q->op, layout, q->col, key - q->n_past);
+    return key <= q->col && key / seq == q->col / seq && is_near(q->op, (double)q->col, (double)key);
+}
 
 static double key_at(const query *q, size_t k_or_v, size_t i, size_t key) {
-    return key < q->n_past ? AT(q->in[k_or_v + 2], q->kv_row + i, key)
-                           : AT(q->in[k_or_v], q->kv_row + i, q->first_col + key - q->n_past);
+    return key < q->n_past ? AT(q->in[PAST_K + k_or_v - K], q->kv_row + i, key)
+                           : AT(q->in[k_or_v], q->kv_row + i, key - q->n_past);
 }
 
 static double dot_key(const query *q, size_t q_or_dy, size_t k_or_v, size_t key) {
@@ -234,36 +266,48 @@ static double dot_key(const query *q, size_t q_or_dy, size_t k_or_v, size_t key)
     return sum;
 }
 
-static void attend(ag__opcode code, const query *q, tensor out) {
-    bool   is_forward = code == AG__OP_ATTENTION || code == AG__OP_CACHED_ATTENTION;
-    size_t n_keys     = q->n_past + q->col - q->first_col + 1;
-    double p[n_keys], mean = 0, scale = 1 / sqrt((double)q->d);
-    EACH (key, n_keys)
-        p[key] = dot_key(q, Q, K, key) * scale + (key < q->n_past ? q->in[MASK].data[key] : 0);
+static void attend(const query *q, tensor out) {
+    ag__opcode code       = q->op->code;
+    bool       is_forward = code == AG__OP_ATTENTION || code == AG__OP_CACHED_ATTENTION;
+    size_t     n_keys     = q->n_past + q->col + 1;
+    double     p[n_keys], slope[n_keys], mean = 0, cap = q->op->attrs.soft_cap;
+    double     scale = q->op->attrs.number != 0 ? q->op->attrs.number : 1 / sqrt((double)q->d);
+    EACH (key, n_keys) {
+        double score = dot_key(q, Q, K, key) * scale;
+        slope[key]   = cap != 0 ? scale / pow(cosh(score / cap), 2) : scale;
+        p[key]       = !sees(q, key) ? -INFINITY : cap != 0 ? cap * tanh(score / cap) : score;
+    }
     softmax(p, p, n_keys, 1);
     EACH (key, is_forward ? 0 : n_keys)
         mean += p[key] * dot_key(q, DY, V, key);
     EACH (key, n_keys) {
-        double ds = is_forward ? 0 : p[key] * (dot_key(q, DY, V, key) - mean) * scale;
+        if (p[key] == 0) continue;
+        double ds = is_forward ? 0 : p[key] * (dot_key(q, DY, V, key) - mean) * slope[key];
         EACH (i, q->d)
             if (is_forward)
                 AT(out, q->row + i, q->col) += p[key] * key_at(q, V, i, key);
             else if (code == AG__OP_ATTENTION_DQ)
                 AT(out, q->row + i, q->col) += ds * key_at(q, K, i, key);
             else if (code == AG__OP_ATTENTION_DK)
-                AT(out, q->kv_row + i, q->first_col + key) += ds * AT(q->in[Q], q->row + i, q->col);
+                AT(out, q->kv_row + i, key) += ds * AT(q->in[Q], q->row + i, q->col);
             else
-                AT(out, q->kv_row + i, q->first_col + key) += p[key] * AT(q->in[DY], q->row + i, q->col);
+                AT(out, q->kv_row + i, key) += p[key] * AT(q->in[DY], q->row + i, q->col);
     }
 }
 
 static void attention(const ag__op *op, const tensor *in, tensor out) {
     size_t d = in[Q].shape.dim[1] / op->attrs.heads, group = in[Q].shape.dim[1] / in[K].shape.dim[1];
-    size_t seq    = in[Q].shape.dim[3] / op->attrs.batch;
-    size_t n_past = op->code == AG__OP_CACHED_ATTENTION ? in[MASK].size : 0;
+    size_t n_past = op->code == AG__OP_CACHED_ATTENTION ? in[PAST_K].shape.dim[3] : 0;
     EACH (head, op->attrs.heads)
         EACH (col, in[Q].shape.dim[3])
-            attend(op->code, &(query){in, d, head * d, head / group * d, col, col / seq * seq, n_past}, out);
+            attend(&(query){op, in, d, head * d, head / group * d, col, n_past}, out);
+}
+
+static void attention_mask(const ag__op *op, tensor layout, tensor out) {
+    EACH (row, out.shape.dim[1])
+        EACH (key, out.shape.dim[3])
+            AT(out, row, key) =
+                (op->attrs.capacity ? sees_cached : sees_own)(op, layout, row, key) ? 0 : AG__MASKED;
 }
 
 /* ---- The host's ops ---- */
@@ -281,8 +325,8 @@ static void per_token(ag__opcode code, const tensor *in, tensor out, size_t col)
         out.data[col] = in[1].data[col] - AT(in[0], (size_t)in[2].data[col], col);
     if (code == AG__OP_LOSS_DX && in[2].data[col] >= 0)
         EACH (row, n_rows)
-            AT(out, row, col) = in[3].data[0] * (exp(AT(in[0], row, col) - in[1].data[col]) -
-                                                 (row == (size_t)in[2].data[col]));
+            AT(out, row, col) = in[3].data[col % in[3].size] * (exp(AT(in[0], row, col) - in[1].data[col]) -
+                                                                (row == (size_t)in[2].data[col]));
 }
 
 static void peak(tensor x, tensor out) {
@@ -290,10 +334,22 @@ static void peak(tensor x, tensor out) {
         out.data[0] = fmax(out.data[0], isnan(x.data[i]) ? INFINITY : fabs(x.data[i]));
 }
 
-static void cache_write(tensor x, tensor span, tensor out) {
+static void cache_write(size_t capacity, tensor x, tensor layout, tensor out) {
     EACH (row, x.shape.dim[1])
-        EACH (col, (size_t)span.data[1])
-            AT(out, row, (size_t)span.data[0] + col) = AT(x, row, col);
+        EACH (col, x.shape.dim[3])
+            if (AT(layout, SEQUENCE, col) >= 0)
+                AT(out, row,
+                   (size_t)AT(layout, SEQUENCE, col) * capacity +
+                       (size_t)AT(layout, POSITION, col) % capacity) = AT(x, row, col);
+}
+
+static void move_columns(ag__opcode code, tensor x, tensor columns, tensor out) {
+    EACH (row, x.shape.dim[1])
+        EACH (i, columns.size)
+            if (code == AG__OP_GATHER_COLUMNS)
+                AT(out, row, i) = AT(x, row, (size_t)columns.data[i]);
+            else
+                AT(out, row, (size_t)columns.data[i]) += AT(x, row, i);
 }
 
 /* ---- Functions ---- */
@@ -336,7 +392,10 @@ static void compute(const ag__op *op, const tensor *in, tensor out) {
             per_token(op->code, in, out, col);
         break;
     case AG__OP_PEAK: peak(in[0], out); break;
-    case AG__OP_CACHE_WRITE: cache_write(in[0], in[1], out); break;
+    case AG__OP_CACHE_WRITE: cache_write(op->attrs.capacity, in[0], in[1], out); break;
+    case AG__OP_ATTENTION_MASK: attention_mask(op, in[0], out); break;
+    case AG__OP_GATHER_COLUMNS:
+    case AG__OP_SCATTER_COLUMNS: move_columns(op->code, in[0], in[1], out); break;
     default: elementwise(op, in, out);
     }
 }

@@ -2,6 +2,7 @@
 #include "base/random.h"
 #include "conformance/cases.h"
 #include "cpu/cpu.h"
+#include "ir/attention.h"
 #include "ir/expand.h"
 #include "ir/gradient.h"
 
@@ -92,7 +93,7 @@ static bool expands_to_a_fit(ag__opcode code) {
 
 static void expect_expands(const instance *it, ag__opcode code) {
     ag__func *expanded;
-    if (ag__op_is(code, AG__HOST_ONLY | AG__NO_ANE_FORM)) {
+    if (ag__op_is(code, AG__HOST_ONLY | AG__NO_ANE_FORM) || ag__op_at(it->func, it->op)->attrs.has_layout) {
         assert_fails(ag__expand(it->func, &expanded), AG_ERR_UNSUPPORTED, ag__op_name(code), "unproven-op");
         return;
     }
@@ -109,6 +110,45 @@ static void expect_expands(const instance *it, ag__opcode code) {
     else if (!strchr(it->name, '!'))
         expect_expansion_agrees(it->name, &it->reference, expanded, (tolerance){.absolute = 0x1p-11});
     ag__func_destroy(expanded);
+}
+
+/* Lowering decomposes an op that has a layout, with masks from the host. */
+static void expect_decomposes(const op_case *c, size_t n) {
+    instance            it    = instance_create(c, n, VARIANTS);
+    ag__op              op    = *ag__op_at(it.func, it.op);
+    ag__attention_masks masks = {0};
+    ag__id              results[3];
+    if (op.attrs.has_layout) masks.own = ag__emit(it.func, ag__attention_mask(it.func, &op, false));
+    if (op.attrs.capacity) masks.cached = ag__emit(it.func, ag__attention_mask(it.func, &op, true));
+    bool is_forward = op.code == AG__OP_ATTENTION || op.code == AG__OP_CACHED_ATTENTION;
+    if (is_forward)
+        results[0] = ag__attention_decompose(it.func, &op, masks);
+    else
+        ag__attention_decompose_backward(it.func, &op, masks, op.operands[3], results);
+    assert_ok(ag__func_status(it.func));
+    instance_run(&it, c);
+    const double *actual = it.reference.values[results[is_forward ? 0 : op.code - AG__OP_ATTENTION_DQ]];
+    for (size_t i = 0; i < reference_size(&it.reference, it.op); i++)
+        if (!(fabs(actual[i] - it.reference.values[it.op][i]) < 1e-9))
+            FAIL("%s: element %zu is %g, not %g", it.name, i, actual[i], it.reference.values[it.op][i]);
+    instance_destroy(&it);
+}
+
+static void attention_decomposes_with_masks_and_in_blocks(void **state) {
+    (void)state;
+    static const op_case LONG[] = {
+        {AG__OP_ATTENTION, "(4,2n) (2,2n) (2,2n)", .attrs = {.heads = 2, .batch = 2}},
+        {AG__OP_ATTENTION_DQ, "(4,n) (2,n) (2,n) (4,n)",
+         .attrs = {.heads = 2, .batch = 1, .window = 70, .soft_cap = 2}},
+        {AG__OP_ATTENTION_DK, "(4,2n) (2,2n) (2,2n) (4,2n)", .attrs = {.heads = 2, .batch = 2, .window = 70}},
+        {AG__OP_ATTENTION_DV, "(4,n) (2,n) (2,n) (4,n) (4,n)p",
+         .attrs = {.heads = 2, .batch = 1, .has_layout = 1}},
+    };
+    for (const op_case *c = CASES; c < CASES + N_CASES; c++)
+        for (size_t i = 0; c->attrs.has_layout && i < n_sizes(c); i++)
+            expect_decomposes(c, size_at(c, i));
+    for (size_t i = 0; i < AG__COUNT(LONG); i++)
+        expect_decomposes(&LONG[i], i % 2 ? 1100 : 577);
 }
 
 static void expansions_are_equal_and_proven(void **state) {
@@ -158,7 +198,7 @@ static void expect_finite_difference(instance *it, ag__id x, ag__id dx, ag__id d
 
 static bool has_rule(ag__opcode code) {
     if (code == AG__OP_LINEAR || code == AG__OP_RMS_NORM || code == AG__OP_ROPE || code == AG__OP_ATTENTION ||
-        code == AG__OP_GATHER)
+        code == AG__OP_GATHER || code == AG__OP_GATHER_COLUMNS)
         return true;
     return code != AG__OP_CONV && code != AG__OP_REDUCE_MAX &&
            !ag__op_is(code, AG__COMPOSITE | AG__HOST_ONLY);
@@ -214,13 +254,14 @@ static int destroy_cpus(void **state) {
 
 int main(void) {
     ag__opcode        codes[AG__N_OPCODES];
-    struct CMUnitTest tests[2 + AG__N_OPCODES] = {
+    struct CMUnitTest tests[3 + AG__N_OPCODES] = {
         cmocka_unit_test(expansions_are_equal_and_proven),
+        cmocka_unit_test(attention_decomposes_with_masks_and_in_blocks),
         cmocka_unit_test(gradient_rules_agree_with_finite_differences),
     };
     for (ag__opcode code = 0; code < AG__N_OPCODES; code++) {
         codes[code]     = code;
-        tests[2 + code] = (struct CMUnitTest){.name          = ag__op_name(code),
+        tests[3 + code] = (struct CMUnitTest){.name          = ag__op_name(code),
                                               .test_func     = op_agrees_with_the_reference,
                                               .initial_state = &codes[code]};
     }

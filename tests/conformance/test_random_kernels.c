@@ -5,7 +5,7 @@
 #include "conformance/compare.h"
 #include "conformance/random_kernel.h"
 #include "graph/builder.h"
-#include "inference/feeds.h"
+#include "inference/packing.h"
 #include "ir/expand.h"
 #include "ir/gradient.h"
 #include "mil/emit.h"
@@ -247,16 +247,23 @@ static double run_twice(const model *m, ag_device *device, bool recompute) {
     ag__plan_spec   spec = {.purpose = AG__TRAIN, .batch = BATCH, .seq = SEQ, .recompute = recompute};
     m->graph->nodes[1].range_shift = 2;
     assert_ok(ag__runtime_create(m->graph, device, &runtime));
-    assert_ok(ag__executable_create(runtime, spec, NULL, &exe));
-    assert_ok(ag__executable_begin(exe, 2));
-    *(float *)exe->bound.feeds[AG__LOSS_SCALE] = 0.5f;
-    ag__feed_sequences(exe, BATCH, SEQ, 0, TOKENS, TARGETS);
-    assert_ok(ag__executable_run(exe, &(ag__launch){.adds = false}));
-    assert_ok(ag__executable_run(exe, &(ag__launch){.adds = true}));
-    assert_ok(ag__executable_finish(exe));
+    assert_ok(ag__executable_create(runtime, NULL, &exe));
+    ag__examples examples = {0};
+    ag__packer   packer   = {0};
+    assert_ok(ag__examples_add_rows(&examples, m->graph, BATCH, SEQ, TOKENS, TARGETS, NULL));
+    ag__executable_begin(exe);
     double loss = 0;
+    for (size_t run = 0; run < 2; run++) {
+        assert_ok(ag__packer_start(&packer, runtime, &examples, 0, &spec));
+        assert_int_equal(packer.n_passes, 1);
+        assert_ok(ag__packer_feed_next(&packer, exe, 0.5));
+        assert_ok(ag__executable_run(exe, &(ag__launch){.adds = run > 0}));
+    }
+    assert_ok(ag__executable_finish(exe));
     for (size_t i = 0; i < exe->bound.plan->feed_size[AG__LOSSES]; i++)
         loss += ((const float *)exe->bound.feeds[AG__LOSSES])[i];
+    ag__packer_free(&packer);
+    ag__examples_free(&examples);
     ag__executable_destroy(exe);
     ag__runtime_destroy(runtime);
     return loss;
@@ -291,8 +298,7 @@ static void derived_gradients_agree_with_finite_differences(void **state) {
         slopes expected = finite_differences(&m);
         for (const lowering *l = LOWERINGS; l < LOWERINGS + AG__COUNT(LOWERINGS); l++) {
             bool is_emulated = l->traits.precision == AG__F16; /* which is slow */
-            if (!(l->traits.own_ports && m.kernels[0].cpu_only) && (!is_emulated || seed < N_SEEDS / 4))
-                expect_slopes(&m, l, seed % 2, &expected);
+            if (!is_emulated || seed < N_SEEDS / 4) expect_slopes(&m, l, seed % 2, &expected);
         }
         model_destroy(&m);
     }

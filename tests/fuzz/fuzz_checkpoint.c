@@ -62,7 +62,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     char     *note;
     ag_status of_header = ag_checkpoint_read_note(path, &note);
     ag_free(note);
-    float *moment           = trainer->moments[0].first;
+    float *moment           = ((float *)ag__optimizer_state(trainer->optimizer, 0, 0));
     *moment                 = 12345;
     trainer->progress.steps = UINT64_MAX;
     bool is_loaded          = ag_checkpoint_load(trainer, path) == AG_OK;

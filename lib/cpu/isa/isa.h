@@ -81,6 +81,11 @@ typedef struct ag__norm {
     bool         is_centered; /* LayerNorm */
 } ag__norm;
 
+/* A key that some of a block's queries do not see. Bit j is set if query j does. */
+typedef struct ag__masked_key {
+    uint32_t key, seen_by;
+} ag__masked_key;
+
 typedef struct ag__adamw {
     float gradient_scale, beta1, beta2, epsilon;
     float decay_factor;    /* 1 - learning rate x decay */
@@ -119,11 +124,14 @@ typedef struct ag__isa {
     void (*rope)(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
                  size_t n_cols);
 
-    /* On [n_keys][AG__QUERY_BLOCK] scores, where query j sees the keys up to first_query + j. The
-     * probabilities replace the scores, and go to `copy` too. */
-    void (*causal_softmax)(float *scores, ag__rows copy, size_t n_keys, size_t first_query, float scale);
-    /* ds = scale p (dp - sum(p dp)), in the same layout */
-    void (*softmax_backward)(ag__rows ds, const float *p, const float *dp, size_t n_keys, float scale);
+    /* On [n_keys][AG__QUERY_BLOCK] scores. The probabilities replace the scores, and go to `copy` too. */
+    void (*masked_softmax)(float *scores, ag__rows copy, size_t n_keys, const ag__masked_key *masked,
+                           size_t n_masked, float scale);
+    /* ds = scale p (dp - sum(p dp)), in the same layout, times the slopes unless they are NULL */
+    void (*softmax_backward)(ag__rows ds, const float *p, const float *dp, const float *slopes, size_t n_keys,
+                             float scale);
+    /* x = tanh(scale x). `slopes`, unless NULL, gets 1 - tanh^2. */
+    void (*scaled_tanh)(float *x, float *slopes, float scale, size_t count);
 
     /* `copy`, unless NULL, gets the new weights too. */
     void (*adamw)(const ag__adamw *settings, float *weights, const float *gradient, float *first,

@@ -153,14 +153,18 @@ enum { QUERY_VECTORS = AG__QUERY_BLOCK / LANES };
     for (size_t v = 0; v < QUERY_VECTORS; v++)
 #define SCORE(array) ((array) + key * AG__QUERY_BLOCK + v * LANES)
 
-static void causal_softmax(float *scores, ag__rows copy, size_t n_keys, size_t first_query, float scale) {
-    vec largest[QUERY_VECTORS], total[QUERY_VECTORS] = {{0}};
+static void masked_softmax(float *scores, ag__rows copy, size_t n_keys, const ag__masked_key *masked,
+                           size_t n_masked, float scale) {
+    const uvec lane_bits = ((uvec){0} + 1) << __builtin_convertvector(vec_iota(), uvec);
+    vec        largest[QUERY_VECTORS], total[QUERY_VECTORS] = {{0}};
     for (size_t v = 0; v < QUERY_VECTORS; v++)
         largest[v] = vec_set(-INFINITY);
-    EACH_SCORE (first_query + 1, n_keys) {
-        ivec hidden = vec_iota() + (float)(v * LANES) < (float)(key - first_query);
-        vec_put(SCORE(scores), LANES, vec_select(hidden, vec_set(-INFINITY), vec_get(SCORE(scores), LANES)));
-    }
+    for (size_t i = 0; i < n_masked; i++)
+        EACH_SCORE (masked[i].key, masked[i].key + 1) {
+            ivec hidden = (lane_bits & (masked[i].seen_by >> (v * LANES))) == 0;
+            vec_put(SCORE(scores), LANES,
+                    vec_select(hidden, vec_set(-INFINITY), vec_get(SCORE(scores), LANES)));
+        }
     EACH_SCORE (0, n_keys)
         largest[v] = vec_max(largest[v], vec_get(SCORE(scores), LANES));
     EACH_SCORE (0, n_keys) {
@@ -177,11 +181,21 @@ static void causal_softmax(float *scores, ag__rows copy, size_t n_keys, size_t f
     }
 }
 
-static void softmax_backward(ag__rows ds, const float *p, const float *dp, size_t n_keys, float scale) {
+static void softmax_backward(ag__rows ds, const float *p, const float *dp, const float *slopes, size_t n_keys,
+                             float scale) {
     vec mean[QUERY_VECTORS] = {{0}};
     EACH_SCORE (0, n_keys)
         mean[v] = vec_fma(vec_get(SCORE(p), LANES), vec_get(SCORE(dp), LANES), mean[v]);
-    EACH_SCORE (0, n_keys)
-        vec_write(ds, key, v * LANES, LANES,
-                  vec_get(SCORE(p), LANES) * scale * (vec_get(SCORE(dp), LANES) - mean[v]));
+    EACH_SCORE (0, n_keys) {
+        vec gradient = vec_get(SCORE(p), LANES) * scale * (vec_get(SCORE(dp), LANES) - mean[v]);
+        vec_write(ds, key, v * LANES, LANES, slopes ? gradient * vec_get(SCORE(slopes), LANES) : gradient);
+    }
+}
+
+static void scaled_tanh(float *x, float *slopes, float scale, size_t count) {
+    EACH_VECTOR(count, {
+        vec t = vec_tanh(vec_get(x + at, n) * scale);
+        vec_put(x + at, n, t);
+        if (slopes) vec_put(slopes + at, n, 1.0f - t * t);
+    });
 }

@@ -29,7 +29,8 @@ const ag__isa ISA_TABLE = {
     .norm             = norm_forward,
     .norm_backward    = norm_backward,
     .rope             = rope,
-    .causal_softmax   = causal_softmax,
+    .masked_softmax   = masked_softmax,
+    .scaled_tanh      = scaled_tanh,
     .softmax_backward = softmax_backward,
     .adamw            = adamw,
 };

@@ -3,7 +3,6 @@
 
 #include "base/clock.h"
 #include "base/options.h"
-#include "inference/memory.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <stdlib.h>
@@ -61,7 +60,6 @@ static ag_status reserve(ag_generator *g, size_t n_tokens) {
     ag_decoder_destroy(g->decoder);
     g->decoder  = NULL;
     g->n_cached = 0;
-    AG__TRY(ag__decoder_check_memory(g->model, capacity));
     AG__TRY(ag_decoder_create(g->model, capacity, &g->decoder));
     g->capacity = capacity;
     return AG_OK;

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "base/string.h"
+#include "inference/forward.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -29,16 +30,10 @@ size_t ag_model_vocab_size(const ag_model *model) {
     return VOCAB_SIZE;
 }
 
-ag_status ag_model_score(ag_model *model, size_t batch, size_t seq, const int32_t *tokens,
-                         const int32_t *targets, float *losses) {
-    (void)model, (void)tokens;
-    for (size_t i = 0; i < batch * seq; i++)
-        losses[i] = targets[i] == AG_NO_TARGET ? 0 : (float)targets[i];
-    return AG_OK;
-}
-
-ag_status ag__decoder_check_memory(const ag_model *model, size_t capacity) {
-    (void)model, (void)capacity;
+ag_status ag__model_score_rows(ag_model *model, const ag__rows_to_score *rows) {
+    (void)model;
+    for (size_t i = 0; i < rows->n_rows * rows->seq; i++)
+        rows->losses[i] = rows->targets[i] == AG_NO_TARGET ? 0 : (float)rows->targets[i];
     return AG_OK;
 }
 

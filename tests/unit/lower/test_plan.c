@@ -140,9 +140,11 @@ static void expect_own_buffers(const ag__plan *plan, const ag__task *task) {
 
 static void each_port_of_a_task_has_a_buffer_of_its_own_that_holds_it(void **state) {
     (void)state;
-    static const ag__plan_spec SPECS[] = {{.purpose = AG__TRAIN, .batch = 3, .seq = 70},
-                                          {.purpose = AG__TRAIN, .seq = 1, .recompute = true},
-                                          {.purpose = AG__DECODE, .cache_capacity = 128}};
+    static const ag__plan_spec SPECS[] = {
+        {.purpose = AG__TRAIN, .batch = 3, .seq = 70},
+        {.purpose = AG__TRAIN, .seq = 1, .recompute = true},
+        {.purpose = AG__DECODE, .cache_capacity = 128, .is_packed = true, .n_selected = 2, .n_sequences = 2},
+        {.purpose = AG__TRAIN, .seq = 128, .is_packed = true, .n_selected = 64, .is_weighted = true}};
     for (size_t i = 0; i < AG__COUNT(SMALL_SETUPS); i++) {
         small_model m = small_model_open(&SMALL_SETUPS[i]);
         for (size_t s = 0; s < AG__COUNT(SPECS); s++) {

@@ -66,8 +66,9 @@ static size_t calls_before_job(const ag__plan *plan, size_t n) {
 /* While the head's weight gradient stands still, the next node's backward pass must reach the device. */
 static void kernels_go_on_beside_a_weight_gradient(void **state) {
     (void)state;
-    late_device late      = {0};
-    small_model m         = open_on(&late, true, 0, false);
+    late_device late = {0};
+    small_model m    = open_on(&late, true, 0, false);
+    assert_ok(ag__executable_select(m.trainer->exe, ag__trainer_limits(m.model, &m.trainer->options)));
     late.hold_queue_until = calls_before_job(m.trainer->exe->bound.plan, 2);
     assert_true(late.hold_queue_until > calls_before_job(m.trainer->exe->bound.plan, 1));
     small_model_step(&m, 0, 2);

@@ -77,8 +77,8 @@ static uint64_t fingerprint(const session *s) {
         size_t           size_bytes = ag__param_size(param) * sizeof(float);
         if (!param->trainable) continue;
         hash = ag__hash_bytes(hash, param->data, size_bytes);
-        hash = ag__hash_bytes(hash, s->trainer->moments[i].first, size_bytes);
-        hash = ag__hash_bytes(hash, s->trainer->moments[i].second, size_bytes);
+        hash = ag__hash_bytes(hash, ((float *)ag__optimizer_state(s->trainer->optimizer, i, 0)), size_bytes);
+        hash = ag__hash_bytes(hash, ((float *)ag__optimizer_state(s->trainer->optimizer, i, 1)), size_bytes);
     }
     return hash;
 }
@@ -234,7 +234,7 @@ static void a_failed_save_leaves_the_one_before(void **state) {
     assert_fails(status, AG_ERR_FILE, "kept", "cannot write");
     assert_false(ag__is_file(scratch_path("kept.partial")));
 
-    s.trainer->moments[1].second[0] = INFINITY;
+    ((float *)ag__optimizer_state(s.trainer->optimizer, 1, 1))[0] = INFINITY;
     assert_fails(ag_checkpoint_save(s.trainer, path, NULL), AG_ERR_DIVERGED, "adamw.second.", "not finite");
     assert_ok(ag_checkpoint_load(s.trainer, path));
     assert_int_equal(s.trainer->progress.steps, 2);

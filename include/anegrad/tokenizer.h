@@ -13,6 +13,9 @@ typedef struct ag_tokenizer ag_tokenizer;
 /* `path` is a tokenizer.json, or a model folder, which also gives the stop ids and the chat template.
  * For NULL, or a folder with no tokenizer, a byte is a token. */
 AG_API ag_status ag_tokenizer_load(const char *path, ag_tokenizer **out);
+/* The same for a model with an adapter, which may be NULL. The tokenizer, chat template and stop ids are the
+ * adapter's where its folder has them, and otherwise the base model's. */
+AG_API ag_status ag_tokenizer_load_for_adapter(const char *base, const char *adapter, ag_tokenizer **out);
 AG_API void      ag_tokenizer_destroy(ag_tokenizer *tokenizer);
 
 /* Writes the tokenizer's files and chat template into a folder. Bytes need no file. */

@@ -83,6 +83,11 @@ bool ag__is_white_space(int32_t character) {
     return category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
 }
 
+bool ag__is_letter(int32_t character) {
+    utf8proc_category_t category = utf8proc_category(character);
+    return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO;
+}
+
 void ag__append_character(ag__string *string, int32_t character) {
     unsigned char bytes[4];
     ag__string_append(string, bytes, (size_t)utf8proc_encode_char(character, bytes));

@@ -67,6 +67,7 @@ int32_t ag__span_previous(ag__span span, size_t *at);
 size_t  ag__span_count(ag__span span); /* of characters */
 /* Unicode's White_Space property. */
 bool ag__is_white_space(int32_t character);
+bool ag__is_letter(int32_t character);
 
 void ag__append_character(ag__string *string, int32_t character);
 /* Appends `bytes` with U+FFFD for each maximal invalid sequence, and returns how many it took. Unless

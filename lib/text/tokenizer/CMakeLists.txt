@@ -10,8 +10,13 @@ target_sources(anegrad_objects PRIVATE
   encoder.c
   nfc.c
   patterns.c
+  regex.c
+  regex_properties.c
+  settings.c
   table.c
   tokenizer.c
+  tokenizer_build.c
+  tokenizer_folder.c
   tokenizer_json.c
   tokenizer_steps.c
   tokenizer_train.c

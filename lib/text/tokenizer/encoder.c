@@ -109,6 +109,21 @@ static size_t skip_space_back(ag__span text, size_t at, size_t limit) {
     return at;
 }
 
+/* The \w of Rust's regex crate, but for its few alphabetic symbols. */
+static bool is_in_word(int32_t character) {
+    utf8proc_category_t category = utf8proc_category(character);
+    return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
+           category == UTF8PROC_CATEGORY_PC || character == 0x200C || character == 0x200D;
+}
+
+/* Whether a token that was found from `start` to `end` stays plain text. */
+static bool is_passed_over(const ag_tokenizer *tokenizer, const ag__added_token *token, ag__span text,
+                           size_t start, size_t end) {
+    if (token->is_special && tokenizer->splits_special_tokens) return true;
+    return token->is_single_word && ((start > 0 && is_in_word(ag__span_previous(text, &start))) ||
+                                     (end < text.length && is_in_word(ag__span_next(text, &end))));
+}
+
 typedef ag_status (*run_fn)(ag__encoder *encoder, ag__span text, run_place place);
 
 /* Emits the set's tokens, leftmost and then longest, and passes on the runs of text between them. */
@@ -119,6 +134,10 @@ static ag_status split_added(ag__encoder *encoder, const ag__added_set *set, ag_
         if (!set->starts_token[(unsigned char)text.data[at]]) continue;
         const ag__added_token *token = match_added(set, ag__span_slice(text, at, text.length), &length);
         if (!token) continue;
+        if (is_passed_over(encoder->tokenizer, token, text, at, at + length)) {
+            at += length - 1;
+            continue;
+        }
         size_t start = token->takes_left_space ? skip_space_back(text, at, done) : at;
         if (start > done) AG__TRY(encode_run(encoder, ag__span_slice(text, done, start), place));
         if (encoder->anchors && set == encoder->tokenizer->added) {
@@ -168,7 +187,7 @@ void ag__encoder_free(ag__encoder *encoder) {
     free(encoder->cache);
 }
 
-/* Every split pattern ends a word at its last letter, and none looks behind. */
+/* The tokenizer allows cuts only if its patterns end a word at such a letter, whatever comes before it. */
 size_t ag__last_cut(const ag_tokenizer *tokenizer, ag__span text, size_t from) {
     enum { IDEOGRAPHIC_FULL_STOP = 0x3002 };
     if (tokenizer->is_bytes) return text.length;
@@ -177,10 +196,8 @@ size_t ag__last_cut(const ag_tokenizer *tokenizer, ag__span text, size_t from) {
         size_t  end       = at;
         int32_t character = ag__span_previous(text, &at);
         bool    ends_line = following == '\n' || following == IDEOGRAPHIC_FULL_STOP;
-        if (following == ' ' || (ends_line && tokenizer->cuts_at_line_ends)) {
-            utf8proc_category_t category = utf8proc_category(character);
-            if (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO) return end;
-        }
+        if ((following == ' ' || (ends_line && tokenizer->cuts_at_line_ends)) && ag__is_letter(character))
+            return end;
         following = character;
     }
     return 0;

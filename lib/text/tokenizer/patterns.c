@@ -1,104 +1,154 @@
 #include "text/tokenizer/patterns.h"
 
 #include "base/memory.h"
+#include "text/tokenizer/regex.h"
 
-/* The insides of character classes, as the tokenizers package has them. The ranges are the letters and
- * numbers of Unicode 15 and 16, which the PCRE2 of long-term distributions predates; and PCRE2's own \s
- * would take U+180E too. */
-#define LETTER                                                                                       \
-    "\\p{L}\\x{1C89}-\\x{1C8A}\\x{A7CB}-\\x{A7CD}\\x{A7DA}-\\x{A7DC}\\x{105C0}-\\x{105F3}"           \
-    "\\x{10D4A}-\\x{10D65}\\x{10D6F}-\\x{10D85}\\x{10EC2}-\\x{10EC4}\\x{1123F}-\\x{11240}"           \
-    "\\x{11380}-\\x{11389}\\x{1138B}\\x{1138E}\\x{11390}-\\x{113B5}\\x{113B7}\\x{113D1}\\x{113D3}"   \
-    "\\x{11BC0}-\\x{11BE0}\\x{11F02}\\x{11F04}-\\x{11F10}\\x{11F12}-\\x{11F33}\\x{1342F}"            \
-    "\\x{13441}-\\x{13446}\\x{13460}-\\x{143FA}\\x{16100}-\\x{1611D}\\x{16D40}-\\x{16D6C}\\x{18CFF}" \
-    "\\x{1B132}\\x{1B155}\\x{1DF25}-\\x{1DF2A}\\x{1E030}-\\x{1E06D}\\x{1E4D0}-\\x{1E4EB}"            \
-    "\\x{1E5D0}-\\x{1E5ED}\\x{1E5F0}\\x{2B739}\\x{2EBF0}-\\x{2EE5D}\\x{31350}-\\x{323AF}"
-#define NUMBER                                                                                   \
-    "\\p{N}\\x{10D40}-\\x{10D49}\\x{116D0}-\\x{116E3}\\x{11BF0}-\\x{11BF9}\\x{11F50}-\\x{11F59}" \
-    "\\x{16130}-\\x{16139}\\x{16D70}-\\x{16D79}\\x{1CCF0}-\\x{1CCF9}\\x{1D2C0}-\\x{1D2D3}"       \
-    "\\x{1E4F0}-\\x{1E4F9}\\x{1E5F1}-\\x{1E5FA}"
-#define DIGIT NUMBER "\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}" /* its "Digits" step knows Unicode 17 */
-#define SPACE "\\t-\\r\\x{85}\\p{Z}"
+#include <stdlib.h>
 
-#define CONTRACTION "'s|'t|'re|'ve|'m|'ll|'d"
-#define SPACES "[" SPACE "]+(?![^" SPACE "])|[" SPACE "]+"
+/* In the units of PCRE2's match limit. A usual match needs far less than the first limit. */
+enum { FIRST_LIMIT = 1000, BASE_CREDIT = 1 << 22, CREDIT_PER_BYTE = 256, MAX_STACK_BYTES = 256 << 20 };
 
-/* Qwen2 and Llama 3 differ only in how many digits make a word. */
-#define GPT4_SOURCE(digits)                                                                               \
-    "(?i:" CONTRACTION ")|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" \
-    "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define GPT4_PCRE2(digits)                                                                   \
-    "(?i:" CONTRACTION ")|[^\\r\\n" LETTER NUMBER "]?[" LETTER "]++|[" NUMBER "]" digits "|" \
-    " ?[^" SPACE LETTER NUMBER "]++[\\r\\n]*+|[" SPACE "]*[\\r\\n]++|" SPACES
+#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
+#define CAPITAL "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SMALL "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SYMBOLS "| ?[^\\s\\p{L}\\p{N}]+"
+#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
-static const struct {
-    const char *source, *pcre2;
-} patterns[] = {
-    [AG__PATTERN_GPT2]       = {CONTRACTION "| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+",
-                                CONTRACTION "| ?[" LETTER "]++| ?[" NUMBER "]++| ?[^" SPACE LETTER NUMBER
-                                            "]++|" SPACES},
-    [AG__PATTERN_QWEN2]      = {GPT4_SOURCE(""), GPT4_PCRE2("")},
-    [AG__PATTERN_LLAMA3]     = {GPT4_SOURCE("{1,3}"), GPT4_PCRE2("{1,3}")},
-    [AG__PATTERN_EACH_DIGIT] = {NULL, "[" DIGIT "]"},
-    [AG__PATTERN_DIGIT_RUNS] = {NULL, "[" DIGIT "]++"},
-    [AG__PATTERN_EACH_MARK]  = {NULL, AG__SPACE_MARK "[^" AG__SPACE_MARK "]*+"},
-    [AG__PATTERN_MARK_RUNS]  = {NULL, AG__SPACE_MARK "++[^" AG__SPACE_MARK "]*+"},
-};
-
-bool ag__pattern_recognize(const char *regex, ag__pattern_kind *kind) {
-    for (size_t i = 0; i < AG__COUNT(patterns); i++) {
-        *kind = (ag__pattern_kind)i;
-        if (patterns[i].source && strcmp(regex, patterns[i].source) == 0) return true;
-    }
+bool ag__pattern_ends_words_at_letters(const char *regex) {
+    static const char *const usual[] = {
+        AG__GPT2_PATTERN,
+        /* Qwen2, then Llama 3 */
+        CONTRACTION "|" LEAD "\\p{L}+|\\p{N}" SYMBOLS "[\\r\\n]*" SPACES,
+        CONTRACTION "|" LEAD "\\p{L}+|\\p{N}{1,3}" SYMBOLS "[\\r\\n]*" SPACES,
+        /* Qwen3.5 */
+        CONTRACTION "|" LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" SPACES,
+        /* Tekken, then o200k */
+        LEAD CAPITAL "*" SMALL "+|" LEAD CAPITAL "+" SMALL "*|\\p{N}" SYMBOLS "[\\r\\n/]*" SPACES,
+        LEAD CAPITAL "*" SMALL "+" CONTRACTION "?|" LEAD CAPITAL "+" SMALL "*" CONTRACTION
+                     "?|\\p{N}{1,3}" SYMBOLS "[\\r\\n/]*" SPACES,
+    };
+    for (size_t i = 0; i < AG__COUNT(usual); i++)
+        if (strcmp(regex, usual[i]) == 0) return true;
     return false;
 }
 
-ag_status ag__pattern_compile(ag__pattern_kind kind, pcre2_code **out) {
-    int    code;
-    size_t offset;
-    *out = pcre2_compile((PCRE2_SPTR)patterns[kind].pcre2, PCRE2_ZERO_TERMINATED, PCRE2_UTF, &code, &offset,
-                         NULL);
-    if (!*out && code == PCRE2_ERROR_HEAP_FAILED) return AG__NO_MEMORY();
-    if (!*out) return AG__FAIL(AG_ERR_UNSUPPORTED, "PCRE2 refuses a split pattern, with error %d", code);
-    pcre2_jit_compile(*out, PCRE2_JIT_COMPLETE); /* where this fails, the pattern is interpreted */
+static ag_status pcre2_failure(const char *what, int code) {
+    char message[128];
+    if (code == PCRE2_ERROR_NOMEMORY || code == PCRE2_ERROR_HEAP_FAILED) return AG__NO_MEMORY();
+    pcre2_get_error_message(code, (PCRE2_UCHAR *)message, sizeof message);
+    return AG__FAIL(AG_ERR_UNSUPPORTED, "%s: %s", what, message);
+}
+
+ag_status ag__pattern_compile(ag__span regex, ag__pattern *pattern) {
+    ag__string text = {0};
+    int        code = 0;
+    size_t     offset;
+    ag__string_printf(&text, "(*LF)");
+    ag_status status = ag__regex_translate(regex, &text);
+    pattern->code    = status != AG_OK ? NULL
+                                       : pcre2_compile((PCRE2_SPTR)text.data, text.length,
+                                                       PCRE2_UTF | PCRE2_MULTILINE, &code, &offset, NULL);
+    free(text.data);
+    AG__TRY(status);
+    if (!pattern->code) return pcre2_failure("PCRE2 refuses it", code);
+    pcre2_jit_compile(pattern->code, PCRE2_JIT_COMPLETE); /* where this fails, the pattern is interpreted */
     return AG_OK;
 }
 
-/* The next match at or after `from`; with none, an empty one at the end. */
-static ag_status find_match(const pcre2_code *pattern, ag__matcher *matcher, ag__span text, size_t from,
-                            size_t *start, size_t *end) {
+/* PCRE2 limits one match, and does not say how much it used. So a match that needs more than a little is
+ * tried again with a larger limit, which is paid from the credit of the whole text. */
+static int match(const pcre2_code *code, ag__matcher *matcher, ag__span text, size_t from) {
+    for (uint64_t limit = FIRST_LIMIT;;) {
+        pcre2_set_match_limit(matcher->context, (uint32_t)limit);
+        int result = pcre2_match(code, (PCRE2_SPTR)text.data, text.length, from, PCRE2_NO_UTF_CHECK,
+                                 matcher->data, matcher->context);
+        if (result == PCRE2_ERROR_JIT_STACKLIMIT && !matcher->stack) {
+            matcher->stack = pcre2_jit_stack_create(1 << 16, MAX_STACK_BYTES, NULL);
+            if (!matcher->stack) return PCRE2_ERROR_NOMEMORY;
+            pcre2_jit_stack_assign(matcher->context, NULL, matcher->stack);
+            continue;
+        }
+        limit *= 4;
+        if (result != PCRE2_ERROR_MATCHLIMIT || limit > matcher->credit || limit > UINT32_MAX) return result;
+        matcher->credit -= limit;
+    }
+}
+
+/* One pattern's pass over one piece of text. */
+typedef struct pass {
+    const ag__pattern *steps;
+    size_t             n_steps;
+    ag__matcher       *matcher;
+    ag__word_fn        visit;
+    void              *user;
+    ag__span           held; /* the piece that the next part may still join */
+    bool               was_match;
+} pass;
+
+static ag_status split(pass p, ag__span text);
+
+static ag_status hand_on(const pass *p, ag__span piece) {
+    if (piece.length == 0) return AG_OK;
+    if (p->n_steps == 1) return p->visit(p->user, piece);
+    return split((pass){p->steps + 1, p->n_steps - 1, p->matcher, p->visit, .user = p->user}, piece);
+}
+
+/* Takes the next match, or the next text between matches. */
+static ag_status take_part(pass *p, ag__span part, bool is_match) {
+    bool was_match = p->was_match, joins = false;
+    p->was_match = is_match ^= p->steps->is_inverted;
+    switch (p->steps->behavior) {
+    case AG__SPLIT_ISOLATED: return hand_on(p, part);
+    case AG__SPLIT_REMOVED: return is_match ? AG_OK : hand_on(p, part);
+    case AG__SPLIT_MERGED_WITH_PREVIOUS: joins = is_match && !was_match; break;
+    case AG__SPLIT_MERGED_WITH_NEXT: joins = was_match && !is_match; break;
+    case AG__SPLIT_CONTIGUOUS: joins = is_match == was_match;
+    }
+    ag__span held = p->held;
+    p->held       = joins ? (ag__span){held.data, held.length + part.length} : part;
+    return joins ? AG_OK : hand_on(p, held);
+}
+
+/* As in Oniguruma's iterator, an empty match right after another match is passed over. */
+static ag_status split(pass p, ag__span text) {
+    size_t done      = 0;
+    bool   has_match = false;
+    p.held           = ag__span_slice(text, 0, 0);
+    for (size_t from = 0; from < text.length;) {
+        int result = match(p.steps->code, p.matcher, text, from);
+        if (result == PCRE2_ERROR_NOMATCH) break;
+        if (result < 0) return pcre2_failure("the tokenizer's split pattern fails on this text", result);
+        const size_t *bounds = pcre2_get_ovector_pointer(p.matcher->data);
+        size_t        start = bounds[0], end = bounds[1];
+        if (has_match && end == done) {
+            ag__span_next(text, &from);
+            continue;
+        }
+        if (start > done) AG__TRY(take_part(&p, ag__span_slice(text, done, start), false));
+        AG__TRY(take_part(&p, ag__span_slice(text, start, end), true));
+        from = done = end;
+        has_match   = true;
+    }
+    if (done < text.length) AG__TRY(take_part(&p, ag__span_from(text, done), false));
+    return hand_on(&p, p.held);
+}
+
+ag_status ag__split_words(const ag__pattern *steps, size_t n_steps, ag__matcher *matcher, ag__span text,
+                          ag__word_fn visit, void *user) {
+    if (n_steps == 0) return text.length ? visit(user, text) : AG_OK;
     if (!matcher->data) matcher->data = pcre2_match_data_create(1, NULL);
     if (!matcher->context) {
         matcher->context = pcre2_match_context_create(NULL);
-        if (matcher->context)
-            pcre2_set_match_limit(matcher->context, UINT32_MAX); /* for long runs of spaces */
+        if (matcher->context) pcre2_set_heap_limit(matcher->context, MAX_STACK_BYTES >> 10);
     }
     if (!matcher->data || !matcher->context) return AG__NO_MEMORY();
-    int code = pcre2_match(pattern, (PCRE2_SPTR)text.data, text.length, from, PCRE2_NO_UTF_CHECK,
-                           matcher->data, matcher->context);
-    if (code == PCRE2_ERROR_NOMEMORY) return AG__NO_MEMORY();
-    if (code < PCRE2_ERROR_NOMATCH)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "PCRE2 fails on the text, with error %d", code);
-    const size_t *bounds = pcre2_get_ovector_pointer(matcher->data);
-    *start               = code == PCRE2_ERROR_NOMATCH ? text.length : bounds[0];
-    *end                 = code == PCRE2_ERROR_NOMATCH ? text.length : bounds[1];
-    return AG_OK;
-}
-
-ag_status ag__split_words(pcre2_code *const *steps, size_t n_steps, ag__matcher *matcher, ag__span text,
-                          ag__word_fn visit, void *user) {
-    if (n_steps == 0) return text.length ? visit(user, text) : AG_OK;
-    for (size_t done = 0, start, end; done < text.length; done = end) {
-        AG__TRY(find_match(steps[0], matcher, text, done, &start, &end));
-        AG__TRY(
-            ag__split_words(steps + 1, n_steps - 1, matcher, ag__span_slice(text, done, start), visit, user));
-        AG__TRY(
-            ag__split_words(steps + 1, n_steps - 1, matcher, ag__span_slice(text, start, end), visit, user));
-    }
-    return AG_OK;
+    matcher->credit = BASE_CREDIT + (uint64_t)CREDIT_PER_BYTE * text.length;
+    return split((pass){steps, n_steps, matcher, visit, .user = user}, text);
 }
 
 void ag__matcher_free(ag__matcher *matcher) {
     pcre2_match_data_free(matcher->data);
     pcre2_match_context_free(matcher->context);
+    pcre2_jit_stack_free(matcher->stack);
 }

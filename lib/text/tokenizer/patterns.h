@@ -1,4 +1,4 @@
-/* The patterns that split text into words before any merging. */
+/* The patterns that split text into words before any merging: the tokenizers package's pre-tokenizers. */
 #ifndef AG_TEXT_PATTERNS_H
 #define AG_TEXT_PATTERNS_H
 
@@ -10,33 +10,43 @@
 /* How SentencePiece vocabularies spell a space: U+2581. */
 #define AG__SPACE_MARK "\xE2\x96\x81"
 
-typedef enum ag__pattern_kind {
-    AG__PATTERN_GPT2,
-    AG__PATTERN_QWEN2,
-    AG__PATTERN_LLAMA3,
-    AG__PATTERN_EACH_DIGIT,
-    AG__PATTERN_DIGIT_RUNS,
-    AG__PATTERN_EACH_MARK, /* a word starts at every space mark */
-    AG__PATTERN_MARK_RUNS  /* a word starts at the first space mark of a run */
-} ag__pattern_kind;
+#define AG__GPT2_PATTERN "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 
-/* The kind that a "Split" step's regular expression is, if any. Regex engines differ in what they take
- * for a space or a letter, so only patterns that have been compared with the reference are run. */
-bool ag__pattern_recognize(const char *regex, ag__pattern_kind *kind);
+/* What becomes of a match, as in the "behavior" of a Split step. */
+typedef enum ag__split_behavior {
+    AG__SPLIT_ISOLATED,
+    AG__SPLIT_REMOVED,
+    AG__SPLIT_MERGED_WITH_PREVIOUS,
+    AG__SPLIT_MERGED_WITH_NEXT,
+    AG__SPLIT_CONTIGUOUS
+} ag__split_behavior;
 
-ag_status ag__pattern_compile(ag__pattern_kind kind, pcre2_code **out);
+typedef struct ag__pattern {
+    pcre2_code        *code;
+    ag__split_behavior behavior;
+    bool               is_inverted; /* the text between the matches counts as the matches */
+} ag__pattern;
+
+/* Sets pattern->code from a pattern in Oniguruma's syntax (see regex.h). pcre2_code_free ends it. */
+ag_status ag__pattern_compile(ag__span regex, ag__pattern *pattern);
+
+/* True for the usual patterns of words. They match all of any text, never look behind, and end a word at a
+ * letter that a space, a line end or an ideographic full stop follows. */
+bool ag__pattern_ends_words_at_letters(const char *regex);
 
 /* A thread's state for matching. Zeroed is ready. */
 typedef struct ag__matcher {
     pcre2_match_data    *data;
     pcre2_match_context *context;
+    pcre2_jit_stack     *stack;  /* made once a match needs more than PCRE2's own */
+    uint64_t             credit; /* the backtracking that the text being split has left */
 } ag__matcher;
 
 typedef ag_status (*ag__word_fn)(void *user, ag__span word);
 
-/* Visits the words of valid UTF-8 text, in order. Each pattern in turn cuts every piece at both ends
- * of each match. */
-ag_status ag__split_words(pcre2_code *const *steps, size_t n_steps, ag__matcher *matcher, ag__span text,
+/* Visits the words of valid UTF-8 text, in order. Each pattern in turn splits the pieces that the one before
+ * gave. A pattern that backtracks out of all proportion to the text is AG_ERR_UNSUPPORTED. */
+ag_status ag__split_words(const ag__pattern *steps, size_t n_steps, ag__matcher *matcher, ag__span text,
                           ag__word_fn visit, void *user);
 void      ag__matcher_free(ag__matcher *matcher);
 

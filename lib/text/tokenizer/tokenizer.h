@@ -16,6 +16,8 @@ typedef struct ag__added_token {
     ag__span content;
     int32_t  id;
     bool     takes_left_space, takes_right_space;
+    bool     is_single_word; /* it does not match inside a word */
+    bool     is_special;
 } ag__added_token;
 
 /* Added tokens as a trie: from a node and a byte to the next node, and from a node and AG__TRIE_END to
@@ -46,20 +48,24 @@ typedef struct ag__named_token {
     const char *name, *text;
 } ag__named_token;
 
+/* A file to save with the tokenizer. */
 typedef struct ag__kept_file {
     const char *name;
     char       *text;
+    char       *original; /* NULL, or what was read, if the folder's settings have changed the text */
+    const char *path;     /* where it came from, for messages */
 } ag__kept_file;
 
 struct ag_tokenizer {
     bool is_bytes; /* a byte is a token, and only `pieces` and the stop ids below are set */
 
-    ag__added_set     added[2]; /* matched before normalizing, and after */
+    ag__added_set     added[2];              /* matched before normalizing, and after */
+    bool              splits_special_tokens; /* special ones are not matched */
     ag__normalizer    normalizers[AG__MAX_STEPS];
     size_t            n_normalizers;
     ag__leading_space leading_space;
     bool              marks_spaces; /* "Metaspace": spaces become AG__SPACE_MARK */
-    pcre2_code       *patterns[AG__MAX_STEPS];
+    ag__pattern       patterns[AG__MAX_STEPS];
     size_t            n_patterns;
     ag__bpe           bpe;
     ag__ids           before, after; /* what the post-processor puts around a text */
@@ -67,28 +73,44 @@ struct ag_tokenizer {
     /* Whether a long text may be encoded in parts, cut between a letter and a space, or also between a
      * letter and a line end or an ideographic full stop. */
     bool cuts_at_spaces, cuts_at_line_ends;
+    bool has_unknown_pattern; /* so far, as the steps are read: the later ones then show nothing about cuts */
 
     ag__span *pieces; /* each id's bytes */
     size_t    vocab_size;
     bool      adds_space; /* decoding drops the first space again */
 
     ag__ids     stop_ids;
-    int32_t     end_of_text_id; /* or AG__NO_TOKEN */
+    size_t      n_listed_stop_ids; /* those that the model's settings gave */
+    int32_t     end_of_text_id;    /* or AG__NO_TOKEN */
     const char *role_tokens[AG__N_ROLE_TOKENS];
     AG__LIST(ag__named_token) named_tokens;
     ag__chat chat;
 
-    AG__LIST(ag__kept_file) files; /* to save */
+    const char *model_type;                /* of the folder's config.json, or NULL */
+    bool        is_v1, may_differ_from_v1; /* see ag__tokenizer_load_v1 */
+
+    AG__LIST(ag__kept_file) files;
     ag__arena arena;
 };
 
-/* Fills in an empty tokenizer from the text of a tokenizer.json. */
-ag_status ag__tokenizer_parse(ag_tokenizer *tokenizer, const char *path, ag__span json);
+/* Takes over `text`, even on failure. `name` is a literal. */
+ag_status ag__tokenizer_keep_file(ag_tokenizer *tokenizer, const char *name, const char *path, char *text);
+ag__kept_file *ag__tokenizer_file(const ag_tokenizer *tokenizer, const char *name); /* or NULL */
+/* Between a file's text and its JSON tree. With no file, *tree is NULL. */
+ag_status ag__tokenizer_parse_file(const ag__kept_file *file, cJSON **tree);
+ag_status ag__tokenizer_print(const cJSON *tree, char **text);
+
+/* Finishes a tokenizer that has only its files and listed stop ids, if `status` is AG_OK. With no
+ * tokenizer.json among them, a byte is a token. On failure the tokenizer is destroyed. */
+ag_status ag__tokenizer_build(ag_status status, ag_tokenizer *tokenizer, const char *path, bool is_lone_file,
+                              ag_tokenizer **out);
+/* Fills in the steps and the vocabulary from the tree of a tokenizer.json, whose strings it changes. */
+ag_status ag__tokenizer_read(ag_tokenizer *tokenizer, const char *path, cJSON *root);
 /* A tokenizer with no folder around it. It takes over `json`, even on failure. */
 ag_status ag__tokenizer_from_json(const char *path, char *json, ag_tokenizer **out);
 
 /* Version 1 of the data format ignored the tokens and options in tokenizer_config.json. This gives the
- * tokenizer as that version read it, for stored runs and token files. *out is NULL if it is no different. */
+ * tokenizer as that version read it, for stored runs and token files. *out is NULL if it cannot differ. */
 ag_status ag__tokenizer_load_v1(const ag_tokenizer *tokenizer, ag_tokenizer **out);
 
 int32_t ag__added_token_id(const ag_tokenizer *tokenizer, const char *content);       /* or AG__NO_TOKEN */

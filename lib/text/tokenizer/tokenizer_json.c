@@ -1,5 +1,6 @@
 /* Reads the model and the added tokens of a tokenizer.json, the format of the tokenizers package. */
 #include "text/tokenizer/encoder.h"
+#include "text/tokenizer/regex.h"
 #include "text/tokenizer/tokenizer_steps.h"
 
 #include <stdlib.h>
@@ -147,29 +148,34 @@ static ag_status add_to_set(ag__added_set *set, ag__added_token token, ag__span 
     return AG_OK;
 }
 
-/* Could a cut that ag__last_cut allows fall inside the token, or in the space that it takes? */
+/* Could a cut that ag__last_cut allows fall inside the token, or in the space that it takes? A token that is
+ * normalized may spell a space as a mark. */
 static bool spans_a_cut(const ag_tokenizer *tokenizer, const ag__added_token *token) {
-    return token->takes_right_space || ag__last_cut(tokenizer, token->content, 0) > 0 ||
-           ag__span_find(token->content, 1, ag__span_of(AG__SPACE_MARK)) != SIZE_MAX;
+    ag__span text           = token->content;
+    bool     follows_letter = false;
+    for (size_t at = 0; at < text.length;) {
+        if (follows_letter && ag__span_starts_with(ag__span_from(text, at), ag__span_of(AG__SPACE_MARK)))
+            return true;
+        follows_letter = ag__is_letter(ag__span_next(text, &at));
+    }
+    return (token->takes_right_space && follows_letter) || ag__last_cut(tokenizer, text, 0) > 0 ||
+           (token->is_single_word && ag__is_white_space(ag__span_next(text, &(size_t){0})));
 }
 
 /* As in the tokenizers package, a token has the model's id or else the next one, whatever "id" says. */
 static ag_status read_added_token(ag_tokenizer *tokenizer, ag__encoder *encoder, const cJSON *item,
                                   ag__dictionary *new_tokens) {
-    const char     *content        = "";
-    bool            is_single_word = false, is_normalized = !cJSON_IsTrue(ag__json_get(item, "special"));
-    ag__added_token token = {0};
+    const char     *content       = "";
+    ag__added_token token         = {.is_special = cJSON_IsTrue(ag__json_get(item, "special"))};
+    bool            is_normalized = !token.is_special;
     AG__TRY(ag__json_string(item, "content", &content));
-    AG__TRY(ag__json_bool(item, "single_word", &is_single_word));
+    AG__TRY(ag__json_bool(item, "single_word", &token.is_single_word));
     AG__TRY(ag__json_bool(item, "normalized", &is_normalized));
     AG__TRY(ag__json_bool(item, "lstrip", &token.takes_left_space));
     AG__TRY(ag__json_bool(item, "rstrip", &token.takes_right_space));
     if (!*content || strlen(content) > AG__MAX_ADDED_TOKEN_BYTES)
         return MALFORMED("an added token must have a \"content\" of 1 to %d bytes",
                          AG__MAX_ADDED_TOKEN_BYTES);
-    if (is_single_word)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "the added token \"%s\" has single_word, which is not supported",
-                        content);
 
     char *copy = ag__arena_string(&tokenizer->arena, content, strlen(content));
     if (!copy) return AG__NO_MEMORY();
@@ -201,28 +207,41 @@ static ag_status read_added_tokens(ag_tokenizer *tokenizer, const cJSON *list) {
     return status;
 }
 
-/* Has the token a space mark after something else? */
-static bool spans_words(ag__span token) {
+/* Collects the characters that a token has before a space mark, as the inside of a character class. */
+static void note_word_joins(ag__span token, ag__string *joiners, bool *has_letter) {
     ag__span mark = ag__span_of(AG__SPACE_MARK);
-    while (ag__span_starts_with(token, mark))
-        token = ag__span_slice(token, mark.length, token.length);
-    return ag__span_find(token, 0, mark) != SIZE_MAX;
+    for (size_t at = 0; (at = ag__span_find(token, at, mark)) != SIZE_MAX; at += mark.length) {
+        size_t start = at;
+        if (at == 0 || ag__span_ends_with(ag__span_slice(token, 0, at), mark)) continue;
+        *has_letter |= ag__is_letter(ag__span_previous(token, &start));
+        ag__regex_quote(ag__span_slice(token, start, at), joiners);
+    }
 }
 
-/* A SentencePiece model takes a whole text as one word. Where no token can span two real words,
- * splitting it first gives the same ids, in linear time. */
+/* A SentencePiece model takes a whole text as one word. Splitting it first, wherever no token can span the
+ * gap, gives the same ids in linear time. Gemma's vocabulary has one token that spans a space. */
 static ag_status split_between_words(ag_tokenizer *tokenizer) {
-    const ag__bpe *bpe          = &tokenizer->bpe;
-    bool           marks_spaces = tokenizer->marks_spaces;
-    for (size_t i = 0; i < tokenizer->n_normalizers; i++)
-        marks_spaces |= tokenizer->normalizers[i] == AG__NORMALIZE_REPLACE;
-    if (!marks_spaces || tokenizer->n_patterns > 0 || bpe->is_byte_level || bpe->prefers_whole_words ||
+    enum { MAX_CLASS_BYTES = 4096 };
+    const ag__bpe *bpe = &tokenizer->bpe;
+    if (!(tokenizer->marks_spaces || ag__normalizes_spaces(tokenizer)) || tokenizer->n_patterns > 0 ||
+        bpe->is_byte_level || bpe->prefers_whole_words ||
         ag__bpe_find(bpe, ag__span_of(AG__SPACE_MARK)) == AG__NO_TOKEN)
         return AG_OK;
-    for (size_t i = 0; i < bpe->vocabulary.entries.count; i++)
-        if (spans_words(bpe->vocabulary.entries.items[i].text)) return AG_OK;
-    tokenizer->cuts_at_spaces = true;
-    return ag__pattern_compile(AG__PATTERN_MARK_RUNS, &tokenizer->patterns[tokenizer->n_patterns++]);
+    ag__string regex      = {0};
+    bool       has_letter = false;
+    ag__string_printf(&regex, "(?<![" AG__SPACE_MARK);
+    for (size_t i = 0; i < bpe->vocabulary.entries.count && regex.length <= MAX_CLASS_BYTES; i++)
+        note_word_joins(bpe->vocabulary.entries.items[i].text, &regex, &has_letter);
+    bool is_useful = regex.length <= MAX_CLASS_BYTES;
+    ag__string_printf(&regex, "])" AG__SPACE_MARK);
+    ag_status status = regex.failed ? AG__NO_MEMORY() : AG_OK;
+    if (status == AG_OK && is_useful) {
+        tokenizer->cuts_at_spaces = !has_letter;
+        status                    = ag__tokenizer_add_pattern(tokenizer, regex.data,
+                                                              (ag__pattern){.behavior = AG__SPLIT_MERGED_WITH_NEXT});
+    }
+    free(regex.data);
+    return status;
 }
 
 static ag_status set_piece(ag_tokenizer *tokenizer, size_t id, ag__string *bytes) {
@@ -274,10 +293,7 @@ static ag_status read_root(ag_tokenizer *tokenizer, const cJSON *root) {
     return ag__tokenizer_read_post_processor(tokenizer, root);
 }
 
-ag_status ag__tokenizer_parse(ag_tokenizer *tokenizer, const char *path, ag__span json) {
-    cJSON *root;
-    AG__TRY(ag__json_parse(&(ag__json_source){path, .allow_nul = true}, json.data, json.length, &root));
+ag_status ag__tokenizer_read(ag_tokenizer *tokenizer, const char *path, cJSON *root) {
     ag_status status = read_root(tokenizer, root);
-    cJSON_Delete(root);
     return status == AG_OK ? AG_OK : AG__CONTEXT(status, "%s", path);
 }

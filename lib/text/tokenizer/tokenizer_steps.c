@@ -1,6 +1,13 @@
 #include "text/tokenizer/tokenizer_steps.h"
 
+#include "text/tokenizer/regex.h"
+
+#include <stdlib.h>
+
 #define UNSUPPORTED(...) AG__FAIL(AG_ERR_UNSUPPORTED, __VA_ARGS__)
+
+/* The "Digits" step asks Rust and not Oniguruma, and Rust knows Unicode 17. */
+#define DIGIT "[\\p{N}\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}]"
 
 typedef ag_status (*step_fn)(ag_tokenizer *tokenizer, const char *type, const cJSON *step);
 
@@ -51,27 +58,58 @@ static ag_status read_normalizer(ag_tokenizer *tokenizer, const char *type, cons
     return AG_OK;
 }
 
-static ag_status add_pattern(ag_tokenizer *tokenizer, ag__pattern_kind kind) {
+bool ag__normalizes_spaces(const ag_tokenizer *tokenizer) {
+    for (size_t i = 0; i < tokenizer->n_normalizers; i++)
+        if (tokenizer->normalizers[i] == AG__NORMALIZE_REPLACE) return true;
+    return false;
+}
+
+ag_status ag__tokenizer_add_pattern(ag_tokenizer *tokenizer, const char *regex, ag__pattern how) {
     if (tokenizer->n_patterns == AG__MAX_STEPS) return UNSUPPORTED("more than %d steps", AG__MAX_STEPS);
-    tokenizer->cuts_at_line_ends |= kind <= AG__PATTERN_LLAMA3;
-    tokenizer->cuts_at_spaces |= kind <= AG__PATTERN_LLAMA3 || kind == AG__PATTERN_EACH_MARK;
-    return ag__pattern_compile(kind, &tokenizer->patterns[tokenizer->n_patterns++]);
+    AG__TRY(ag__pattern_compile(ag__span_of(regex), &how));
+    tokenizer->patterns[tokenizer->n_patterns++] = how;
+    return AG_OK;
+}
+
+/* Adds a pattern of the file's own, and notes where it lets a long text be cut. Patterns of digits, which
+ * often come first, look at nothing around them and so forbid no cut. */
+static ag_status add_split(ag_tokenizer *tokenizer, const char *regex, ag__pattern how) {
+    bool isolates = how.behavior == AG__SPLIT_ISOLATED;
+    bool is_usual = ag__pattern_ends_words_at_letters(regex) &&
+                    (isolates || (how.behavior == AG__SPLIT_REMOVED && how.is_inverted));
+    bool is_digits = isolates && (is(regex, "\\p{N}") || is(regex, "\\p{N}+") || is(regex, "\\p{N}{1,3}"));
+    if (is_usual && !tokenizer->has_unknown_pattern && !ag__normalizes_spaces(tokenizer))
+        tokenizer->cuts_at_spaces = tokenizer->cuts_at_line_ends = true;
+    tokenizer->has_unknown_pattern |= !is_usual && !is_digits;
+    ag_status status = ag__tokenizer_add_pattern(tokenizer, regex, how);
+    return status == AG_ERR_UNSUPPORTED
+               ? AG__CONTEXT(status, "the Split pattern \"%.400s\" is not supported", regex)
+               : status;
 }
 
 static ag_status read_split(ag_tokenizer *tokenizer, const cJSON *step) {
-    const cJSON     *pattern = ag__json_get(step, "pattern");
-    const char      *regex = text_of(pattern, "Regex"), *behavior = text_of(step, "behavior");
-    bool             inverts = false;
-    ag__pattern_kind kind;
-    AG__TRY(ag__json_bool(step, "invert", &inverts));
-    if (!ag__pattern_recognize(regex, &kind))
-        return UNSUPPORTED(
-            "the Split pattern \"%.400s\" is not supported: only those of GPT-2, Qwen2 and Llama 3",
-            *regex ? regex : text_of(pattern, "String"));
-    /* These patterns leave nothing between their matches, so keeping only the matches is the same. */
-    if (!is(behavior, "Isolated") && !(is(behavior, "Removed") && inverts))
+    static const char *const behaviors[] = {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext",
+                                            "Contiguous"};
+    const cJSON             *pattern     = ag__json_get(step, "pattern");
+    const char              *regex = text_of(pattern, "Regex"), *literal = text_of(pattern, "String"),
+               *behavior = text_of(step, "behavior");
+    ag__pattern how      = {0};
+    size_t      index    = 0;
+    AG__TRY(ag__json_bool(step, "invert", &how.is_inverted));
+    while (index < AG__COUNT(behaviors) && !is(behavior, behaviors[index]))
+        index++;
+    if (index == AG__COUNT(behaviors))
         return UNSUPPORTED("a Split with the behavior \"%s\" is not supported", behavior);
-    return add_pattern(tokenizer, kind);
+    how.behavior = (ag__split_behavior)index;
+    if (*regex) return add_split(tokenizer, regex, how);
+    if (!*literal) return AG__FAIL(AG_ERR_FILE, "a Split has no pattern");
+    /* Gemma splits at spaces, of which its normalizer has left none. */
+    if (is(literal, " ") && ag__normalizes_spaces(tokenizer) && !how.is_inverted) return AG_OK;
+    ag__string quoted = {0};
+    ag__regex_quote(ag__span_of(literal), &quoted);
+    ag_status status = quoted.failed ? AG__NO_MEMORY() : add_split(tokenizer, quoted.data, how);
+    free(quoted.data);
+    return status;
 }
 
 static ag_status read_byte_level(ag_tokenizer *tokenizer, const cJSON *step) {
@@ -82,7 +120,7 @@ static ag_status read_byte_level(ag_tokenizer *tokenizer, const cJSON *step) {
         return UNSUPPORTED("ByteLevel with add_prefix_space is not supported after another step");
     tokenizer->bpe.is_byte_level = true;
     tokenizer->leading_space     = adds_space ? AG__SPACE_ALWAYS : AG__SPACE_NEVER;
-    return splits ? add_pattern(tokenizer, AG__PATTERN_GPT2) : AG_OK;
+    return splits ? add_split(tokenizer, AG__GPT2_PATTERN, (ag__pattern){0}) : AG_OK;
 }
 
 static ag_status read_metaspace(ag_tokenizer *tokenizer, const cJSON *step) {
@@ -100,7 +138,10 @@ static ag_status read_metaspace(ag_tokenizer *tokenizer, const cJSON *step) {
         if (!is(scheme, schemes[i])) continue;
         tokenizer->leading_space = adds_space ? (ag__leading_space)i : AG__SPACE_NEVER;
         tokenizer->adds_space |= tokenizer->leading_space != AG__SPACE_NEVER;
-        return splits ? add_pattern(tokenizer, AG__PATTERN_EACH_MARK) : AG_OK;
+        tokenizer->cuts_at_spaces = splits;
+        return splits ? ag__tokenizer_add_pattern(tokenizer, AG__SPACE_MARK,
+                                                  (ag__pattern){.behavior = AG__SPLIT_MERGED_WITH_NEXT})
+                      : AG_OK;
     }
     return UNSUPPORTED("the prepend_scheme \"%s\" is not supported", scheme);
 }
@@ -115,7 +156,7 @@ static ag_status read_pre_tokenizer(ag_tokenizer *tokenizer, const char *type, c
         return UNSUPPORTED("\"%s\" is not supported: only ByteLevel, Split, Digits and Metaspace", type);
     bool one_by_one = false;
     AG__TRY(ag__json_bool(step, "individual_digits", &one_by_one));
-    return add_pattern(tokenizer, one_by_one ? AG__PATTERN_EACH_DIGIT : AG__PATTERN_DIGIT_RUNS);
+    return ag__tokenizer_add_pattern(tokenizer, one_by_one ? DIGIT : DIGIT "+", (ag__pattern){0});
 }
 
 /* Decoding undoes the encoding, and these are the steps that say so. */

@@ -80,15 +80,15 @@ static void what_is_not_supported_is_refused_by_name(void **state) {
     static const char *const cases[][2] = {
         {"'normalizer': {'type': 'Sequence', 'normalizers': [{'type': 'NFKC'}]}, 'model': {}", "NFKC"},
         {"'pre_tokenizer': {'type': 'Whitespace'}, 'model': {}", "Whitespace"},
-        {"'pre_tokenizer': {'type': 'Split', 'pattern': {'Regex': '(a+)+b'}}, 'model': {}", "(a+)+b"},
+        {"'pre_tokenizer': {'type': 'Split', 'pattern': {'Regex': 'x(?m:.)'}, 'behavior': 'Isolated'}, "
+         "'model': {}",
+         "at \"(?m:.)\""},
         {"'decoder': {'type': 'CTC'}, 'model': {}", "CTC"},
         {"'model': {'type': 'Unigram'}", "Unigram"},
         {"'model': {'dropout': 0.1}", "dropout"},
         {"'model': {'end_of_word_suffix': '</w>'}", "end_of_word_suffix"},
         {"'model': {'vocab': {'a': 0}, 'merges': []}, 'post_processor': {'type': 'BertProcessing'}",
          "BertProcessing"},
-        {"'model': {'vocab': {}, 'merges': []}, 'added_tokens': [{'content': 'a', 'single_word': true}]",
-         "single_word"},
     };
     ag_tokenizer *tokenizer;
     for (size_t i = 0; i < AG__COUNT(cases); i++) {

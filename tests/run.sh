@@ -6,6 +6,7 @@
 #   unit     the C tests, through CTest; needs no Python. This is the default.
 #   format   clang-format
 #   shell    shellcheck
+#   workflow actionlint, on the GitHub workflow
 #   layers   includes point one way between the folders of lib/
 #   tidy     clang-tidy
 #   asan     the C tests under AddressSanitizer and UBSan, built by clang
@@ -14,10 +15,10 @@
 #   package  the installed library, the archive, and projects that use them
 #   cross    each tests/cross/*.sh
 #   python   ruff and mypy
-#   oracle   the command against PyTorch, transformers, PEFT and coremltools
-#   tools    only installs the Python packages and cross tools, into build-tools/
+#   oracle   the command against PyTorch, transformers, PEFT, coremltools, llama.cpp and mlx-lm
+#   tools    only installs the Python packages, llama.cpp, actionlint and the cross tools, into build-tools/
 #
-# ANEGRAD_PYTHON names a Python that has the packages already.
+# ANEGRAD_PYTHON names a Python that has the packages already, and ANEGRAD_LLAMA_CPP a folder of llama.cpp's programs.
 
 # shellcheck disable=SC2317 # stages are called by name
 set -euo pipefail
@@ -25,7 +26,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 cd "$ANEGRAD_ROOT"
 
-C_STAGES=(format shell layers tidy asan fuzz tsan package cross)
+C_STAGES=(format shell workflow layers tidy asan fuzz tsan package cross)
 PYTHON_STAGES=(python oracle)
 ALL_STAGES=(unit "${C_STAGES[@]}" "${PYTHON_STAGES[@]}")
 SKIPPED=77
@@ -72,11 +73,32 @@ install_python() {
     touch "$prefix/complete"
 }
 
+# The programs that exports are checked against. Where one cannot be had, its checks show as skipped.
+install_export_peers() {
+    local mlx=(mlx-lm==0.32.2 mlx==0.32.5)
+    [ "$(uname)" != Linux ] || mlx+=(mlx-cpu==0.32.5)
+    if [ ! -d "$ANEGRAD_WORK/mlx" ]; then
+        say "Installing mlx-lm into $ANEGRAD_WORK/mlx"
+        quietly "$PYTHON" -m pip install --no-deps --target "$ANEGRAD_WORK/mlx" "${mlx[@]}" sentencepiece ||
+            say "mlx-lm could not be installed"
+    fi
+    [ -z "${ANEGRAD_LLAMA_CPP:-}" ] && have micromamba && [ ! -x "$ANEGRAD_WORK/llama-bin/bin/llama-completion" ] ||
+        return 0
+    say "Installing llama.cpp into $ANEGRAD_WORK/llama-bin"
+    quietly micromamba create -y -p "$ANEGRAD_WORK/llama-bin" -c conda-forge 'llama.cpp=9222=cpu*'
+}
+
 # zig and libdispatch come only from conda-forge. Without them, their checks show as skipped.
 install_cross_tools() {
     [ "$(uname)" = Linux ] && have micromamba && [ ! -x "$ANEGRAD_TOOLS/bin/zig" ] || return 0
     say "Installing zig and libdispatch into $ANEGRAD_TOOLS"
     quietly micromamba create -y -p "$ANEGRAD_TOOLS" -c conda-forge zig=0.15.2 libdispatch
+}
+
+install_actionlint() {
+    have micromamba && ! have actionlint && [ ! -x "$ANEGRAD_WORK/actionlint/bin/actionlint" ] || return 0
+    say "Installing actionlint into $ANEGRAD_WORK/actionlint"
+    quietly micromamba create -y -p "$ANEGRAD_WORK/actionlint" -c conda-forge actionlint
 }
 
 # The tests check that the library survives a locale with a decimal comma.
@@ -125,6 +147,8 @@ build_asan() {
 
 stage_tools() {
     install_python
+    install_export_peers
+    install_actionlint
     install_cross_tools
 }
 
@@ -139,6 +163,13 @@ stage_format() {
 
 stage_shell() {
     sources '*.sh' | xargs -0 shellcheck --external-sources .ci/run
+}
+
+stage_workflow() {
+    install_actionlint
+    local program=$ANEGRAD_WORK/actionlint/bin/actionlint
+    [ -x "$program" ] || program=$(command -v actionlint) || return $SKIPPED
+    "$program" .github/workflows/*.yml
 }
 
 stage_layers() {
@@ -191,6 +222,7 @@ stage_python() {
 
 stage_oracle() {
     install_python
+    install_export_peers
     build_native
     "$PYTHON" -m pytest tests/oracle -ra --durations=10
 }

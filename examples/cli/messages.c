@@ -76,7 +76,9 @@ int cli_exit_status(ag_status status) {
 void cli_log(void *user, const char *message) {
     (void)user;
     char escaped[MESSAGE_BYTES];
-    ag_escape(message, strlen(message), false, escaped, sizeof escaped);
+    /* The library has escaped its own message, so a line end that is left in it parts the items of a list. */
+    bool has_list = strchr(ag_last_error(), '\n') && strstr(message, ag_last_error());
+    ag_escape(message, strlen(message), has_list, escaped, sizeof escaped);
     fprintf(stderr, "anegrad: %s\n", escaped);
 }
 

@@ -54,8 +54,9 @@ typedef struct ag_export_options {
     const char *dtype; /* Of the stored weights: "fp32", "bf16" or "fp16". Default: "fp32". */
     /* Saved with the model. The folder then holds exactly this model, or the export is refused. */
     const struct ag_tokenizer *tokenizer;
-    /* "transformers" merges the adapter, if there is one, into the weights in fp32. "peft" and "mlx-adapter"
-     * hold the adapter alone. Default: "transformers". */
+    /* "transformers" and "gguf" merge the adapter, if there is one, into the weights. "peft" and
+     * "mlx-adapter" hold the adapter alone. For "gguf" the path is a new file, and the tokenizer is required.
+     * For the others it is a folder. Default: "transformers". */
     const char       *format;
     ag_export_result *result;      /* If not NULL, the export is loaded again and compared. */
     ag_stop_fn        should_stop; /* Stopping gives AG_ERR_CANCELLED, and leaves no unfinished file. */

@@ -21,6 +21,12 @@ static void configure(ag_builder *b) {
                          1 / sqrt((double)ag_config_size(b, "query_pre_attn_scalar")));
     ag_config_set_number(b, "builtin.logit_soft_cap", ag_config_number(b, "final_logit_softcapping", 0));
 
+    /* llama.cpp scales by the size of a head, or in the 27B model's 62 layers by the hidden size per head. */
+    size_t assumed = ag_config_size(b, "num_hidden_layers") == 62
+                         ? ag_config_size(b, "hidden_size") / ag_config_size(b, "num_attention_heads")
+                         : ag_config_size(b, "head_dim");
+    ag_config_set_number(b, "gguf.query_scale",
+                         sqrt((double)assumed / (double)ag_config_size(b, "query_pre_attn_scalar")));
     if (ag_config_has(b, "layer_types")) return;
     for (size_t layer = 0; layer < ag_config_size(b, "num_hidden_layers"); layer++)
         ag_config_set_string(b, ag_config_item(b, "layer_types", layer),
@@ -42,4 +48,8 @@ const ag_family ag__gemma3_text_family = {
     .renamed_keys = "{\"hidden_act\": \"hidden_activation\"}",
     .configure    = configure,
     .flags        = AG_FAMILY_WHOLE_HEADS,
+    .gguf         = "{\"architecture\": \"gemma3\", \"windows\": true,"
+                    " \"requires\": {\"hidden_act\": [\"gelu_pytorch_tanh\", \"gelu_new\"]},"
+                    " \"tensors\": {\"post_attention_layernorm\": \"post_attention_norm\"},"
+                    " \"metadata\": {\"final_logit_softcapping\": \"final_logit_softcapping\"}}",
 };

@@ -113,4 +113,15 @@ const ag_family ag__gpt2_family = {
     .embedding_name  = "transformer.wte",
     .optional_prefix = "transformer.",
     .ignored_tensors = ".attn.bias,.attn.masked_bias",
+    .gguf            = "{\"architecture\": \"gpt2\", \"requires\": {\"hidden_act\": [\"gelu_new\","
+                       " \"gelu_pytorch_tanh\"], \"scale_attn_weights\": [true],"
+                       " \"scale_attn_by_inverse_layer_idx\": [false]},"
+                       " \"metadata\": {\"attention.layer_norm_epsilon\": \"rms_norm_eps\"},"
+                       " \"tensors\": {\"transformer.wte\": \"token_embd\","
+                       " \"transformer.wpe\": \"position_embd\", \"transformer.ln_f\": \"output_norm\","
+                       " \"ln_1\": \"attn_norm\", \"attn.c_attn\": \"attn_qkv\","
+                       " \"attn.c_proj\": \"attn_output\", \"ln_2\": \"ffn_norm\","
+                       " \"mlp.c_fc\": \"ffn_up\", \"mlp.c_proj\": \"ffn_down\"},"
+                       " \"biases\": [\"output_norm\", \"attn_norm\", \"attn_qkv\", \"attn_output\","
+                       " \"ffn_norm\", \"ffn_up\", \"ffn_down\"]}",
 };

@@ -22,4 +22,11 @@ const ag_family ag__granite_family = {
                     " \"attention_multiplier\": 1, \"logits_scaling\": 1, \"attention_bias\": null,"
                     " \"mlp_bias\": null}",
     .configure    = configure,
+    .gguf         = "{\"architecture\": \"granite\", \"interleaves_rope\": true,"
+                    " \"rope_factors\": [\"llama3\", \"longrope\"], \"biases\": [\"attn_q\","
+                    " \"attn_k\", \"attn_v\", \"attn_output\", \"ffn_gate\", \"ffn_up\", \"ffn_down\"],"
+                    " \"metadata\": {\"embedding_scale\": \"embedding_multiplier\","
+                    " \"residual_scale\": \"residual_multiplier\","
+                    " \"attention.scale\": \"attention_multiplier\","
+                    " \"logit_scale\": \"logits_scaling\"}}",
 };

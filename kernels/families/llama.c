@@ -7,4 +7,7 @@ const ag_family ag__llama_family = {
     .architecture = "LlamaForCausalLM",
     .keys         = "{\"attention_bias\": null, \"mlp_bias\": null}",
     .flags        = AG_FAMILY_WHOLE_HEADS,
+    .gguf         = "{\"architecture\": \"llama\", \"interleaves_rope\": true,"
+                    " \"rope_factors\": [\"llama3\", \"longrope\"], \"biases\": [\"attn_q\","
+                    " \"attn_k\", \"attn_v\", \"attn_output\", \"ffn_gate\", \"ffn_up\", \"ffn_down\"]}",
 };

@@ -13,4 +13,6 @@ const ag_family ag__mistral_family = {
     .architecture = "MistralForCausalLM",
     .keys         = "{\"sliding_window\": 4096}",
     .configure    = configure,
+    .gguf         = "{\"architecture\": \"llama\", \"interleaves_rope\": true,"
+                    " \"rope_factors\": [\"llama3\", \"longrope\"]}",
 };

@@ -16,4 +16,6 @@ const ag_family ag__olmo2_family = {
     .architecture = "Olmo2ForCausalLM",
     .keys         = "{\"rms_norm_eps\": 1e-05, \"attention_bias\": null}",
     .configure    = configure,
+    .gguf         = "{\"architecture\": \"olmo2\", \"whole_heads\": true, \"needs_head\": true,"
+                    " \"tensors\": {\"post_attention_layernorm\": \"post_attention_norm\"}}",
 };

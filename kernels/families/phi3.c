@@ -18,4 +18,6 @@ const ag_family ag__phi3_family = {
                     " \"original_max_position_embeddings\": 4096, \"partial_rotary_factor\": 1,"
                     " \"sliding_window\": null, \"resid_pdrop\": null, \"embd_pdrop\": null}",
     .configure    = configure,
+    .gguf         = "{\"architecture\": \"phi3\", \"whole_heads\": true,"
+                    " \"rope_factors\": [\"longrope\"]}",
 };

@@ -21,4 +21,6 @@ const ag_family ag__qwen2_family = {
     .architecture = "Qwen2ForCausalLM",
     .keys         = "{\"attention_bias\": null, \"sliding_window\": null}",
     .configure    = configure,
+    .gguf         = "{\"architecture\": \"qwen2\", \"whole_heads\": true, \"biases\": [\"attn_q\","
+                    " \"attn_k\", \"attn_v\"]}",
 };

@@ -20,4 +20,5 @@ const ag_family ag__qwen3_family = {
     .architecture = "Qwen3ForCausalLM",
     .keys         = "{\"head_dim\": 128, \"attention_bias\": null, \"sliding_window\": null}",
     .configure    = configure,
+    .gguf         = "{\"architecture\": \"qwen3\"}",
 };

@@ -30,4 +30,5 @@ const ag_family ag__smollm3_family = {
                     " \"no_rope_layer_interval\": 4, \"attention_bias\": null, \"mlp_bias\": null,"
                     " \"sliding_window\": null}",
     .configure    = configure,
+    .gguf         = "{\"architecture\": \"smollm3\", \"interleaves_rope\": true, \"no_rope_period\": 4}",
 };

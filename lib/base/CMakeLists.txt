@@ -7,6 +7,7 @@ target_sources(anegrad_objects PRIVATE
   exchange.c
   file.c
   folder_save.c
+  gguf.c
   json.c
   json_parse.c
   machine.c

@@ -1,4 +1,5 @@
 /* Exports a model for other programs, then loads the result and compares what the two compute. */
+#include "export/gguf.h"
 #include "export/probe.h"
 
 #include "base/options.h"
@@ -9,9 +10,9 @@ static const double tolerable_error = 0.3;
 static const char *const dtypes[] = {[AG__F32] = "fp32", [AG__BF16] = "bf16", [AG__F16] = "fp16", NULL};
 
 static ag_status read_options(const ag_model *model, const ag_export_options *options, ag__saving *saving) {
-    static const char *const              names[]   = {"transformers", "peft", "mlx-adapter", NULL};
+    static const char *const              names[]   = {"transformers", "peft", "mlx-adapter", "gguf", NULL};
     static const ag__folder_format *const formats[] = {&ag__transformers_format, &ag__peft_format,
-                                                       &ag__mlx_format};
+                                                       &ag__mlx_format, NULL};
     int                                   dtype = AG__F32, format = 0;
     AG__TRY(ag__options_choice("dtype", options->dtype, dtypes, &dtype));
     AG__TRY(ag__options_choice("format", options->format, names, &format));
@@ -25,7 +26,15 @@ static ag_status read_options(const ag_model *model, const ag_export_options *op
     return AG_OK;
 }
 
-static ag_status reload(const ag__saving *saving, const char *path, ag_model **out) {
+/* An export in progress: to a folder, or where the saving has no folder format, to a GGUF file. */
+typedef struct exporting {
+    const char      *path;
+    ag__saving       saving;
+    ag__gguf_export  gguf;
+    ag__export_probe probe;
+} exporting;
+
+static ag_status reload_folder(const ag__saving *saving, const char *path, ag_model **out) {
     const ag_model  *model      = saving->model;
     bool             is_adapter = saving->format->is_adapter;
     ag_model_options options    = {sizeof options, model->seed, model->registry,
@@ -37,14 +46,16 @@ static ag_status reload(const ag__saving *saving, const char *path, ag_model **o
     return status;
 }
 
-static ag_status check_written(const ag__saving *saving, ag__export_probe *probe, const char *path,
-                               ag_export_result *result) {
-    ag_model *reloaded = NULL;
-    ag_status status   = reload(saving, path, &reloaded);
-    if (status == AG_OK) status = ag__export_probe_reloaded(probe, saving, reloaded);
+static ag_status check_written(exporting *e, ag_export_result *result) {
+    const ag__saving *saving   = &e->saving;
+    const char       *path     = e->path;
+    ag_model         *reloaded = NULL;
+    ag_status         status =
+        saving->format ? reload_folder(saving, path, &reloaded) : ag__gguf_export_reload(&e->gguf, &reloaded);
+    if (status == AG_OK) status = ag__export_probe_reloaded(&e->probe, saving, reloaded);
     ag_model_destroy(reloaded);
     if (status != AG_OK) return AG__CONTEXT(status, "%s was written, but could not be checked", path);
-    ag__export_probe_compare(probe, result);
+    ag__export_probe_compare(&e->probe, result);
     if (result->rounding_error > tolerable_error)
         ag__notice(&saving->model->device->log,
                    "%s: rounding to %s erased much of the adapter's effect: the error in the logits is "
@@ -55,31 +66,31 @@ static ag_status check_written(const ag__saving *saving, ag__export_probe *probe
     return AG_OK;
 }
 
-static ag_status run(ag__saving *saving, ag__export_probe *probe, const char *path,
-                     ag_export_result *wanted) {
+static ag_status run(exporting *e, ag_export_result *wanted) {
+    ag__saving     *saving    = &e->saving;
     const ag_model *model     = saving->model;
     bool            may_erase = model->graph->lora.rank && saving->dtype != AG__F32;
-    bool            has_base  = !saving->format->is_adapter || model->is_loaded;
-    bool            checks    = (wanted || may_erase) && has_base;
-    AG__TRY(ag__saving_plan(saving, path));
-    AG__TRY(ag__folder_save_check(&saving->files));
-    if (checks) AG__TRY(ag__export_probe_model(probe, saving));
-    AG__TRY(ag__saving_write(saving));
+    bool            can_load  = !saving->format || !saving->format->is_adapter || model->is_loaded;
+    bool            checks    = (wanted || may_erase) && can_load;
+    AG__TRY(saving->format ? ag__saving_plan(saving, e->path) : ag__gguf_export_plan(&e->gguf));
+    if (saving->format) AG__TRY(ag__folder_save_check(&saving->files));
+    if (checks) AG__TRY(ag__export_probe_model(&e->probe, saving));
+    AG__TRY(saving->format ? ag__saving_write(saving) : ag__gguf_export_write(&e->gguf));
     ag_export_result result = {.size = sizeof result};
-    if (checks) AG__TRY(check_written(saving, probe, path, &result));
+    if (checks) AG__TRY(check_written(e, &result));
     ag__result_write(wanted, &result, sizeof result);
     return AG_OK;
 }
 
 ag_status ag_model_export(const ag_model *model, const char *path, const ag_export_options *given) {
     ag_export_options options;
-    ag__saving        saving;
-    ag__export_probe  probe = {0};
+    exporting         e = {path, .gguf = {&e.saving, .path = path}};
     if (!model || !path) return AG__FAIL(AG_ERR_INVALID, "the model or the path is NULL");
     AG__TRY(ag__options_read(given, &options, sizeof options, "ag_export_options"));
-    AG__TRY(read_options(model, &options, &saving));
-    ag_status status = run(&saving, &probe, path, options.result);
-    ag__export_probe_free(&probe);
-    ag__saving_end(&saving);
+    AG__TRY(read_options(model, &options, &e.saving));
+    ag_status status = run(&e, options.result);
+    ag__export_probe_free(&e.probe);
+    ag__gguf_export_end(&e.gguf);
+    ag__saving_end(&e.saving);
     return status;
 }

@@ -9,6 +9,7 @@ target_sources(anegrad_objects PRIVATE
   config_nodes.c
   draw.c
   folder.c
+  gguf_layout.c
   mil_dump.c
   model.c
   params.c

@@ -22,8 +22,8 @@ static ag_status resolve_size(ag__config *config, const char *key, size_t fallba
     if (!fallback && !item)
         return AG__FAIL(AG_ERR_FILE, "\"%s\" is %s, and has no default", name,
                         cJSON_GetObjectItemCaseSensitive(config->source, name) ? "null" : "missing");
-    *value = fallback;
     AG__TRY(ag__json_size(config->source, name, value)); /* first, so that an error has the family's name */
+    *value = fallback;
     AG__TRY(ag__json_size(config->settings, key, value));
     if (*value == 0) return AG__FAIL(AG_ERR_FILE, "\"%s\" must be at least 1", name);
     if (*value > limit)

@@ -196,6 +196,27 @@ ag_status ag_model_load(ag_device *device, const char *folder, const ag_model_op
     return create(device, from_folder, folder, options, out);
 }
 
+static ag_status fill_like(ag_model *copy, const ag_model *model, bool unties_head) {
+    AG__TRY(ag__registry_copy(model->registry, &copy->registry));
+    const ag__config_reading reading = {"config", &(ag__log){0}, .registry = copy->registry};
+    cJSON                   *source  = cJSON_Duplicate(model->config.source, true);
+    AG__TRY(source ? ag__config_read(source, &reading, &copy->config) : AG__NO_MEMORY());
+    if (unties_head) AG__TRY(ag__config_untie(&copy->config));
+    AG__TRY(make_graph(copy, copy->registry, (ag__lora){0}));
+    return ag__runtime_create(copy->graph, copy->device, &copy->runtime);
+}
+
+ag_status ag__model_create_like(const ag_model *model, bool unties_head, ag_model **out) {
+    *out = calloc(1, sizeof **out);
+    if (!*out) return AG__NO_MEMORY();
+    (*out)->device   = model->device;
+    ag_status status = fill_like(*out, model, unties_head);
+    if (status == AG_OK) return AG_OK;
+    ag_model_destroy(*out);
+    *out = NULL;
+    return status;
+}
+
 void ag_model_destroy(ag_model *model) {
     if (!model) return;
     ag__runtime_destroy(model->runtime);

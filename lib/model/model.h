@@ -29,6 +29,9 @@ struct ag_model {
     ag__adapter adapter;             /* that was loaded on top */
 };
 
+/* A model of the same config on the same device, with no adapter and no values yet. */
+ag_status ag__model_create_like(const ag_model *model, bool unties_head, ag_model **out);
+
 /* Until this is called a parameter has its dtype but may have no `data`: nothing has been drawn or
  * read, so a model larger than memory can be planned. Call it before each use of the weights; after
  * the first time it costs nothing. */

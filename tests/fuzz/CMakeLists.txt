@@ -28,6 +28,7 @@ function(anegrad_add_fuzzer name)
 endfunction()
 
 anegrad_add_fuzzer(safetensors fuzz_safetensors.c)
+anegrad_add_fuzzer(gguf fuzz_gguf.c)
 anegrad_add_fuzzer(config fuzz_config.c)
 anegrad_add_fuzzer(blob fuzz_blob.c)
 anegrad_add_fuzzer(tokenizer fuzz_tokenizer.c)

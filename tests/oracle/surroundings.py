@@ -1,5 +1,6 @@
 """Helpers for tests of what surrounds a command: its limits, its signals and its folders."""
 
+import os
 import resource
 import subprocess
 import time
@@ -11,6 +12,8 @@ import pytest
 from text_samples import make_tokenizer
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
+
+TOOLS = Path(os.environ.get("ANEGRAD_WORK", Path(__file__).resolve().parents[2] / "build-tools"))
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

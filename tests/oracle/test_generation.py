@@ -161,6 +161,26 @@ def chat_model(tmp_path_factory, random_model):
     return folder, tokenizer
 
 
+def test_template_arguments_reach_the_template(anegrad, chat_model):
+    folder, tokenizer = chat_model
+    flags = [
+        "--model",
+        folder,
+        "--prompt",
+        "Hi",
+        "--max-tokens",
+        1,
+        "--template-arg",
+        "enable_thinking=false",
+    ]
+    result = anegrad.json("chat", *flags)
+    expected = tokenizer.apply_chat_template(
+        result["messages"][:1], add_generation_prompt=True, enable_thinking=False, return_dict=False
+    )
+    assert result["prompt_ids"] == expected and "</think>" in tokenizer.decode(expected)
+    assert "KEY=VALUE" in anegrad.fails("chat", *flags, "novalue", status=2)
+
+
 def test_a_line_that_is_not_text_is_left_out_and_the_chat_goes_on(anegrad, chat_model):
     lines = b"\xef\xbb\xbfone\r\ncaf\xe9\nnul\0led\ntwo\n"
     done = anegrad("chat", "--model", chat_model[0], "--max-tokens", 2, "--json", input=lines, encoding=None)

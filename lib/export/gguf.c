@@ -1,0 +1,161 @@
+#include "export/gguf.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+enum { PIECE_VALUES = 1 << 18 };
+
+/* ---- The plan ---- */
+
+static ag_status add_weight(ag__gguf_export *job, ag__merged weight) {
+    ag__gguf_source *source = AG__PUSH(&job->sources);
+    if (!source) return AG__NO_MEMORY();
+    source->weight = weight;
+    return ag__gguf_place_of(&job->layout, weight.name, &source->place);
+}
+
+static ag_status list_weights(ag__gguf_export *job) {
+    const ag_model  *model  = job->saving->model;
+    ag__merged_list *merged = &job->saving->merged;
+    AG__TRY(ag__merge_list(model, merged));
+    for (size_t i = 0; i < merged->count; i++)
+        AG__TRY(add_weight(job, merged->items[i]));
+    const ag__param *tied = ag__merge_unties(model) ? NULL : ag__tied_embedding(model->graph);
+    if (!tied || !cJSON_IsTrue(ag__json_get(job->layout.json, "needs_head"))) return AG_OK;
+    return add_weight(job, (ag__merged){AG__HEAD_MODULE ".weight", .weight = tied});
+}
+
+/* llama.cpp takes vectors in fp32 only. */
+static ag__gguf_tensor tensor_of(const ag__gguf_export *job, const ag__gguf_source *source) {
+    const ag__param *weight = source->weight.weight;
+    if (weight && weight->is_matrix)
+        return (ag__gguf_tensor){source->place.name, ag__gguf_type_of(job->saving->dtype), 2,
+                                 .shape = {weight->cols, weight->rows}};
+    return (ag__gguf_tensor){source->place.name, ag__gguf_type_of(AG__F32), 1,
+                             .shape = {weight ? weight->rows : source->n_factors}};
+}
+
+static bool exists(const char *path) {
+    struct stat info;
+    return lstat(path, &info) == 0;
+}
+
+static bool is_free_for(const char *path, const ag__string *text) {
+    char  *old = NULL;
+    size_t length;
+    bool   is_free =
+        !exists(path) || (ag__is_file(path) && ag__file_read(path, text->length, &old, &length) == AG_OK &&
+                          strcmp(old, text->data) == 0);
+    free(old);
+    return is_free;
+}
+
+/* It is called "Modelfile", or where another file has that name, "<the GGUF file>.Modelfile". */
+static ag_status plan_modelfile(ag__gguf_export *job) {
+    const char    *slash = strrchr(job->path, '/'), *name = slash ? slash + 1 : job->path;
+    const ag__log *log = &job->saving->model->device->log;
+    if (!*name || strcmp(name, "Modelfile") == 0 || ag__is_folder(job->path))
+        return AG__FAIL(AG_ERR_INVALID, "%s: a GGUF export is one file, so give it a name such as model.gguf",
+                        job->path);
+    if (exists(job->path))
+        return AG__FAIL(AG_ERR_FILE, "%s is there already: export to a new file", job->path);
+    AG__TRY(ag__modelfile_make(job->saving->options.tokenizer, name, log, &job->modelfile));
+    job->modelfile_path = ag__format("%.*sModelfile", (int)(name - job->path), job->path);
+    if (!job->modelfile_path) return AG__NO_MEMORY();
+    if (is_free_for(job->modelfile_path, &job->modelfile)) return AG_OK;
+    char *other = ag__format("%s.Modelfile", job->path);
+    if (other) ag__notice(log, "%s is there already, so the new one is %s", job->modelfile_path, other);
+    free(job->modelfile_path);
+    job->modelfile_path = other;
+    if (!other) return AG__NO_MEMORY();
+    return is_free_for(other, &job->modelfile)
+               ? AG_OK
+               : AG__FAIL(AG_ERR_FILE, "%s is there already: remove it, or export to a new file", other);
+}
+
+ag_status ag__gguf_export_plan(ag__gguf_export *job) {
+    if (!job->saving->options.tokenizer)
+        return AG__FAIL(AG_ERR_INVALID, "a GGUF export needs the model's tokenizer");
+    AG__TRY(ag__gguf_layout_read(&job->saving->model->config, &job->layout));
+    AG__TRY(plan_modelfile(job));
+    AG__TRY(ag__gguf_describe_model(job));
+    AG__TRY(list_weights(job));
+    AG__TRY(ag__gguf_describe_tokenizer(job));
+    job->tensors = ag__arena_alloc(&job->arena, job->sources.count, sizeof *job->tensors);
+    if (!job->tensors) return AG__NO_MEMORY();
+    for (size_t i = 0; i < job->sources.count; i++)
+        job->tensors[i] = tensor_of(job, &job->sources.items[i]);
+    return AG_OK;
+}
+
+/* ---- Writing ---- */
+
+static ag_status write_rows(ag__saving *saving, const ag__gguf_source *source, const ag__gguf_type *type) {
+    size_t rows = source->weight.weight->rows, cols = source->weight.weight->cols;
+    size_t piece_rows =
+        ag__min(ag__round_up(ag__ceil_div(PIECE_VALUES, cols), ag__max(source->place.head_rows, 1)), rows);
+    float *piece = malloc(2 * piece_rows * cols * sizeof *piece);
+    if (!piece) return AG__NO_MEMORY();
+    float    *converted = piece + piece_rows * cols;
+    ag_status status    = AG_OK;
+    for (size_t first = 0; first < rows && status == AG_OK; first += piece_rows) {
+        size_t n_rows = ag__min(piece_rows, rows - first);
+        ag__merged_read(&source->weight, first, n_rows, piece);
+        ag__gguf_convert_rows(&source->place, true, piece, n_rows, cols, converted);
+        status = ag__saving_append(saving, source->weight.name, type->dtype, converted, n_rows * cols);
+    }
+    free(piece);
+    return status;
+}
+
+static ag_status write_source(ag__saving *saving, ag__gguf_source *source, const ag__gguf_type *type) {
+    if (source->factors)
+        return ag__saving_append(saving, source->place.name, type->dtype, source->factors, source->n_factors);
+    ag_status status = ag__merged_open(saving->model, &source->weight);
+    if (status == AG_OK) status = write_rows(saving, source, type);
+    ag__merged_close(&source->weight);
+    return status;
+}
+
+static ag_status make_parent(const char *path) {
+    const char *slash = strrchr(path, '/');
+    if (!slash || slash == path) return AG_OK;
+    char     *parent = ag__format("%.*s", (int)(slash - path), path);
+    ag_status status = parent ? ag__folder_make(parent) : AG__NO_MEMORY();
+    free(parent);
+    return status;
+}
+
+ag_status ag__gguf_export_write(ag__gguf_export *job) {
+    ag__saving *saving = job->saving;
+    AG__TRY(make_parent(job->path));
+    AG__TRY(ag__gguf_begin(&saving->writer, job->path, &job->metadata, job->tensors, job->sources.count));
+    for (size_t i = 0; i < job->sources.count; i++) {
+        AG__TRY(write_source(saving, &job->sources.items[i], job->tensors[i].type));
+        ag__gguf_end_tensor(&saving->writer, &job->tensors[i]);
+    }
+    AG__TRY(ag__model_check_files(saving->model));
+    AG__TRY(ag__writer_commit(&saving->writer));
+    return ag__file_write(job->modelfile_path, job->modelfile.data, job->modelfile.length);
+}
+
+ag_status ag__gguf_export_reload(ag__gguf_export *job, ag_model **out) {
+    const ag_model *model = job->saving->model;
+    ag__gguf        file;
+    AG__TRY(ag__file_map(job->path, &job->written));
+    AG__TRY(ag__gguf_parse(job->path, job->written.data, job->written.size_bytes, &file));
+    ag_status status = ag__model_create_like(model, ag__merge_unties(model), out);
+    if (status == AG_OK) status = ag__gguf_map_params(&job->layout, &file, *out);
+    ag__gguf_close(&file);
+    return status;
+}
+
+void ag__gguf_export_end(ag__gguf_export *job) {
+    ag__file_unmap(&job->written);
+    cJSON_Delete(job->layout.json);
+    free(job->metadata.bytes.data);
+    free(job->sources.items);
+    free(job->modelfile_path);
+    free(job->modelfile.data);
+    ag__arena_free(&job->arena);
+}

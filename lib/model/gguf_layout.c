@@ -1,0 +1,138 @@
+#include "model/gguf_layout.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The modules of the built-in nodes, with a layer's prefix left out. A family's "tensors" go before these. */
+static const char *const usual_names[][2] = {
+    {"model.embed_tokens", "token_embd"},
+    {"model.norm", "output_norm"},
+    {"lm_head", "output"},
+    {"input_layernorm", "attn_norm"},
+    {"self_attn.q_proj", "attn_q"},
+    {"self_attn.k_proj", "attn_k"},
+    {"self_attn.v_proj", "attn_v"},
+    {"self_attn.qkv_proj", "attn_qkv"},
+    {"self_attn.o_proj", "attn_output"},
+    {"self_attn.q_norm", "attn_q_norm"},
+    {"self_attn.k_norm", "attn_k_norm"},
+    {"post_attention_layernorm", "ffn_norm"},
+    {"pre_feedforward_layernorm", "ffn_norm"},
+    {"post_feedforward_layernorm", "post_ffw_norm"},
+    {"mlp.gate_proj", "ffn_gate"},
+    {"mlp.up_proj", "ffn_up"},
+    {"mlp.gate_up_proj", "ffn_up"},
+    {"mlp.down_proj", "ffn_down"},
+};
+
+ag_status ag__gguf_layout_read(const ag__config *config, ag__gguf_layout *layout) {
+    const ag_family *family = &config->family;
+    *layout                 = (ag__gguf_layout){.config = config};
+    if (config->has_custom_graph)
+        return AG__FAIL(AG_ERR_UNSUPPORTED,
+                        "llama.cpp cannot run a model with a graph of its own, so GGUF cannot hold it");
+    if (!family->gguf)
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "the family \"%s\" has no form in GGUF", family->model_type);
+    const ag__json_source source = {.name = "the family's `gguf`"};
+    AG__TRY(ag__json_parse(&source, family->gguf, strlen(family->gguf), &layout->json));
+    layout->architecture = cJSON_GetStringValue(ag__json_get(layout->json, "architecture"));
+    return layout->architecture ? AG_OK : AG__FAIL(AG_ERR_INVALID, "%s has no \"architecture\"", source.name);
+}
+
+bool ag__gguf_layout_lists(const ag__gguf_layout *layout, const char *key, const char *item) {
+    const cJSON *listed;
+    cJSON_ArrayForEach (listed, ag__json_get(layout->json, key)) {
+        if (cJSON_IsString(listed) && strcmp(listed->valuestring, item) == 0) return true;
+    }
+    return false;
+}
+
+static const char *stem_of(const ag__gguf_layout *layout, const char *module) {
+    const char *stem = cJSON_GetStringValue(ag__json_get(ag__json_get(layout->json, "tensors"), module));
+    for (size_t i = 0; i < AG__COUNT(usual_names) && !stem; i++)
+        if (strcmp(usual_names[i][0], module) == 0) stem = usual_names[i][1];
+    return stem;
+}
+
+static double setting_or(const ag__gguf_layout *layout, const char *key, double fallback) {
+    const cJSON *value = ag__setting(layout->config->settings, key);
+    return cJSON_IsNumber(value) ? value->valuedouble : fallback;
+}
+
+ag_status ag__gguf_place_of(const ag__gguf_layout *layout, const char *param_name, ag__gguf_place *place) {
+    const char *prefix = layout->config->family.layer_prefix, *rest = param_name;
+    char        block[32] = "", module[256];
+    if (strncmp(rest, prefix, strlen(prefix)) == 0) {
+        char *end;
+        snprintf(block, sizeof block, "blk.%lu.", strtoul(rest + strlen(prefix), &end, 10));
+        rest = *end == '.' ? end + 1 : end;
+    }
+    size_t bias_length = ag__module_length(rest, ".bias");
+    snprintf(module, sizeof module, "%.*s", (int)(bias_length + ag__module_length(rest, ".weight")), rest);
+    const char *stem = stem_of(layout, module);
+    if (!stem || (bias_length && !ag__gguf_layout_lists(layout, "biases", stem)))
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "llama.cpp's \"%s\" has no place for %s", layout->architecture,
+                        param_name);
+
+    *place = (ag__gguf_place){.factor = 1};
+    snprintf(place->name, sizeof place->name, "%s%s.%s", block, stem, bias_length ? "bias" : "weight");
+    if (ag__module_length(stem, "_norm") && !bias_length)
+        place->offset = (float)setting_or(layout, "builtin.gain_offset", 0);
+    if (strcmp(stem, "attn_q_norm") == 0) place->factor = (float)setting_or(layout, "gguf.query_scale", 1);
+    bool is_rotated = strcmp(stem, "attn_q") == 0 || strcmp(stem, "attn_k") == 0;
+    if (is_rotated && cJSON_IsTrue(ag__json_get(layout->json, "interleaves_rope")))
+        place->head_rows = layout->config->head_dim;
+    return AG_OK;
+}
+
+void ag__gguf_convert_rows(const ag__gguf_place *place, bool to_file, const float *from, size_t n_rows,
+                           size_t cols, float *to) {
+    for (size_t file_row = 0; file_row < n_rows; file_row++) {
+        size_t channel = place->head_rows ? file_row % place->head_rows : 0;
+        size_t row     = file_row - channel + channel % 2 * (place->head_rows / 2) + channel / 2;
+        for (size_t col = 0; col < cols && to_file; col++)
+            to[file_row * cols + col] = (from[row * cols + col] + place->offset) * place->factor;
+        for (size_t col = 0; col < cols && !to_file; col++)
+            to[row * cols + col] = from[file_row * cols + col] / place->factor - place->offset;
+    }
+}
+
+/* A parameter that the file holds as it is stays in the file. Another is converted, and keeps the dtype. */
+static ag_status map_param(ag__param *param, const ag__gguf_place *place, const ag__gguf_tensor *tensor) {
+    param->dtype = tensor->type->dtype;
+    if (!place->head_rows && place->offset == 0 && place->factor == 1) {
+        param->data      = (void *)tensor->data;
+        param->is_mapped = true;
+        return AG_OK;
+    }
+    size_t count  = ag__param_size(param);
+    float *stored = malloc(2 * count * sizeof *stored);
+    param->data   = stored ? ag__pages_alloc(count * ag__dtype_bytes(param->dtype)) : NULL;
+    if (param->data) {
+        ag__dtype_convert(stored, AG__F32, tensor->data, param->dtype, count);
+        ag__gguf_convert_rows(place, false, stored, param->rows, param->cols, stored + count);
+        ag__dtype_convert(param->data, param->dtype, stored + count, AG__F32, count);
+    }
+    free(stored);
+    return param->data ? AG_OK : AG__NO_MEMORY();
+}
+
+ag_status ag__gguf_map_params(const ag__gguf_layout *layout, const ag__gguf *file, ag_model *model) {
+    ag__graph *graph = model->graph;
+    for (ag__param *param = graph->params.items; param < graph->params.items + graph->params.count; param++) {
+        ag__gguf_place place;
+        if (param->is_adapter) continue;
+        AG__TRY(ag__gguf_place_of(layout, param->name, &place));
+        const ag__gguf_tensor *tensor = ag__gguf_find_tensor(file, place.name);
+        if (!tensor) return AG__FAIL(AG_ERR_FILE, "tensor \"%s\" is missing", place.name);
+        bool fits = param->is_matrix ? tensor->rank == 2 && tensor->shape[0] == param->cols &&
+                                           tensor->shape[1] == param->rows
+                                     : tensor->rank == 1 && tensor->shape[0] == param->rows;
+        if (!fits)
+            return AG__FAIL(AG_ERR_FILE, "tensor \"%s\" does not have the shape of %s", place.name,
+                            param->name);
+        AG__TRY(map_param(param, &place, tensor));
+    }
+    ag__runtime_weights_changed(model->runtime);
+    return AG_OK;
+}

@@ -326,7 +326,8 @@ static ag_status describe_sampling(const vocabulary *v) {
 }
 
 static ag_status describe(vocabulary *v, ag__ids *stops) {
-    const char *text = ag__tokenizer_file(v->tokenizer, "tokenizer.json");
+    const ag__kept_file *file = ag__tokenizer_file(v->tokenizer, "tokenizer.json");
+    const char          *text = file ? file->text : NULL;
     if (text)
         AG__TRY(ag__json_parse(&(ag__json_source){"tokenizer.json", .allow_nul = true}, text, strlen(text),
                                &v->json));

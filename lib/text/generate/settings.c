@@ -2,14 +2,9 @@
 
 #include "text/tokenizer/tokenizer.h"
 
-const char *ag__tokenizer_file(const ag_tokenizer *tokenizer, const char *name) {
-    for (size_t i = 0; i < tokenizer->files.count; i++)
-        if (strcmp(tokenizer->files.items[i].name, name) == 0) return tokenizer->files.items[i].text;
-    return NULL;
-}
-
 const char *ag__generation_config_text(const ag_tokenizer *tokenizer) {
-    return ag__tokenizer_file(tokenizer, AG__GENERATION_CONFIG_FILE);
+    const ag__kept_file *file = ag__tokenizer_file(tokenizer, AG__GENERATION_CONFIG_FILE);
+    return file ? file->text : NULL;
 }
 
 ag_status ag__generation_config_parse(const char *text, cJSON **out) {

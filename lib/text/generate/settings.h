@@ -9,9 +9,7 @@
 #define AG__GENERATION_CONFIG_FILE "generation_config.json"
 #define AG__PROMPT_FORMAT_KEY "anegrad_prompt_format" /* our record of what a model was tuned on */
 
-/* The text of a file that the tokenizer was loaded from, or NULL. */
-const char *ag__tokenizer_file(const ag_tokenizer *tokenizer, const char *name);
-const char *ag__generation_config_text(const ag_tokenizer *tokenizer);
+const char *ag__generation_config_text(const ag_tokenizer *tokenizer); /* NULL if there is none */
 /* NULL text gives an empty object. *out is freed with cJSON_Delete. */
 ag_status ag__generation_config_parse(const char *text, cJSON **out);
 

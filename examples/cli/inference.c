@@ -8,7 +8,8 @@ int cli_inference_open(const cli_call *call, cli_inference *inference) {
     if (exit_status == CLI_DONE)
         exit_status = cli_open_model(call, inference->device, &inference->source, NULL, &inference->model);
     if (exit_status != CLI_DONE) return exit_status;
-    return cli_exit_status(ag_tokenizer_load(inference->source.folder, &inference->tokenizer));
+    return cli_exit_status(ag_tokenizer_load_for_adapter(inference->source.folder, inference->source.adapter,
+                                                         &inference->tokenizer));
 }
 
 void cli_inference_close(cli_inference *inference) {
@@ -44,6 +45,9 @@ int cli_inference_generate(cli_inference *inference, const int32_t *prompt, size
     cli_catch_stop(SIGINT, &before);
     ag_status status = ag_generator_run(inference->generator, prompt, n_prompt, result);
     sigaction(SIGINT, &before, NULL);
+    size_t most = ag_model_max_positions(inference->model);
+    if (status == AG_OK && most && n_prompt + result->n_ids > most)
+        cli_fail("the text ends here, since this model has only %zu positions", most);
     bool has_failed = status != AG_OK && status != AG_ERR_CANCELLED;
     return cli_should_stop(NULL) && !has_failed ? CLI_INTERRUPTED : cli_exit_status(status);
 }

@@ -58,7 +58,7 @@ typedef struct ag_generator_options {
     void      *on_text_user;
     double     repetition_penalty;
     double     min_p;
-    /* Asked while a prompt is read, before there is any text. Stopping there gives AG_ERR_CANCELLED. */
+    /* Asked between kernels. Stopping ends the text, or gives AG_ERR_CANCELLED while the prompt is read. */
     ag_stop_fn should_stop;
     void      *should_stop_user;
 } ag_generator_options;

@@ -5,8 +5,10 @@ import signal
 import subprocess
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 from surroundings import CHATML, files_of, save_chat_tokenizer, wait_until
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 EXACT = ("--device", "cpu", "--precision", "fp32")
 OTHER_TEMPLATE = "Rules apply. " + CHATML
@@ -91,6 +93,42 @@ def test_a_new_tokenizer_is_not_mixed_with_an_old_template(anegrad, tmp_path):
     (tmp_path / "out/chat_template.jinja").write_text(CHATML)
     flags = ["--data", tmp_path / "text", "--vocab-size", 260, "--out", tmp_path / "out"]
     assert "chat_template.jinja is there already" in anegrad.fails("tokenizer", "train", *flags)
+
+
+def test_the_adapters_template_is_used_and_exported(anegrad, base, adapter, tmp_path):
+    both = ["--model", base, "--adapter", adapter]
+    result = anegrad.json("chat", *both, "--prompt", "Hi", "--temperature", 0, *EXACT)
+    assert AutoTokenizer.from_pretrained(base).decode(result["prompt_ids"]).startswith("Rules apply.")
+    assert result["text"] == "bo ka"
+    anegrad("export", *both, "--out", tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == OTHER_TEMPLATE
+
+
+@pytest.mark.parametrize("is_lora", [True, False])
+def test_a_model_tuned_on_chats_stops_in_transformers(anegrad, base, adapter, tune, tmp_path, is_lora):
+    if is_lora:
+        anegrad("export", "--model", base, "--adapter", adapter, "--out", tmp_path)
+    else:
+        tune(tmp_path)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_dict=False
+    )
+    reply = model.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :]
+    assert tokenizer.decode(reply) == "bo ka<|im_end|>"
+    assert (
+        model.config.eos_token_id
+        == model.generation_config.eos_token_id
+        == [tokenizer.eos_token_id, reply[-1]]
+    )
+
+
+def test_a_raw_prompt_for_a_chat_adapter_gets_a_hint(anegrad, base, adapter):
+    flags = ["generate", "--model", base, "--max-tokens", 3, "--prompt"]
+    assert "anegrad chat" in anegrad(*flags, "Hi", "--adapter", adapter).stderr
+    assert "anegrad chat" not in anegrad(*flags, "Hi").stderr
+    written_out = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert "anegrad chat" not in anegrad(*flags, written_out, "--adapter", adapter).stderr
 
 
 def test_rounding_that_spares_the_output_gets_no_warning(anegrad, tmp_path, random_model):

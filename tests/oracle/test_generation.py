@@ -143,6 +143,14 @@ def test_the_folders_min_p_counts_and_a_flag_overrides_it(anegrad, tmp_path, ran
     assert anegrad.json(*flags, "--min-p", 0)["ids"] == unfiltered
 
 
+def test_a_text_ends_when_learnt_positions_run_out(anegrad, tmp_path, random_model):
+    model = random_model(tmp_path, "gpt2", vocab_size=256, n_inner=77, max_position_embeddings=20)
+    flags = ["generate", "--model", tmp_path, "--temperature", 0, *EXACT, "--prompt"]
+    done = anegrad(*flags, "twelve bytes", "--json")
+    assert json.loads(done.stdout)["ids"] == greedy(model, list(b"twelve bytes"), 9)
+    assert "only 20 positions" in done.stderr and "20" in anegrad.fails(*flags, "x" * 21)
+
+
 def test_an_interrupt_ends_a_long_prompt(build, tmp_path, random_model):
     random_model(tmp_path)
     command = [build / "anegrad", "generate", "--model", tmp_path, "--prompt", "x" * 12000, "--threads", "1"]

@@ -1,4 +1,5 @@
 /* Generation: a decoder, a sampler, and the text of the tokens as they come. */
+#include <anegrad/batch.h>
 #include <anegrad/generate.h>
 
 #include "base/clock.h"
@@ -7,7 +8,7 @@
 
 #include <stdlib.h>
 
-enum { DEFAULT_MAX_TOKENS = 256, CACHE_STEP = 64, MOST_RESERVED_TOKENS = 1024, TOKENS_BETWEEN_STOPS = 64 };
+enum { DEFAULT_MAX_TOKENS = 256, CACHE_STEP = 64, MOST_RESERVED_TOKENS = 1024 };
 
 struct ag_generator {
     ag_model            *model;
@@ -58,9 +59,11 @@ static ag_status reserve(ag_generator *g, size_t n_tokens) {
     if (g->decoder && n_tokens <= g->capacity) return AG_OK;
     size_t capacity = ag__round_up(ag__max(n_tokens, 2 * g->capacity), CACHE_STEP);
     ag_decoder_destroy(g->decoder);
-    g->decoder  = NULL;
-    g->n_cached = 0;
-    AG__TRY(ag_decoder_create(g->model, capacity, &g->decoder));
+    g->decoder                       = NULL;
+    g->n_cached                      = 0;
+    const ag_decoder_options options = {sizeof options, capacity, .should_stop = g->options.should_stop,
+                                        .should_stop_user = g->options.should_stop_user};
+    AG__TRY(ag_decoder_create_with(g->model, &options, &g->decoder));
     g->capacity = capacity;
     return AG_OK;
 }
@@ -68,12 +71,6 @@ static ag_status reserve(ag_generator *g, size_t n_tokens) {
 static ag_status feed(ag_generator *g, const float **logits) {
     AG__TRY(reserve(g, g->sequence.count));
     ag_decoder_rewind(g->decoder, g->n_cached);
-    while (g->options.should_stop && g->sequence.count - g->n_cached > TOKENS_BETWEEN_STOPS) {
-        if (g->options.should_stop(g->options.should_stop_user))
-            return AG__FAIL(AG_ERR_CANCELLED, "stopped while reading the prompt");
-        AG__TRY(ag_decoder_feed(g->decoder, g->sequence.items + g->n_cached, TOKENS_BETWEEN_STOPS, NULL));
-        g->n_cached += TOKENS_BETWEEN_STOPS;
-    }
     AG__TRY(ag_decoder_feed(g->decoder, g->sequence.items + g->n_cached, g->sequence.count - g->n_cached,
                             logits));
     g->n_cached = g->sequence.count;
@@ -137,11 +134,13 @@ static ag_status decode(ag_generator *g, const float *logits) {
         AG__TRY(ag_sampler_pick(g->sampler, logits, n_choices, g->sequence.items, g->sequence.count, &id));
         AG__TRY(ag__ids_append(&g->sequence, &id, 1));
         bool stops   = id == turn_end || is_stop(g->tokenizer, id),
-             is_last = stops || n_new == g->options.max_tokens;
+             is_last = stops || n_new == g->options.max_tokens ||
+                       g->sequence.count - 1 == ag_model_max_positions(g->model);
         AG__TRY(emit(g, stops ? ag__span_of("") : ag__token_bytes(g->tokenizer, id), is_last, &is_cancelled));
         if (is_last) return AG_OK;
-        if (is_cancelled) return emit(g, ag__span_of(""), true, &is_cancelled);
-        AG__TRY(feed(g, &logits));
+        ag_status status = is_cancelled ? AG_ERR_CANCELLED : feed(g, &logits);
+        if (status == AG_ERR_CANCELLED) return emit(g, ag__span_of(""), true, &(bool){true});
+        AG__TRY(status);
     }
 }
 

@@ -1,6 +1,8 @@
 /* Sampling, generation and evaluation, on a model whose answers the test dictates. */
 #include "support/text_fixtures.h"
 
+#include <anegrad/batch.h>
+
 #include "base/memory.h"
 #include "base/string.h"
 #include "inference/forward.h"
@@ -37,8 +39,14 @@ ag_status ag__model_score_rows(ag_model *model, const ag__rows_to_score *rows) {
     return AG_OK;
 }
 
-ag_status ag_decoder_create(ag_model *model, size_t capacity, ag_decoder **out) {
-    *out = calloc(1, sizeof **out);
+size_t ag_model_max_positions(const ag_model *model) {
+    (void)model;
+    return 0;
+}
+
+ag_status ag_decoder_create_with(ag_model *model, const ag_decoder_options *options, ag_decoder **out) {
+    size_t capacity = options->capacity;
+    *out            = calloc(1, sizeof **out);
     REQUIRE(*out && capacity <= MAX_HELD);
     **out = (ag_decoder){model, .capacity = capacity};
     return AG_OK;

@@ -80,7 +80,7 @@ static ag_status try_header(ag__span line, char delimiter, ag__columns *columns,
     if (!names) ag__set_error("the first line is no header of a table");
     h->has_layout = names && ag__has_layout(columns, names, true);
     /* In a table of one column, no character is a delimiter. */
-    if (names && !names->child->next) h->format.delimiter = '\0';
+    if (cJSON_GetArraySize(names) == 1) h->format.delimiter = '\0';
     cJSON_Delete(names);
     return AG_OK;
 }

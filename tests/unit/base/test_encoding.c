@@ -51,6 +51,7 @@ static void a_piece_may_end_anywhere(void **state) {
         for (size_t at = 0, end = AG__ENCODING_SAMPLE_BYTES, n_used; end <= bytes.length; end++, at += n_used)
             assert_ok(
                 ag__text_decode(&decoder, bytes.data + at, end - at, end == bytes.length, &text, &n_used));
+        REQUIRE(text.data);
         assert_string_equal(text.data + strspn(text.data, "x"), "a\n\xc3\xa9\n\xf0\x9f\xa7\xad");
         ag__text_decoder_free(&decoder);
         free(bytes.data);

@@ -88,6 +88,7 @@ static void print_counts(const ag_dataset *dataset, const ag_dataset_info *info,
     if (info->n_examples + info->n_dropped == 0) return;
     printf("examples  %zu, of which %zu cut short; %zu more dropped\n", info->n_examples, info->n_cut,
            info->n_dropped);
+    if (info->n_pairs > 0) printf("pairs     %zu, shown with the chosen reply\n", info->n_pairs);
     for (size_t i = 0; i < CLI_COUNT(quantiles); i++)
         printf("%s%s %zu", i == 0 ? "lengths   " : ", ", quantiles[i].label,
                ag_dataset_length_quantile(dataset, quantiles[i].share));

@@ -14,13 +14,14 @@ typedef struct request {
 
 static void report(const request *r, const ag_dataset *dataset, double loss, size_t n_targets) {
     const ag_device *device = r->inference.device;
+    ag_dataset_info  info   = AG_INIT(ag_dataset_info);
+    ag_dataset_describe(dataset, &info);
+    if (info.n_pairs > 0) cli_log(NULL, "of each preference pair, only the chosen reply is scored");
     if (!r->json) {
         printf("loss %.4f, perplexity %.2f, over %zu tokens (%s, %s)\n", loss, exp(loss), n_targets,
                ag_device_name(device), ag_device_precision(device));
         return;
     }
-    ag_dataset_info info = AG_INIT(ag_dataset_info);
-    ag_dataset_describe(dataset, &info);
     cli_json json = cli_json_begin(stdout);
     cli_json_number(&json, "loss", loss);
     cli_json_size(&json, "tokens", n_targets);

@@ -85,6 +85,11 @@ typedef struct ag_run_options {
     const ag_exchange *exchange;
     ag_run_fn          on_event;
     void              *on_event_user;
+
+    /* "sft" is cross-entropy on the targets. "dpo" is direct preference optimization, which needs preference
+     * pairs and an adapter. Default: "auto", which is DPO if the data has pairs. */
+    const char *objective;
+    double      dpo_beta; /* A larger one keeps the model closer to its base. Default: 0.1. */
 } ag_run_options;
 
 /* Reads the data, and checks that the memory, the disk and the folder allow the run. It touches no weight.
@@ -133,6 +138,10 @@ typedef struct ag_run_info {
     double val_loss;                       /* Of the final model, over `val_tokens` held-out tokens. */
     size_t val_tokens;
     double learning_rate;
+
+    /* In DPO, the losses above are for each pair. This is the share of the held-out pairs on which training
+     * has favoured the chosen reply, as of the latest validation. */
+    double preference_accuracy;
 } ag_run_info;
 
 AG_API void ag_run_describe(const ag_run *run, ag_run_info *info);

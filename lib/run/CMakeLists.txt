@@ -2,6 +2,7 @@ target_sources(anegrad_objects PRIVATE
   chart.c
   data.c
   describe.c
+  dpo.c
   folder.c
   loop.c
   metadata.c

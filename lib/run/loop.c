@@ -1,6 +1,7 @@
 /* The training loop, and what it decides between steps. */
 #include "run/run.h"
 
+#include "run/dpo.h"
 #include "train/trainer.h"
 
 #include <math.h>
@@ -54,6 +55,12 @@ static void record(ag_run *run, const ag_step_result *result) {
     ag__run_send(run, (ag_run_event){.kind = AG_RUN_STEPPED, .result = result});
 }
 
+static ag_status cross_entropy_step(ag_run *run, uint64_t first, size_t count, ag_step_result *result) {
+    AG__TRY(
+        ag_dataset_train_windows(run->dataset, run->settings.seed, first, count, run->tokens, run->targets));
+    return ag_trainer_step(run->trainer, count, run->tokens, run->targets, result);
+}
+
 /* Step k takes windows [k n, (k + 1) n) of the seed's order, and each rank its own run of those. */
 static ag_status take_step(ag_run *run) {
     size_t n = run->settings.step_windows, first = n * run->rank / run->n_ranks;
@@ -64,9 +71,9 @@ static ag_status take_step(ag_run *run) {
     run->activity                = "training";
     double         began         = ag__awake_seconds();
     ag_step_result result        = AG_INIT(ag_step_result);
-    AG__TRY(ag_dataset_train_windows(run->dataset, run->settings.seed, run->state.step * n + first, count,
-                                     run->tokens, run->targets));
-    AG__TRY(ag_trainer_step(run->trainer, count, run->tokens, run->targets, &result));
+    first += run->state.step * n;
+    AG__TRY(run->settings.dpo_beta > 0 ? ag__dpo_step(run, first, count, &result)
+                                       : cross_entropy_step(run, first, count, &result));
     result.seconds = ag__awake_seconds() - began;
     record(run, &result);
     return AG_OK;

@@ -56,7 +56,7 @@ typedef struct setting {
     ag__short_text value;
 } setting;
 
-enum { N_SETTINGS = 12 };
+enum { N_SETTINGS = 13 };
 
 typedef struct setting_list {
     setting items[N_SETTINGS];
@@ -92,6 +92,7 @@ static setting_list list_settings(const ag__run_settings *settings) {
         {"--weight-decay", false, recipe(trainer->weight_decay)},
         {"--beta1", false, recipe(trainer->beta1)},
         {"--beta2", false, recipe(trainer->beta2)},
+        {"--dpo-beta", false, settings->dpo_beta > 0 ? ag__number_text(settings->dpo_beta) : not_set},
     }};
 }
 
@@ -201,6 +202,11 @@ ag_status ag__run_refuse_changes(const ag_run *run, const cJSON *json) {
     }
     if (strcmp(saved_text(json, "data_fingerprint", ""), fingerprint(run).text) != 0)
         return refuse_other_data(run, json);
+    bool was_dpo = strcmp(saved_text(json, "--dpo-beta", NOT_SET), NOT_SET) != 0;
+    if (was_dpo != (run->settings.dpo_beta > 0))
+        return AG__FAIL(AG_ERR_INVALID,
+                        "--objective was %s and is now %s; a new run can start from this one's --adapter",
+                        was_dpo ? "dpo" : "sft", was_dpo ? "sft" : "dpo");
     size_t n_frozen, n_windows;
     if (!run->model->graph->lora.rank && ag__json_as_size(ag__json_get(json, "frozen_values"), &n_frozen) &&
         n_frozen != count_frozen(run))

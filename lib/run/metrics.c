@@ -258,12 +258,14 @@ void ag__metrics_add_step(ag__metrics *metrics, const ag_step_result *result, do
 }
 
 /* The final one scores more windows than the others, so it is not a point of their curve. */
-ag_status ag__metrics_add_validation(ag__metrics *metrics, size_t step, double loss, size_t n_tokens,
+ag_status ag__metrics_add_validation(ag__metrics *metrics, size_t step, const ag__run_score *score,
                                      ag__validation_kind kind) {
-    if (kind != AG__FINAL_VALIDATION) curve_add(&metrics->val_loss, step, loss);
+    if (kind != AG__FINAL_VALIDATION) curve_add(&metrics->val_loss, step, score->loss);
     ag__string line = begin_line(step);
-    put_number(&line, "val_loss", loss);
-    put_number(&line, "val_tokens", (double)n_tokens);
+    put_number(&line, "val_loss", score->loss);
+    put_number(&line, "val_tokens", (double)score->n_tokens);
+    if (!isnan(score->preference_accuracy))
+        put_number(&line, "preference_accuracy", score->preference_accuracy);
     put_flag(&line, "best", kind == AG__BEST_VALIDATION);
     put_flag(&line, "final", kind == AG__FINAL_VALIDATION);
     return end_line(metrics, &line);

@@ -76,8 +76,14 @@ typedef enum ag__validation_kind {
     AG__FINAL_VALIDATION
 } ag__validation_kind;
 
+typedef struct ag__run_score {
+    double loss;
+    double preference_accuracy; /* NaN unless the run is DPO */
+    size_t n_tokens;
+} ag__run_score;
+
 /* Fails if the line could not be written. */
-ag_status ag__metrics_add_validation(ag__metrics *metrics, size_t step, double loss, size_t n_tokens,
+ag_status ag__metrics_add_validation(ag__metrics *metrics, size_t step, const ag__run_score *score,
                                      ag__validation_kind kind);
 
 #endif

@@ -29,7 +29,8 @@ static double validation_bytes(const ag_run *run) {
     options.batch               = ag__run_val_batch(run);
     options.recompute           = true;
     bool holds_out              = run->dataset ? run->data.n_val_windows > 0 : run->settings.val_fraction > 0;
-    if (options.steps < AG__RUN_FIRST_VALIDATION || !holds_out) return 0;
+    bool is_dpo                 = run->settings.dpo_beta > 0; /* whose steps also score */
+    if (!is_dpo && (options.steps < AG__RUN_FIRST_VALIDATION || !holds_out)) return 0;
     return ag_trainer_estimate(run->model, &options, &estimate) == AG_OK
                ? (double)estimate.activation_bytes / 2
                : 0;

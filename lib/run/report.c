@@ -90,6 +90,9 @@ static void write_tiles(ag__string *page, const ag_run *run) {
         write_tile(page, "Held-out loss", ag__loss_text(info.val_loss));
     else if (run->data.n_val_windows)
         write_tile(page, "Held-out sample, latest", ag__loss_text(info.sample_val_loss));
+    if (!isnan(info.preference_accuracy))
+        write_tile(page, "Held-out preference accuracy, %",
+                   ag__number_text(round(100 * info.preference_accuracy)));
     write_tile(page, "Training loss, smoothed", ag__loss_text(info.smooth_loss));
     write_tile(page, "Steps", ag__count_text((double)info.step));
     write_tile(page, "Time", ag__duration_text(info.seconds));

@@ -3,6 +3,7 @@
 
 #include "base/exchange.h"
 #include "base/options.h"
+#include "run/dpo.h"
 #include "run/overlap.h"
 #include "text/data/dataset.h"
 
@@ -200,6 +201,7 @@ static ag_status open_run(ag_run *run, const given *options, ag__run_origin *ori
 static ag_status plan_run(ag_run *run, const given *options, const ag__run_origin *origin) {
     AG__TRY(ag__run_open_data(run, &options->run, origin));
     AG__TRY(check_model_files(run, origin));
+    AG__TRY(ag__dpo_choose(run, &options->run));
     AG__TRY(count_steps(run, options->run.epochs));
     return ag__run_make_plan(run);
 }
@@ -257,19 +259,20 @@ ag_status ag_run_create(ag_model *model, const ag_run_options *caller, ag_run **
     AG__TRY(read_options(caller, &options));
     ag_run *run = calloc(1, sizeof *run);
     if (!run) return AG__NO_MEMORY();
-    run->model              = model;
-    run->on_event           = options.run.on_event;
-    run->on_event_user      = options.run.on_event_user;
-    run->folder.lock        = -1;
-    run->metrics.descriptor = -1;
-    run->speed.started_at   = ag__awake_seconds();
-    run->val_loss           = NAN;
-    run->state              = (ag__run_state){.next_validation    = AG__RUN_FIRST_VALIDATION,
-                                              .loss               = NAN,
-                                              .best_loss          = NAN,
-                                              .smooth_loss        = NAN,
-                                              .lowest_smooth_loss = NAN};
-    ag_status status        = join_ranks(run, options.run.exchange);
+    run->model               = model;
+    run->on_event            = options.run.on_event;
+    run->on_event_user       = options.run.on_event_user;
+    run->folder.lock         = -1;
+    run->metrics.descriptor  = -1;
+    run->speed.started_at    = ag__awake_seconds();
+    run->val_loss            = NAN;
+    run->preference_accuracy = NAN;
+    run->state               = (ag__run_state){.next_validation    = AG__RUN_FIRST_VALIDATION,
+                                               .loss               = NAN,
+                                               .best_loss          = NAN,
+                                               .smooth_loss        = NAN,
+                                               .lowest_smooth_loss = NAN};
+    ag_status status         = join_ranks(run, options.run.exchange);
     if (status == AG_OK) status = set_up(run, &options);
     if (status == AG_OK)
         *out = run;

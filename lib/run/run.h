@@ -27,6 +27,7 @@ typedef struct ag__run_settings {
     size_t             save_every, keep, val_windows, sample_tokens;
     uint64_t           seed;
     double             val_fraction;   /* NaN for a data set that the caller opened */
+    double             dpo_beta;       /* 0 unless the run is DPO */
     double             budget_seconds; /* 0 for none */
     bool               resume, dry_run;
     bool               fits_warmup;         /* to the budget */
@@ -114,6 +115,7 @@ struct ag_run {
     bool        was_started, wants_to_stop, has_advanced, has_warned_of_warmup;
     double      val_loss; /* of the final validation */
     size_t      val_tokens;
+    double      preference_accuracy; /* of the latest validation; NaN unless the run is DPO */
 };
 
 /* ---- run.c ---- */

@@ -4,6 +4,8 @@
 
 #include <anegrad/text.h>
 
+#include "run/dpo.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -36,7 +38,7 @@ size_t ag__run_val_batch(const ag_run *run) {
     return ag__min(ag__ceil_div(VALIDATION_TOKENS, trainer->seq), trainer->batch);
 }
 
-static ag_status score(ag_run *run, size_t n_windows, double *loss, size_t *n_tokens) {
+static ag_status score(ag_run *run, size_t n_windows, ag__run_score *out) {
     ag_evaluate_options options = AG_INIT(ag_evaluate_options);
     options.batch               = ag__run_val_batch(run);
     options.max_windows         = n_windows;
@@ -44,18 +46,22 @@ static ag_status score(ag_run *run, size_t n_windows, double *loss, size_t *n_to
     options.should_stop         = ag__run_should_stop;
     options.should_stop_user    = run;
     run->activity               = "validating";
-    ag_status status            = ag_model_evaluate(run->model, run->dataset, &options, loss, n_tokens);
+    *out                        = (ag__run_score){.loss = NAN, .preference_accuracy = NAN};
+    ag_status status            = run->settings.dpo_beta > 0 ? ag__dpo_evaluate(run, n_windows, out)
+                                                             : ag_model_evaluate(run->model, run->dataset, &options,
+                                                                                 &out->loss, &out->n_tokens);
     return status == AG_OK ? ag__run_agree(run, ag__run_check_files(run)) : status;
 }
 
 /* A best validation is on the disk before its model is, so a resumed run can tell that best/ was replaced. */
 static ag_status score_and_keep_best(ag_run *run) {
     ag__run_state *state = &run->state;
-    double         loss;
-    size_t         n_tokens;
-    AG__TRY(score(run, sample_windows(run), &loss, &n_tokens));
-    bool      is_best = isfinite(loss) && !(loss >= state->best_loss);
-    ag_status logging = ag__metrics_add_validation(&run->metrics, state->step, loss, n_tokens,
+    ag__run_score  sample;
+    AG__TRY(score(run, sample_windows(run), &sample));
+    run->preference_accuracy = sample.preference_accuracy;
+    double    loss           = sample.loss;
+    bool      is_best        = isfinite(loss) && !(loss >= state->best_loss);
+    ag_status logging        = ag__metrics_add_validation(&run->metrics, state->step, &sample,
                                                    is_best ? AG__BEST_VALIDATION : AG__VALIDATION);
     if (is_best) AG__TRY(logging);
     ag__run_send(run, (ag_run_event){.kind = AG_RUN_VALIDATED, .name = "val_loss", .value = loss});
@@ -82,26 +88,30 @@ ag_status ag__run_validate(ag_run *run) {
 
 /* One batch shows weights that overflow. It takes the whole sample to tell a loss that is merely too high. */
 ag_status ag__run_spot_check(ag_run *run, double *loss) {
-    size_t n_windows = run->state.bad_steps > 1 ? sample_windows(run) : ag__run_val_batch(run);
-    return score(run, n_windows, loss, NULL);
+    size_t        n_windows = run->state.bad_steps > 1 ? sample_windows(run) : ag__run_val_batch(run);
+    ag__run_score spot;
+    AG__TRY(score(run, n_windows, &spot));
+    *loss = spot.loss;
+    return AG_OK;
 }
 
 ag_status ag__run_validate_final(ag_run *run) {
-    size_t n_windows = ag__run_final_val_windows(run), n_tokens;
-    double loss;
+    size_t        n_windows = ag__run_final_val_windows(run);
+    ag__run_score all;
     if (!n_windows) return AG_OK;
     if (n_windows < run->data.n_val_windows && !run->settings.val_windows)
         ag__notice(&run->log,
                    "to save time, val_loss is over %s of the %s held-out windows; --val-windows 0 scores all",
                    ag__count_text((double)n_windows).text,
                    ag__count_text((double)run->data.n_val_windows).text);
-    AG__TRY(score(run, n_windows, &loss, &n_tokens));
-    if (!isfinite(loss))
+    AG__TRY(score(run, n_windows, &all));
+    if (!isfinite(all.loss))
         return AG__FAIL(AG_ERR_DIVERGED, "its loss on some of the held-out data is not finite");
-    run->val_loss   = loss;
-    run->val_tokens = n_tokens;
-    ag__metrics_add_validation(&run->metrics, run->state.step, loss, n_tokens, AG__FINAL_VALIDATION);
-    ag__run_send(run, (ag_run_event){.kind = AG_RUN_VALIDATED, .name = "final_val_loss", .value = loss});
+    run->val_loss            = all.loss;
+    run->val_tokens          = all.n_tokens;
+    run->preference_accuracy = all.preference_accuracy;
+    ag__metrics_add_validation(&run->metrics, run->state.step, &all, AG__FINAL_VALIDATION);
+    ag__run_send(run, (ag_run_event){.kind = AG_RUN_VALIDATED, .name = "final_val_loss", .value = all.loss});
     return AG_OK;
 }
 

@@ -156,6 +156,12 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
          "Train only the parameters whose names contain one of these comma-separated items.",
          .text = &model->train_only},
 
+        {"--objective", "auto|sft|dpo",
+         "sft trains on the replies. Default: dpo for preference pairs, or else sft.",
+         .text = &run->objective},
+        {"--dpo-beta", "X", "A larger one keeps DPO closer to the base model. Default: 0.1.",
+         .number = &run->dpo_beta, .min = 1e-6},
+
         CLI_VAL_DATA_FLAG(&options->data),
         {"--val-fraction", "X", "The share to hold out, if there is no validation data. Default: 0.1.",
          .number = &raw.val_fraction, .max = 1},

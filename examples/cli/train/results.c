@@ -78,6 +78,8 @@ static void print_result_json(const ag_device *device, const ag_run_info *info) 
     cli_json_size(&json, "skipped_steps", info->skipped_steps);
     cli_json_number(&json, "best_step", info->best_step ? (double)info->best_step : NAN);
     cli_json_number(&json, "best_val_loss", info->best_val_loss);
+    if (!isnan(info->preference_accuracy))
+        cli_json_number(&json, "preference_accuracy", info->preference_accuracy);
     cli_json_string(&json, "out", info->out);
     put_sources(&json, info->data);
     cli_json_end(&json);
@@ -93,6 +95,8 @@ void train_print_result(const train_options *options, const ag_device *device, c
     if (info->val_tokens)
         printf("%s held-out loss %s over %s tokens", info->step ? "," : ":",
                CLI_FIGURE(info->val_loss, "loss"), CLI_FIGURE(info->val_tokens, "count"));
+    if (!isnan(info->preference_accuracy))
+        printf(", preference accuracy %.1f%%", 100 * info->preference_accuracy);
     cli_print(stdout, "\n%-8s %s\n", train_product(options), info->out);
     if (info->best_step && info->best_step < info->step)
         cli_print(stdout,

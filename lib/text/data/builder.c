@@ -128,7 +128,9 @@ static ag_status add_rejected(ag__dataset_builder *b, const ag__row *row, size_t
     AG__TRY(check_vocabulary(b, e.ids));
     ag__token_store *rejected = &b->dataset->rejected;
     size_t           length   = e.ids->count - e.last_start;
-    if (length == 0) return AG_OK;
+    while (length > 0 && !(e.ids->items[e.last_start + length - 1] & AG__TRAINED))
+        length--;
+    if (length < 2) return AG__BAD_ROW("the rejected reply has nothing to score");
     b->rejected_hash = ag__hash_ids(b->rejected_hash, e.hashed->items, e.hashed->count);
     AG__TRY(ag__example_append(&b->dataset->pairs, (ag__example){.start           = chosen_start,
                                                                  .rejected_start  = rejected->count,
@@ -277,11 +279,6 @@ static void report_rows(const ag__dataset_builder *b) {
     if (counts->n_left_out > 0)
         ag__notice(log, "left out %zu row%s whose label, train, loss or weight is false or 0",
                    AG__COUNTED(counts->n_left_out));
-    if (counts->n_pairs > 0)
-        ag__notice(log,
-                   "found %zu preference pair%s: the loss is on the chosen reply alone, and the rejected "
-                   "one plays no part in it",
-                   AG__COUNTED(counts->n_pairs));
     if (counts->n_empty_replies > 0)
         ag__notice(log, "found %zu row%s with an empty reply", AG__COUNTED(counts->n_empty_replies));
     if (b->layouts.lists[AG__CHOSEN_REPLY].has_marked_prompt)

@@ -27,9 +27,11 @@ struct ag_dataset {
 
     /* How it is divided into windows. */
     size_t          seq;
-    ag__token_store examples;       /* a table of those with something to train on */
-    AG__LIST(size_t) length_counts; /* how many examples need each `seq` */
-    size_t n_too_long;              /* dropped examples whose reply starts past `seq` */
+    ag__token_store examples;                 /* a table of those with something to train on */
+    AG__LIST(size_t) length_counts;           /* how many examples need each `seq` */
+    size_t n_too_long;                        /* dropped examples whose reply starts past `seq` */
+    size_t n_paired_examples, n_rejected_cut; /* those that have a rejected reply; those that lose its end */
+    size_t longest_rejected;                  /* the smallest `seq` that cuts no rejected reply */
     /* What follows these in each part is held out. */
     size_t n_train_tokens, n_train_examples;
     /* The first windows of an epoch and of the held-out part are text, and the others examples. */

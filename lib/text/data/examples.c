@@ -64,7 +64,12 @@ static ag_status add_example(ag_dataset *dataset, example_scan scan, size_t *nex
         dataset->n_too_long += scan.first_target > 0;
         return AG_OK;
     }
-    example.length          = (uint32_t)ag__min(scan.last_target, dataset->seq) + 1;
+    example.length = (uint32_t)ag__min(scan.last_target, dataset->seq) + 1;
+    if (example.rejected_length > 0) {
+        dataset->n_paired_examples++;
+        dataset->n_rejected_cut += example.rejected_length > dataset->seq + 1;
+        dataset->longest_rejected = ag__max(dataset->longest_rejected, example.rejected_length - 1);
+    }
     example.rejected_length = (uint32_t)ag__min(example.rejected_length, dataset->seq + 1);
     dataset->info.n_cut += scan.last_target > dataset->seq;
     dataset->info.n_examples++;

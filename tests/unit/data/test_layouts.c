@@ -176,7 +176,7 @@ static void a_pair_keeps_both_replies(void **state) {
         assert_ok(open_data(scratch_json("pair.jsonl", rows[i]), CHAT(.val_fraction = 1), &dataset));
         assert_string_equal(show_held_out(dataset), "<user/a><assistant/b><user/c><assistant/[yes>]");
         assert_string_equal(show_rejected(dataset), "<user/a><assistant/b><user/c><assistant/[no>]");
-        assert_notice("1 preference pair: the loss is on the chosen reply");
+        assert_int_equal(describe(dataset).n_pairs, 1);
         ag_dataset_destroy(dataset);
     }
 

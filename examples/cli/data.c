@@ -128,7 +128,7 @@ static ag_status save(const ag_dataset *dataset, const char *path) {
 int cli_data(const cli_call *call) {
     ag_dataset_options options = {sizeof options, .seq = 256, .val_fraction = 1, .log = cli_log};
     cli_data_flags     data    = {.split = "train"};
-    const char        *model = NULL, *out = NULL;
+    const char        *model = NULL, *adapter = NULL, *out = NULL;
     size_t             number  = 1;
     bool               as_json = false;
     const cli_flag     flags[] = {
@@ -137,6 +137,7 @@ int cli_data(const cli_call *call) {
             {"--model", "DIR", "The model folder whose tokenizer to use. Default: each byte is a token.",
              .text = &model},
             {"--tokenizer", "PATH", "The same, for a tokenizer.json or its folder.", .text = &model},
+            {"--adapter", "DIR", "An adapter, whose tokenizer and prompt format then count.", .text = &adapter},
             {"--seq", "N", "Tokens in a window. Default: 256.", .size = &options.seq, .min = 1, .max = 1 << 24},
             {"--example", "N", "Which example or window to show. Default: 1.", .size = &number, .min = 1},
             {"--out", "FILE", "Write the tokens as one file, which opens with no tokenizing.", .text = &out},
@@ -145,15 +146,15 @@ int cli_data(const cli_call *call) {
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
     if (out && (ag_output_check(out, data.paths.items, data.paths.count) != AG_OK ||
-                ag_output_check(out, &model, 1) != AG_OK))
+                ag_output_check(out, (const char *[]){model, adapter}, 2) != AG_OK))
         return cli_usage_error(call, "%s", ag_last_error());
     cli_data_flags_apply(&data, &options);
 
     ag_tokenizer *tokenizer;
     ag_dataset   *dataset = NULL;
-    ag_status     status  = ag_tokenizer_load(model, &tokenizer);
+    ag_status     status  = ag_tokenizer_load_for_adapter(model, adapter, &tokenizer);
     options.tokenizer     = tokenizer;
-    options.vocab_size    = model ? 0 : INT32_MAX; /* with no model, a token file may hold any id */
+    options.vocab_size = model || adapter ? 0 : INT32_MAX; /* with no model, a token file may hold any id */
     if (status == AG_OK) status = ag_dataset_open(data.paths.items, data.paths.count, &options, &dataset);
     if (status == AG_OK && out) status = save(dataset, out);
     exit_status = status == AG_OK ? report(dataset, &options, number, as_json) : cli_exit_status(status);

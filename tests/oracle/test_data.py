@@ -93,7 +93,7 @@ def test_train_and_eval_give_each_split_its_use(anegrad, chat_model, tmp_path):
 def test_auto_follows_the_prompt_format_that_a_run_recorded(anegrad, chat_model, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": a, "completion": b} for a, b in PAIRS])
     assert "--prompt-format chat" in anegrad("data", "--model", chat_model, "--data", rows).stderr
-    for chosen, flag, more in [("chat", "--tokenizer", ("--lora-rank", 2)), ("raw", "--model", ())]:
+    for chosen, flag, more in [("chat", "--adapter", ("--lora-rank", 2)), ("raw", "--model", ())]:
         flags = ("--data", rows, "--prompt-format", chosen, "--steps", 1, "--seq", 64, *more)
         anegrad("train", "--model", chat_model, *flags, "--out", tmp_path / chosen)
         done = anegrad("data", "--model", chat_model, flag, tmp_path / chosen, "--data", rows, "--json")

@@ -3,7 +3,6 @@
  * The derived backward pass is cut at the attention op, into kSdpaBwd1, kSdpaBwd2 and kQKVb. */
 #include "builtin.h"
 
-#include <math.h>
 #include <string.h>
 
 static const char *norm_before(ag_builder *b) {
@@ -67,13 +66,14 @@ static void forward(ag_builder *b) {
         q = ag_rope(b, q);
         k = ag_rope(b, k);
     }
+    ag_attention_options attention = AG_INIT(ag_attention_options);
+    attention.n_heads              = ag_config_size(b, "num_attention_heads");
+    attention.scale                = ag_config_number(b, "builtin.attention_scale", 0);
     if (strcmp(ag_config_string(b, ag_config_item(b, "layer_types", layer), ""), "sliding_attention") == 0)
-        ag_builder_fail(b, AG_ERR_UNSUPPORTED, "attention in a sliding window is not supported");
-    double scale = ag_config_number(b, "builtin.attention_scale", 0);
-    if (scale != 0) q = ag_scale(b, q, scale * sqrt((double)ag_config_size(b, "head_dim")));
-    ag_val y =
-        ag_linear(b, "self_attn.o_proj", ag_attention(b, q, k, v, ag_config_size(b, "num_attention_heads")));
-    y = ag__block_norm(b, norm_after(b), y);
+        attention.window = ag_config_size(b, "sliding_window");
+
+    ag_val y = ag_linear(b, "self_attn.o_proj", ag_attention_with(b, q, k, v, &attention));
+    y        = ag__block_norm(b, norm_after(b), y);
     ag_output(b, "y", ag_scale(b, y, ag_config_number(b, "builtin.residual_scale", 1)));
 }
 

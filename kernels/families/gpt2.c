@@ -35,17 +35,18 @@ static void declare_attention(ag_builder *b) {
 }
 
 static void attention(ag_builder *b) {
-    size_t dim   = ag_config_size(b, "hidden_size");
-    double scale = ag_config_flag(b, "scale_attn_weights") ? 1 : sqrt((double)ag_config_size(b, "head_dim"));
-    if (ag_config_flag(b, "scale_attn_by_inverse_layer_idx")) scale /= (double)(ag_builder_layer(b) + 1);
+    size_t               dim     = ag_config_size(b, "hidden_size");
+    ag_attention_options options = {sizeof options, .n_heads = ag_config_size(b, "num_attention_heads"),
+                                    .scale = 1};
+    if (ag_config_flag(b, "scale_attn_weights")) options.scale /= sqrt((double)ag_config_size(b, "head_dim"));
+    if (ag_config_flag(b, "scale_attn_by_inverse_layer_idx"))
+        options.scale /= (double)(ag_builder_layer(b) + 1);
 
     ag_val qkv = ag_linear(b, "attn.c_attn", layer_norm(b, "ln_1"));
-    ag_val q = ag_slice(b, qkv, 1, 0, dim), k = ag_slice(b, qkv, 1, dim, dim),
-           v = ag_slice(b, qkv, 1, 2 * dim, dim);
-    ag_output(
-        b, "y",
-        ag_linear(b, "attn.c_proj",
-                  ag_attention(b, ag_scale(b, q, scale), k, v, ag_config_size(b, "num_attention_heads"))));
+    ag_val q   = ag_slice(b, qkv, 1, 0, dim);
+    ag_val k   = ag_slice(b, qkv, 1, dim, dim);
+    ag_val v   = ag_slice(b, qkv, 1, 2 * dim, dim);
+    ag_output(b, "y", ag_linear(b, "attn.c_proj", ag_attention_with(b, q, k, v, &options)));
 }
 
 static void declare_ffn(ag_builder *b) {

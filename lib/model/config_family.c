@@ -53,7 +53,9 @@ ag_status ag__config_make_settings(ag__config *config) {
     cJSON_DeleteItemFromObjectCaseSensitive(settings, "builtin"); /* only a family sets these */
     const cJSON *item;
     cJSON_ArrayForEach (item, config->renamed_keys) {
-        const cJSON *given = cJSON_IsString(item) ? ag__json_get(config->source, item->valuestring) : NULL;
+        /* The family's own key outweighs a stray usual one, even where it is null. */
+        const cJSON *given =
+            cJSON_IsString(item) ? cJSON_GetObjectItemCaseSensitive(config->source, item->valuestring) : NULL;
         if (given) AG__TRY(ag__json_set(settings, item->string, cJSON_Duplicate(given, true)));
         if (cJSON_IsNull(item)) cJSON_DeleteItemFromObjectCaseSensitive(settings, item->string);
     }

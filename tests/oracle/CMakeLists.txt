@@ -9,6 +9,8 @@ target_link_libraries(dump_training PRIVATE anegrad_test_support)
 
 anegrad_add_plugin(bottleneck "${PROJECT_SOURCE_DIR}/examples/plugin/bottleneck.c")
 anegrad_target_defaults(bottleneck)
+anegrad_add_plugin(family_plugin family_plugin.c)
+anegrad_target_defaults(family_plugin)
 
 if(TARGET anegrad::mpi)
   add_executable(mpi_probe mpi_probe.c)

@@ -200,6 +200,45 @@ def test_an_export_that_rounds_the_update_away_says_so(anegrad, random_model, tm
     assert rounded_difference > 10 * exact_difference
 
 
+def test_a_stored_head_outweighs_the_flag_that_ties_it(anegrad, random_model, assert_logits, tmp_path):
+    folder = tmp_path / "model"
+    untied = random_model(folder, tie_word_embeddings=False)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    assert torch.equal(peer_logits(load(folder), TOKENS), peer_logits(untied, TOKENS))
+    assert_logits(untied, folder)
+    assert (
+        "differs from the embedding" in anegrad("export", "--model", folder, "--out", tmp_path / "out").stderr
+    )
+    exported = load(tmp_path / "out")
+    assert not exported.config.tie_word_embeddings
+    assert torch.equal(peer_logits(exported, TOKENS), peer_logits(untied, TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model.layers.1.mlp.up_proj.weight", "nan"),
+        ("model.layers.0.self_attn.k_proj.weight", "nan"),
+        ("model.norm.weight", "inf"),
+        ("lm_head.weight", "nan"),
+    ],
+)
+def test_a_weight_that_is_not_finite_is_named(anegrad, random_model, tmp_path, prose, name, value):
+    model = random_model(tmp_path / "model")
+    model.get_parameter(name).data.view(-1)[3] = float(value)
+    model.save_pretrained(tmp_path / "model")
+    train = ("train", "--data", prose, "--seq", 16, "--steps", 2, "--out", tmp_path / "out")
+    for precision in (FP32, FP16):
+        for command in (
+            ("eval", "--data", prose),
+            ("generate", "--prompt", "ab"),
+            train,
+            (*train, "--lora-rank", 2),
+        ):
+            assert f'"{name}"' in anegrad.fails(*command, "--model", tmp_path / "model", *precision, "--json")
+
+
 @pytest.fixture(scope="module")
 def real(smollm2):
     return load(smollm2), AutoTokenizer.from_pretrained(smollm2)

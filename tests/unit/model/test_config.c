@@ -78,6 +78,8 @@ static void defaults_are_those_of_each_family(void **state) {
          "'qkv_bias':false,'qk_norm':true,'head_dim':128"},
         {"'model_type':'qwen2','use_sliding_window':true,'sliding_window':9,'max_window_layers':1",
          "'layer_types':['full_attention','sliding_attention']"},
+        {"'model_type':'gpt2','head_dim':14,'num_key_value_heads':2",
+         "'head_dim':12,'num_key_value_heads':4"},
         {"'model_type':'mistral'",
          "'sliding_window':4096,'layer_types':['sliding_attention','sliding_attention']"},
         {"'model_type':'mistral','sliding_window':null", "'sliding_window':null"},

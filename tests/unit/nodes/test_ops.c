@@ -63,6 +63,65 @@ static void each_op_passes_the_node_check(void **state) {
     ag_device_destroy(device);
 }
 
+/* An op on the host cuts the node's kernels, and must do so under every choice of plan. */
+static void host_ops_train_in_every_fp16_plan(void **state) {
+    (void)state;
+    ag_registry *registry;
+    assert_ok(ag_registry_create(&registry));
+    assert_ok(ag_registry_add(registry,
+                              &(ag_node_type){sizeof(ag_node_type), "log", declare, forward, .user = "log"}));
+    assert_ok(ag_registry_add(
+        registry, &(ag_node_type){sizeof(ag_node_type), "normed", declare, .forward = end_in_a_layer_norm}));
+    static const char CONFIG[] = CONFIG_WITH("\"0\": [\"attention\", \"log\"], \"1\": [\"normed\"]");
+    const setting     plans[]  = {
+             {.device = {.precision = "fp16", .dw = "device", .norm = "fused"}},
+             {.device = {.precision = "fp16", .weights = "baked"}, .recompute = 1},
+             {.device = {.precision = "fp16"}, .model.train_only = "0.in.,1.whole.bias"},
+    };
+    for (size_t i = 0; i < AG__COUNT(plans); i++) {
+        setting how        = plans[i];
+        how.model.registry = registry;
+        rig exact = open_rig(CONFIG, (setting){.model = how.model}), tested = open_rig(CONFIG, how);
+        REQUIRE(fabs(take_steps(&tested, 1) / take_steps(&exact, 1) - 1) < 1e-3);
+        REQUIRE(gradient_error(&tested, &exact) < 1e-2);
+        close_rig(&tested);
+        close_rig(&exact);
+    }
+    ag_registry_destroy(registry);
+}
+
+static void parameters_are_frozen_by_name(void **state) {
+    (void)state;
+    ag_device    *device = open_device((ag_device_options){0});
+    ag_model     *model;
+    ag_trainer   *trainer;
+    ag_param_info info = AG_INIT(ag_param_info);
+    assert_ok(ag_model_create_from_json(device, CONFIG_WITH(""), NULL, &model));
+    assert_ok(ag_model_train_only(model, "mlp, model.norm"));
+    assert_ok(ag_model_freeze(model, "layers.0."));
+    assert_fails(ag_model_freeze(model, "weight"), AG_ERR_INVALID, "nothing to train");
+    assert_fails(ag_model_train_only(model, "mlp,nothing"), AG_ERR_INVALID, "\"nothing\"");
+    assert_fails(ag_model_train_only(model, ","), AG_ERR_INVALID, "empty");
+    assert_ok(ag_model_param_info(model, "model.layers.0.mlp.up_proj.weight", &info));
+    REQUIRE(!info.is_trainable && info.rank == 2 && info.rows == 50 && info.cols == 36 && !info.is_new);
+    assert_ok(ag_model_param_info(model, "model.norm.weight", &info));
+    REQUIRE(info.is_trainable && info.rank == 1 && info.rows == 36);
+
+    float gradient[50 * 36];
+    assert_ok(
+        ag_trainer_create(model, &(ag_trainer_options){sizeof(ag_trainer_options), .seq = SEQ}, &trainer));
+    assert_ok(ag_trainer_step(trainer, 1, TOKENS, TOKENS + 1, NULL));
+    assert_ok(ag_trainer_read_gradient(trainer, "model.layers.1.mlp.up_proj.weight", gradient,
+                                       AG__COUNT(gradient)));
+    assert_int_not_equal(
+        ag_trainer_read_gradient(trainer, "model.layers.0.mlp.up_proj.weight", gradient, AG__COUNT(gradient)),
+        AG_OK);
+    assert_fails(ag_model_freeze(model, "norm"), AG_ERR_INVALID, "has a trainer");
+    ag_trainer_destroy(trainer);
+    ag_model_destroy(model);
+    ag_device_destroy(device);
+}
+
 /* ---- Gradients at corners ---- */
 
 static void declare_points(ag_builder *b) {
@@ -175,6 +234,8 @@ static void a_wrong_family_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_op_passes_the_node_check),
+        cmocka_unit_test(host_ops_train_in_every_fp16_plan),
+        cmocka_unit_test(parameters_are_frozen_by_name),
         cmocka_unit_test(slopes_at_corners_are_those_of_pytorch),
         cmocka_unit_test(a_node_knows_its_layer_and_reads_lists),
         cmocka_unit_test(a_wrong_family_is_refused),

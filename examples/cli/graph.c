@@ -14,10 +14,12 @@ typedef struct kernel_total {
 
 typedef struct printer {
     enum { AS_TABLE, AS_JSON, AS_DOT } form;
-    cli_json     json;
-    kernel_total kernels[MOST_KERNELS];
-    size_t       n_kernels, n_tasks, n_buffers, buffer_bytes;
-    double       flops;
+    cli_json         json;
+    kernel_total     kernels[MOST_KERNELS];
+    size_t           n_kernels, n_tasks, n_buffers, buffer_bytes;
+    double           flops;
+    size_t           accum;
+    ag_step_estimate estimate; /* its chip is NULL if there is none */
 } printer;
 
 static bool is_buffer(const ag_task_port *port) {
@@ -88,6 +90,18 @@ static void print_task(const ag_task *task) {
     putchar('\n');
 }
 
+static void print_estimate(const ag_step_estimate *step) {
+    printf("\nAn update of %zu tokens takes an estimated %.1f ms on %s, or %.1f ms for each 256 tokens.\n",
+           step->n_tokens, step->ms, step->chip, step->ms * 256 / (double)step->n_tokens);
+    printf("  engine %8.1f ms %5.1f%%  and idle for %.1f ms\n", step->engine_ms,
+           100 * step->engine_ms / step->ms, step->ms - step->engine_ms);
+    printf("  host   %8.1f ms %5.1f%%  of which the update is %.1f ms\n", step->host_ms,
+           100 * step->host_ms / step->ms, step->update_ms);
+    printf("  queue  %8.1f ms %5.1f%%  weight gradients on the host\n", step->queue_ms,
+           100 * step->queue_ms / step->ms);
+    printf("The six kernels, one pass at a time, would take an estimated %.1f ms.\n", step->six_kernels_ms);
+}
+
 static void print_totals(const printer *self, const ag_device *device) {
     printf("\n%-17s %-6s %6s %12s %6s\n", "kernel", "lane", "calls", "MFLOP", "share");
     for (const kernel_total *total = self->kernels; total < self->kernels + self->n_kernels; total++)
@@ -96,6 +110,7 @@ static void print_totals(const printer *self, const ag_device *device) {
     printf("\n%zu tasks, %.3g GFLOP, %zu buffers of %s in all. The device is %s, in %s.\n", self->n_tasks,
            self->flops / 1e9, self->n_buffers, CLI_FIGURE(self->buffer_bytes, "bytes"),
            ag_device_name(device), ag_device_precision(device));
+    if (self->estimate.chip) print_estimate(&self->estimate);
 }
 
 /* ---- JSON ---- */
@@ -137,6 +152,27 @@ static void write_task(cli_json *json, const ag_task *task) {
     cli_json_close(json, '}');
 }
 
+static void write_lane(cli_json *json, const char *name, double ms, double total_ms) {
+    cli_json_open(json, name, '{');
+    cli_json_number(json, "ms", ms);
+    cli_json_number(json, "share", ms / total_ms);
+    cli_json_close(json, '}');
+}
+
+static void write_estimate(cli_json *json, const ag_step_estimate *step) {
+    cli_json_string(json, "chip", step->chip);
+    cli_json_size(json, "tokens", step->n_tokens);
+    cli_json_number(json, "estimated_ms", step->ms);
+    cli_json_open(json, "lanes", '{');
+    write_lane(json, "engine", step->engine_ms, step->ms);
+    write_lane(json, "host", step->host_ms, step->ms);
+    write_lane(json, "queue", step->queue_ms, step->ms);
+    cli_json_close(json, '}');
+    cli_json_number(json, "engine_idle_ms", step->ms - step->engine_ms);
+    cli_json_number(json, "update_ms", step->update_ms);
+    cli_json_number(json, "six_kernels_ms", step->six_kernels_ms);
+}
+
 static void write_totals(printer *self, const ag_device *device) {
     cli_json_close(&self->json, ']');
     cli_json_number(&self->json, "flops", self->flops);
@@ -144,6 +180,7 @@ static void write_totals(printer *self, const ag_device *device) {
     cli_json_number(&self->json, "buffer_mb", (double)self->buffer_bytes / CLI_MIB);
     cli_json_string(&self->json, "device", ag_device_name(device));
     cli_json_string(&self->json, "precision", ag_device_precision(device));
+    if (self->estimate.chip) write_estimate(&self->json, &self->estimate);
     cli_json_end(&self->json);
 }
 
@@ -188,7 +225,10 @@ static void take_task(void *user, const ag_task *task) {
 }
 
 static int print_plan(ag_device *device, ag_model *model, const ag_trainer_options *options, printer *self) {
-    ag_status status = ag_trainer_plan(model, options, take_task, self);
+    self->estimate.size = sizeof self->estimate;
+    ag_status status    = ag_trainer_estimate_time(model, options, self->accum, &self->estimate);
+    if (status == AG_OK || status == AG_ERR_UNSUPPORTED)
+        status = ag_trainer_plan(model, options, take_task, self);
     if (status != AG_OK) return cli_exit_status(status);
     if (self->form == AS_TABLE) print_totals(self, device);
     if (self->form == AS_JSON) write_totals(self, device);
@@ -213,6 +253,7 @@ int cli_graph(const cli_call *call) {
     ag_trainer_options options        = AG_INIT(ag_trainer_options);
     bool               dot = false, json = false, recompute = false;
     const char        *pass    = NULL;
+    size_t             accum   = 1;
     const cli_flag     flags[] = {
             CLI_CONFIG_FLAG(&source),
             CLI_MODEL_FLAGS(&source),
@@ -225,6 +266,11 @@ int cli_graph(const cli_call *call) {
              "print the IR after a pass: build, scale, autodiff, recompute, legalize, place, probe, partition, "
                  "rematerialize, outline or buffers",
              .text = &pass},
+            {"--chip", "NAME",
+             "plan for this chip, such as m1, m3-ultra or m4-max, and estimate an update's time",
+             .text = &device_options.chip},
+            {"--accum", "N", "batches in the update that is estimated. Default: 1", .size = &accum, .min = 1,
+             .max = 65536},
             {"--dot", NULL, "print a drawing for Graphviz: pipe it to dot -Tsvg", .on = &dot},
             CLI_DEVICE_FLAGS(&device_options),
             CLI_JSON_FLAG(&json),
@@ -235,7 +281,7 @@ int cli_graph(const cli_call *call) {
         return cli_usage_error(call, "give only one of --dot, --json and --after");
     options.recompute = recompute;
 
-    printer    out    = {.form = dot ? AS_DOT : json ? AS_JSON : AS_TABLE};
+    printer    out    = {.form = dot ? AS_DOT : json ? AS_JSON : AS_TABLE, .accum = accum};
     ag_device *device = NULL;
     ag_model  *model  = NULL;
     exit_status       = cli_open_device(call, &device_options, &device);

@@ -59,6 +59,25 @@ AG_API ag_status ag_trainer_plan(ag_model *model, const ag_trainer_options *opti
 AG_API ag_status ag_trainer_print_ir(ag_model *model, const ag_trainer_options *options, const char *pass,
                                      char **text);
 
+/* An estimate of one update on a chip, from other projects' published timings. The lanes work side by side.
+ */
+typedef struct ag_step_estimate {
+    size_t      size;
+    const char *chip;
+    size_t      n_tokens;
+    double      ms;
+    double      engine_ms; /* The engine is busy for this long, and idle for the rest. */
+    double      host_ms;   /* The calling thread and its pool. */
+    double      queue_ms;  /* Weight gradients on the host. */
+    double      update_ms; /* The part of host_ms that is the gradient's norm and the optimizer. */
+    double six_kernels_ms; /* The same step as the six plain kernels, one pass at a time, then the update. */
+} ag_step_estimate;
+
+/* For a step of `n_passes` full batches. The model's device must have a known chip: the Neural Engine's own,
+ * or one named in ag_device_options. Without one the status is AG_ERR_UNSUPPORTED. */
+AG_API ag_status ag_trainer_estimate_time(ag_model *model, const ag_trainer_options *options, size_t n_passes,
+                                          ag_step_estimate *out);
+
 #ifdef __cplusplus
 }
 #endif

@@ -162,6 +162,17 @@ ag_status ag__ane_give_up(ag__ane *ane, const char *kernel_name, ag_status cause
     return AG_OK;
 }
 
+/* With the thread's message as the cause. Whether the scheduler is to plan again without this function. */
+static bool asks_for_six_kernels(ag__ane *ane, const ag__func *func) {
+    if (!func->has_fallback || ane->worker.hung) return false;
+    if (ane->kernel_report) ag__report_text(ane->kernel_report, func->name, ag_last_error(), true);
+    name_the_failure(ane, func->name);
+    if (!ane->device->traits.keeps_six_kernels)
+        ag__notice(&ane->device->log, "falling back to the six kernels: %s", ag_last_error());
+    ane->device->traits.keeps_six_kernels = true;
+    return true;
+}
+
 static ag_status move_to_cpu(ag__ane *ane, const char *name, ag_status cause,
                              ag__ane_cached_fallback *cached) {
     if (ane->kernel_report) ag__report_text(ane->kernel_report, name, ag_last_error(), true);
@@ -196,7 +207,10 @@ ag_status ag__ane_kernel_fall_back(ag__ane *ane, ag__kernel *kernel) {
         if (status != AG_OK) return ag__ane_give_up(ane, kernel->func->name, status);
     }
     kernel->has_failed = true;
-    return move_to_cpu(ane, kernel->func->name, AG__FAIL(AG_ERR_DEVICE, "%s", cause), cached);
+    ag__set_error("%s", cause);
+    return asks_for_six_kernels(ane, kernel->func)
+               ? AG_OK
+               : move_to_cpu(ane, kernel->func->name, AG_ERR_DEVICE, cached);
 }
 
 static ag_status place_alone(job *self, size_t member) {
@@ -206,6 +220,7 @@ static ag_status place_alone(job *self, size_t member) {
     if (cached->variant == AG__N_VARIANTS || self->ane->failure[0]) return AG_OK;
     ag_status status = place(self, member, 1, cached);
     if (status == AG_OK || status == AG_ERR_MEMORY || status == AG_ERR_RESTART) return status;
+    if (asks_for_six_kernels(self->ane, func)) return AG_ERR_UNSUPPORTED;
     return move_to_cpu(self->ane, func->name, status, cached);
 }
 

@@ -227,6 +227,7 @@ ag_status ag__ane_device_open(ag_device *device, bool may_fall_back) {
     if (status != AG_OK && status != AG_ERR_MEMORY && may_fall_back)
         ag__notice(&device->log, "running on the CPU: %s", ag_last_error());
     AG__TRY(status);
+    device->traits.overlaps = true;
     device->traits.chip     = ane->runtime.machine.model;
     device->traits.rewrites = ag__rewrites_for(device->traits.chip, ane->faults);
     device->ops             = &ops;

@@ -73,6 +73,10 @@ typedef struct ag__device_traits {
     /* The ANE that the plan is for; NULL if it is none in particular. */
     const ag__chip *chip;
     unsigned        rewrites; /* that its kernels get: see mil/rewrite.h */
+    bool overlaps;    /* two passes are in flight at once, and an update runs beside the next forward pass */
+    bool may_move_dw; /* the user left the place of weight gradients open */
+    /* Set by the device when it has failed at a function that has a fallback. Plans are then made again. */
+    bool keeps_six_kernels;
 } ag__device_traits;
 
 enum {

@@ -70,7 +70,10 @@ static void examine(ag_device *device, ag_device_options options, ag__report rep
     ag__ane_describe_faults(device, report);
     report.section = "compiled bundle";
     ag__ane_describe_bundle(device, report);
-    report.section = "training kernels";
+    report.section = "kernels for this chip";
+    if (device->traits.chip) report_kernels(device, &report, train);
+    report.section                   = "training kernels";
+    device->traits.keeps_six_kernels = true;
     report_kernels(device, &report, train);
     report.section = "decoding kernels";
     report_kernels(device, &report, generate);
@@ -78,6 +81,7 @@ static void examine(ag_device *device, ag_device_options options, ag__report rep
     options.weights = "baked";
     ag_device *baked;
     ag_status  status = ag_device_create(&options, &baked);
+    if (status == AG_OK) baked->traits.keeps_six_kernels = true;
     if (status == AG_OK)
         report_kernels(baked, &report, train);
     else

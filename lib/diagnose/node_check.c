@@ -226,6 +226,7 @@ static ag_status run(ag__node_check *check, const ag_node_type *type) {
     AG__TRY(ag__check_differences(check));
     AG__TRY(ag__check_decoding(check));
     AG__TRY(ag__check_rules(check));
+    AG__TRY(ag__check_cost(check));
     AG__TRY(run_on_device(check));
     if (!check->options.skip_fp16 && check->device->traits.precision != AG__F16) AG__TRY(run_in_fp16(check));
     return check->verdict == AG_OK ? AG_OK

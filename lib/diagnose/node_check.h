@@ -39,6 +39,7 @@ void ag__check_fault(ag__node_check *check, ag_status status, const char *name, 
 ag_status ag__check_differences(ag__node_check *check);
 ag_status ag__check_decoding(ag__node_check *check);
 ag_status ag__check_rules(ag__node_check *check);
+ag_status ag__check_cost(ag__node_check *check);
 ag_status ag__check_device(ag__node_check *check); /* compares `tested` with `exact` */
 
 /* Adds to the thread's message the op that first goes wrong in the device's precision, if it can be found. */

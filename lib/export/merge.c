@@ -35,6 +35,7 @@ static ag_status push(ag__merged_list *list, ag__merged tensor) {
 }
 
 ag_status ag__merge_list(const ag_model *model, ag__merged_list *list) {
+    AG__TRY(ag__runtime_finish_update(model->runtime));
     const ag__graph *graph = model->graph;
     for (const ag__param *param = graph->params.items; param < graph->params.items + graph->params.count;
          param++)

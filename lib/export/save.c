@@ -104,6 +104,7 @@ ag_status ag__saving_plan(ag__saving *saving, const char *folder) {
 }
 
 ag_status ag__saving_write(ag__saving *saving) {
+    AG__TRY(ag__runtime_finish_update(saving->model->runtime));
     AG__TRY(ag__model_check_files(saving->model));
     AG__TRY(ag__folder_save_begin(&saving->files));
     const char *path = ag__folder_save_path(&saving->files, saving->format->weights_name);

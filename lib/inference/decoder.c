@@ -40,14 +40,25 @@ struct ag_decoder {
 
 /* ---- Plans ---- */
 
+/* One report says that the ANE fails at a softmax whose length is no power of two. Decoding's is over the
+ * cache and the new columns, so the cache grows to make it one, if it can. */
+static size_t capacity_for_softmax(const ag__plan_spec *spec) {
+    size_t n_keys = 1, step = spec->n_sequences * spec->traits.row_align;
+    while (n_keys < spec->n_sequences * spec->cache_capacity + spec->seq)
+        n_keys *= 2;
+    bool fits = n_keys <= spec->traits.max_extent && (n_keys - spec->seq) % step == 0;
+    return fits ? (n_keys - spec->seq) / spec->n_sequences : spec->cache_capacity;
+}
+
 static ag__plan_spec spec_for(const ag_decoder *d, size_t n_columns, bool gives_logits) {
     const ag__device_traits *traits = &d->model->device->traits;
     ag__plan_spec            spec = {AG__DECODE, 1, .cache_capacity = d->options.capacity, .traits = *traits,
                                      .is_packed = true};
     spec.n_sequences              = d->options.n_sequences;
     if (traits->own_ports) {
-        spec.seq        = ag__device_pitch(traits, spec.n_sequences);
-        spec.n_selected = spec.n_sequences;
+        spec.seq            = ag__device_pitch(traits, spec.n_sequences);
+        spec.n_selected     = spec.n_sequences;
+        spec.cache_capacity = capacity_for_softmax(&spec);
     } else {
         spec.seq        = n_columns == 1 ? 1 : ag__round_up(n_columns, CPU_COLUMN_ALIGN);
         spec.n_selected = gives_logits ? spec.seq : 1;

@@ -33,10 +33,10 @@ static void feed_rope(ag__executable *exe, const ag__columns *c) {
     const int32_t *positions = c->layout[AG__LAYOUT_POSITION];
     uint64_t       hash      = ag__hash_bytes(1, positions, c->width * sizeof *positions);
     hash                     = ag__hash_bytes(hash, c->lengths, c->width * sizeof *c->lengths);
-    if (exe->bound.feeds_hash == hash) return;
+    if (exe->bound.frame->feeds_hash == hash) return;
     ag__rope_fill(exe->runtime->graph, exe->bound.plan->feed_size[AG__COSINES] / c->width, positions,
                   c->lengths, c->width, exe->bound.feeds[AG__COSINES], exe->bound.feeds[AG__SINES]);
-    exe->bound.feeds_hash = hash;
+    exe->bound.frame->feeds_hash = hash;
 }
 
 void ag__feed_columns(ag__executable *exe, const ag__columns *c, double loss_scale) {

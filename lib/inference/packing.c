@@ -277,12 +277,16 @@ static ag_status lay_out_packed(ag__packer *p) {
     return AG_OK;
 }
 
-ag_status ag__packer_feed_next(ag__packer *p, ag__executable *exe, double loss_scale) {
+ag_status ag__packer_lay_out_next(ag__packer *p) {
     p->first_member = p->end_member;
     while (p->end_member < p->members.count && p->members.items[p->end_member].pass == p->n_laid_out)
         p->end_member++;
     p->n_laid_out++;
-    AG__TRY(p->is_packed ? lay_out_packed(p) : lay_out_rows(p));
+    return p->is_packed ? lay_out_packed(p) : lay_out_rows(p);
+}
+
+ag_status ag__packer_feed_next(ag__packer *p, ag__executable *exe, double loss_scale) {
+    AG__TRY(ag__packer_lay_out_next(p));
     AG__TRY(ag__executable_select(exe, p->spec));
     ag__feed_columns(exe, &p->columns, loss_scale);
     return AG_OK;

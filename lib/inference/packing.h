@@ -45,7 +45,9 @@ typedef struct ag__packer {
 /* Shares out the examples from number `first` on. They must not change while the packer uses them. */
 ag_status ag__packer_start(ag__packer *packer, ag__runtime *runtime, const ag__examples *examples,
                            size_t first, const ag__plan_spec *limits);
-/* Lays out the next of the n_passes, selects its plan and fills the feeds. */
+/* Lays out the next of the n_passes. */
+ag_status ag__packer_lay_out_next(ag__packer *packer);
+/* Does that, selects its plan and fills the feeds. */
 ag_status ag__packer_feed_next(ag__packer *packer, ag__executable *exe, double loss_scale);
 /* The matrix arithmetic of that pass. */
 double ag__packer_flops(const ag__packer *packer, const ag__executable *exe);

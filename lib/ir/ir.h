@@ -110,6 +110,7 @@ typedef struct ag__func {
     ag__arena arena;
     size_t    family; /* if not 0, a plan's functions of one family are one kernel's variants for different
                          layers */
+    bool      has_fallback;     /* if a device cannot run it, a plainer plan can do without it */
     bool      merges_equal_ops; /* an op that equals an earlier one is not made again */
     bool      keeps_order; /* its ops are in an order that saves memory, which expansion must not change */
     ag_status status;

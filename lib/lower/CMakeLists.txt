@@ -2,6 +2,8 @@ target_sources(anegrad_objects PRIVATE
   autodiff.c
   buffers.c
   build.c
+  chip_policy.c
+  estimate.c
   legalize.c
   loss.c
   outline.c

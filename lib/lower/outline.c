@@ -282,7 +282,9 @@ static ag_status outline(outliner *o, const bool *is_live) {
         AG__TRY(ag__func_create(own->group->name, &func));
         func->family      = family_of(o, own->group->name);
         func->keeps_order = whole->keeps_order;
-        ag_status status  = extract(o, index, func);
+        func->has_fallback =
+            o->step->plan->has_fallback && ag__info(o->step, own->first)->phase == AG__BACKWARD;
+        ag_status status = extract(o, index, func);
         if (status != AG_OK) {
             ag__func_destroy(func);
             return status;

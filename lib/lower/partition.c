@@ -31,6 +31,9 @@ static void assign_groups(ag__step_ir *step) {
             info->group = host_group(step, id);
             continue;
         }
+        if (step->policy->fuses_backward && info->phase == AG__WEIGHT_GRADIENT &&
+            info->lane == AG__LANE_DEVICE)
+            info->phase = AG__BACKWARD;
         const ag__op_info *last    = ag__info(step, previous[info->phase]);
         bool               is_next = last->call == info->call && last->lane == info->lane;
         const char *name = step->policy->kernel_starting_at(step, id, is_next ? previous[info->phase] : 0);

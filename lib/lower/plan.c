@@ -63,13 +63,11 @@ ag_status ag__plan_check_shape(const ag__plan_spec *spec) {
 }
 
 static ag_status lower(ag__graph *graph, ag__plan *plan, size_t n_passes, ag__string *text) {
-    ag__step_ir step = {.graph  = graph,
-                        .plan   = plan,
-                        .traits = &plan->spec.traits,
-                        .policy = plan->spec.policy ? plan->spec.policy : &ag__six_kernels};
+    ag__step_ir step = {.graph = graph, .plan = plan, .traits = &plan->spec.traits};
     AG__TRY(ag__plan_check_shape(&plan->spec));
     AG__TRY(ag__find_token_use(graph));
     plan->padded_seq = ag__padded_seq(graph, &plan->spec);
+    AG__TRY(ag__choose_policy(&step));
     AG__TRY(ag__func_create("", &step.func));
     ag__tag(&step, 0, (ag__op_info){0});
     ag_status status = run_passes(&step, n_passes, text);

@@ -14,13 +14,17 @@ typedef enum ag__purpose {
     AG__DECODE /* tokens to their keys and values in the caches, and to the first columns' logits */
 } ag__purpose;
 
+enum { AG__DW_SHARES = 4 };
+
 typedef struct ag__plan_spec {
     ag__purpose              purpose;
     size_t                   batch, seq;
     size_t                   cache_capacity; /* for decoding: the tokens in each sequence */
     bool                     recompute;      /* activation checkpointing */
     ag__device_traits        traits;
-    const struct ag__policy *policy; /* NULL takes the six kernels: see policy.h */
+    const struct ag__policy *policy; /* NULL takes the one that suits the traits: see policy.h */
+    size_t
+        dw_share; /* for the chip policy: the device computes dW in this many of each AG__DW_SHARES layers */
 
     bool   is_packed;   /* the batch is 1, and the layout feed says which example each column is part of */
     size_t n_selected;  /* if it is packed: the columns that go through the head */
@@ -91,10 +95,35 @@ typedef struct ag__plan {
     size_t feed_size[AG__N_FEEDS]; /* in elements; 0 where the plan has no use for it */
     size_t n_cache_tasks;          /* after these, the caches have been written */
     size_t head_columns;           /* in each piece of the head but the last */
+    bool   has_fallback;           /* it is not the six kernels, and the device may ask for those */
     double flops;
     double attention_flops; /* the share of those that falls with the pairs of tokens that see each other */
     ag__arena arena;
 } ag__plan;
+
+static inline ag__lane ag__task_lane(const ag__plan *plan, size_t task) {
+    return plan->kernels.items[plan->tasks.items[task].kernel].lane;
+}
+
+static inline size_t ag__task_port_count(const ag__plan *plan, size_t task) {
+    const ag__func *func = plan->kernels.items[plan->tasks.items[task].kernel].func;
+    return func->inputs.count + func->outputs.count;
+}
+
+static inline bool ag__binds_param(ag__binding binding) {
+    return binding.kind == AG__BIND_PARAM || binding.kind == AG__BIND_WEIGHT ||
+           binding.kind == AG__BIND_GRADIENT;
+}
+
+/* The end of the turn that starts at that task: the host's work, and then the device's. The host would wait
+ * after it, so that is where the scheduler turns to another pass or to the optimizer. */
+static inline size_t ag__plan_turn_end(const ag__plan *plan, size_t task) {
+    while (task < plan->tasks.count && ag__task_lane(plan, task) != AG__LANE_DEVICE)
+        task++;
+    while (task < plan->tasks.count && ag__task_lane(plan, task) == AG__LANE_DEVICE)
+        task++;
+    return task;
+}
 
 /* The graph outlives the plan. */
 ag_status ag__plan_create(ag__graph *graph, const ag__plan_spec *spec, ag__plan **out);

@@ -62,4 +62,4 @@ static const char *kernel_starting_at(const ag__step_ir *step, ag__id id, ag__id
     return ag__call_of(step, id)->type->forward_kernel;
 }
 
-const ag__policy ag__six_kernels = {lane_of, kernel_starting_at};
+const ag__policy ag__six_kernels = {lane_of, kernel_starting_at, .fuses_backward = false};

@@ -152,6 +152,7 @@ static ag_status prepare(ag_model *model, bool for_training) {
 }
 
 ag_status ag__model_prepare(ag_model *model) {
+    AG__TRY(ag__runtime_finish_update(model->runtime));
     return model->is_prepared ? AG_OK : prepare(model, false);
 }
 
@@ -200,6 +201,7 @@ static ag_status find(const ag_model *model, const char *name, const float *valu
 ag_status ag_model_read_param(const ag_model *model, const char *name, float *values, size_t n_values) {
     ag__param *param;
     AG__TRY(find(model, name, values, n_values, &param));
+    AG__TRY(ag__runtime_finish_update(model->runtime));
     if (param->data)
         copy_out(param, values, AG__F32);
     else if (param->transposed_source)
@@ -212,6 +214,7 @@ ag_status ag_model_read_param(const ag_model *model, const char *name, float *va
 ag_status ag_model_write_param(ag_model *model, const char *name, const float *values, size_t n_values) {
     ag__param *param;
     AG__TRY(find(model, name, values, n_values, &param));
+    AG__TRY(ag__runtime_finish_update(model->runtime));
     if (!is_own_fp32(param)) {
         void *memory;
         AG__TRY(allocate(param, AG__F32, &memory));

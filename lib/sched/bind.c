@@ -13,16 +13,22 @@ static void *take(ag__bound_plan *bound, size_t count, size_t item_bytes) {
 
 /* ---- Taking down ---- */
 
-static void drop_device_kernels(ag_device *device, ag__bound_plan *bound) {
-    for (size_t i = 0; bound->tasks && i < bound->plan->tasks.count; i++) {
-        if (bound->tasks[i].call) device->ops->call_destroy(device, bound->tasks[i].call);
-        bound->tasks[i].call = NULL;
+static void drop_calls(ag_device *device, const ag__plan *plan, ag__frame *frame) {
+    for (size_t i = 0; frame && i < plan->tasks.count; i++) {
+        if (frame->tasks[i].call) device->ops->call_destroy(device, frame->tasks[i].call);
+        frame->tasks[i].call = NULL;
     }
+    if (frame) frame->has_calls = false;
+}
+
+static void drop_device_kernels(ag_device *device, ag__bound_plan *bound) {
+    for (size_t i = 0; i < AG__MAX_FRAMES; i++)
+        drop_calls(device, bound->plan, bound->frames[i]);
     for (size_t i = 0; bound->device_kernels && i < bound->plan->kernels.count; i++) {
         if (bound->device_kernels[i]) device->ops->kernel_destroy(device, bound->device_kernels[i]);
         bound->device_kernels[i] = NULL;
     }
-    bound->has_calls = false;
+    bound->has_kernels = false;
 }
 
 void ag__unbind_plan(ag_device *device, ag__bound_plan *bound) {
@@ -70,19 +76,24 @@ static ag_status borrow(ag__executable *exe, ag__plan_buffer wanted, ag__buffer 
     return AG_OK;
 }
 
-static ag_status borrow_buffers(ag__executable *exe) {
+static bool holds(const ag__plan *plan, const ag__frame *frame, const ag__buffer *buffer) {
+    for (size_t i = 0; frame && i < plan->buffers.count; i++)
+        if (frame->buffers[i].data == buffer->data) return true;
+    return frame && frame->slab.data == buffer->data;
+}
+
+static ag_status borrow_buffers(ag__executable *exe, ag__frame *frame) {
     const ag__plan *plan = exe->bound.plan;
-    ag__buffer      slab;
     for (size_t i = 0; i < exe->pool.count; i++)
-        exe->pool.items[i].is_taken = false;
-    AG__TRY(borrow(exe, (ag__plan_buffer){ag__slab_bytes(plan), false}, &slab));
-    char *next = slab.data;
+        exe->pool.items[i].is_taken = holds(plan, exe->bound.frames[0], &exe->pool.items[i].buffer);
+    AG__TRY(borrow(exe, (ag__plan_buffer){ag__slab_bytes(plan), false}, &frame->slab));
+    char *next = frame->slab.data;
     for (size_t i = 0; i < plan->buffers.count; i++) {
         const ag__plan_buffer *buffer = &plan->buffers.items[i];
         if (buffer->on_device)
-            AG__TRY(borrow(exe, *buffer, &exe->bound.buffers[i]));
+            AG__TRY(borrow(exe, *buffer, &frame->buffers[i]));
         else
-            exe->bound.buffers[i] = (ag__buffer){.data = next, .size_bytes = buffer->size_bytes};
+            frame->buffers[i] = (ag__buffer){.data = next, .size_bytes = buffer->size_bytes};
         next += slab_share(buffer);
     }
     return AG_OK;
@@ -100,22 +111,21 @@ static ag_status create_caches(ag_device *device, const ag__plan *plan, ag__cach
     return AG_OK;
 }
 
-static ag_status bind_port(ag__executable *exe, const ag__func *func, size_t index, ag__binding binding,
-                           ag__bound_task *task) {
-    ag__bound_plan  *bound     = &exe->bound;
-    const ag__graph *graph     = exe->runtime->graph;
-    const ag__port  *port      = ag__port_at(func, index);
-    ag__buffer      *buffer    = &task->buffers[index];
-    size_t           n_buffers = bound->plan->buffers.count;
-    char            *base      = NULL;
+static ag_status bind_port(ag__executable *exe, ag__frame *frame, const ag__func *func, size_t index,
+                           ag__binding binding, ag__bound_task *task) {
+    ag__bound_plan  *bound  = &exe->bound;
+    const ag__graph *graph  = exe->runtime->graph;
+    const ag__port  *port   = ag__port_at(func, index);
+    ag__buffer      *buffer = &task->buffers[index];
+    char            *base   = NULL;
     switch (binding.kind) {
     case AG__BIND_BUFFER:
-        *buffer              = bound->buffers[binding.index];
-        task->hazards[index] = &bound->hazards[binding.index];
+        *buffer              = frame->buffers[binding.index];
+        task->hazards[index] = &frame->hazards[binding.index];
         break;
     case AG__BIND_CACHE:
         *buffer              = exe->caches->items[binding.index].buffer;
-        task->hazards[index] = &bound->hazards[n_buffers + graph->params.count + binding.index];
+        task->hazards[index] = &bound->hazards[graph->params.count + binding.index];
         break;
     case AG__BIND_WEIGHT: {
         const ag__weight *weight;
@@ -127,12 +137,12 @@ static ag_status bind_port(ag__executable *exe, const ag__func *func, size_t ind
     }
     case AG__BIND_GRADIENT:
         base                                          = (char *)graph->params.items[binding.index].gradient;
-        task->hazards[index]                          = &bound->hazards[n_buffers + binding.index];
-        task->hazards[index]->last_task               = (size_t)(task - bound->tasks) + 1;
+        task->hazards[index]                          = &bound->hazards[binding.index];
+        task->hazards[index]->last_task               = (size_t)(task - frame->tasks) + 1;
         task->is_gradient[index - func->inputs.count] = true;
         break;
     case AG__BIND_PARAM: base = graph->params.items[binding.index].data; break;
-    case AG__BIND_FEED: base = bound->feeds[binding.index]; break;
+    case AG__BIND_FEED: base = frame->feeds[binding.index]; break;
     }
     if (base)
         *buffer = (ag__buffer){.data       = base + binding.offset * ag__dtype_bytes(port->dtype),
@@ -141,7 +151,8 @@ static ag_status bind_port(ag__executable *exe, const ag__func *func, size_t ind
     return AG_OK;
 }
 
-static ag_status bind_task(ag__executable *exe, const ag__task *task, ag__bound_task *bound_task) {
+static ag_status bind_task(ag__executable *exe, ag__frame *frame, const ag__task *task,
+                           ag__bound_task *bound_task) {
     const ag__func *func    = exe->bound.plan->kernels.items[task->kernel].func;
     size_t          n_ports = func->inputs.count + func->outputs.count;
     *bound_task             = (ag__bound_task){
@@ -154,7 +165,7 @@ static ag_status bind_task(ag__executable *exe, const ag__task *task, ag__bound_
     if (!bound_task->buffers || !bound_task->addresses || !bound_task->hazards || !bound_task->is_gradient)
         return AG__NO_MEMORY();
     for (size_t i = 0; i < n_ports; i++)
-        AG__TRY(bind_port(exe, func, i, task->bindings[i], bound_task));
+        AG__TRY(bind_port(exe, frame, func, i, task->bindings[i], bound_task));
     return AG_OK;
 }
 
@@ -187,23 +198,54 @@ static ag_status compile_on_device(ag__executable *exe) {
         if (plan->kernels.items[i].lane == AG__LANE_DEVICE) bound->device_kernels[i] = kernels[--count];
     free(funcs);
     free(kernels);
-
-    for (size_t i = 0; status == AG_OK && i < plan->tasks.count; i++) {
-        ag__kernel *kernel = bound->device_kernels[plan->tasks.items[i].kernel];
-        if (kernel)
-            status = device->ops->call_create(device, kernel, bound->tasks[i].buffers, &bound->tasks[i].call);
-    }
-    bound->has_calls     = status == AG_OK;
+    bound->has_kernels   = status == AG_OK;
     bound->baked_version = exe->runtime->baked_version;
     return status;
+}
+
+static ag_status create_calls(ag__executable *exe, ag__frame *frame) {
+    ag_device      *device = exe->runtime->device;
+    const ag__plan *plan   = exe->bound.plan;
+    for (size_t i = 0; !frame->has_calls && i < plan->tasks.count; i++) {
+        ag__kernel *kernel = exe->bound.device_kernels[plan->tasks.items[i].kernel];
+        if (kernel && !frame->tasks[i].call)
+            AG__TRY(device->ops->call_create(device, kernel, frame->tasks[i].buffers, &frame->tasks[i].call));
+    }
+    frame->has_calls = true;
+    return AG_OK;
 }
 
 /* ---- The whole ---- */
 
 ag_status ag__bind_device_kernels(ag__executable *exe) {
-    if (exe->bound.has_calls && exe->bound.baked_version == exe->runtime->baked_version) return AG_OK;
+    if (exe->bound.has_kernels && exe->bound.baked_version == exe->runtime->baked_version) return AG_OK;
     drop_device_kernels(exe->runtime->device, &exe->bound);
     return compile_on_device(exe);
+}
+
+static ag_status create_frame(ag__executable *exe, ag__frame **out) {
+    ag__bound_plan *bound = &exe->bound;
+    const ag__plan *plan  = bound->plan;
+    ag__frame      *frame = ag__arena_alloc(&bound->arena, 1, sizeof *frame);
+    if (!frame) return AG__NO_MEMORY();
+    frame->tasks   = take(bound, plan->tasks.count, sizeof *frame->tasks);
+    frame->buffers = take(bound, plan->buffers.count, sizeof *frame->buffers);
+    frame->hazards = take(bound, plan->buffers.count, sizeof *frame->hazards);
+    if (!frame->tasks || !frame->buffers || !frame->hazards) return AG__NO_MEMORY();
+    for (size_t feed = 0; feed < AG__N_FEEDS; feed++) {
+        frame->feeds[feed] = take(bound, plan->feed_size[feed], sizeof(float));
+        if (!frame->feeds[feed]) return AG__NO_MEMORY();
+    }
+    AG__TRY(borrow_buffers(exe, frame));
+    for (size_t i = 0; i < plan->tasks.count; i++)
+        AG__TRY(bind_task(exe, frame, &plan->tasks.items[i], &frame->tasks[i]));
+    *out = frame;
+    return AG_OK;
+}
+
+ag_status ag__bind_frame(ag__executable *exe, size_t index) {
+    if (!exe->bound.frames[index]) AG__TRY(create_frame(exe, &exe->bound.frames[index]));
+    return create_calls(exe, exe->bound.frames[index]);
 }
 
 static ag_status bind_all(ag__executable *exe) {
@@ -212,20 +254,10 @@ static ag_status bind_all(ag__executable *exe) {
     const ag__plan *plan    = bound->plan;
     bound->device_kernels   = take(bound, plan->kernels.count, sizeof(void *));
     bound->host_kernels     = take(bound, plan->kernels.count, sizeof(void *));
-    bound->tasks            = take(bound, plan->tasks.count, sizeof *bound->tasks);
-    bound->buffers          = take(bound, plan->buffers.count, sizeof *bound->buffers);
-    bound->hazards = take(bound, plan->buffers.count + runtime->graph->params.count + plan->caches.count,
-                          sizeof *bound->hazards);
-    if (!bound->device_kernels || !bound->host_kernels || !bound->tasks || !bound->buffers || !bound->hazards)
-        return AG__NO_MEMORY();
-    for (size_t feed = 0; feed < AG__N_FEEDS; feed++) {
-        bound->feeds[feed] = take(bound, plan->feed_size[feed], sizeof(float));
-        if (!bound->feeds[feed]) return AG__NO_MEMORY();
-    }
-    AG__TRY(borrow_buffers(exe));
+    bound->hazards = take(bound, runtime->graph->params.count + plan->caches.count, sizeof *bound->hazards);
+    if (!bound->device_kernels || !bound->host_kernels || !bound->hazards) return AG__NO_MEMORY();
     AG__TRY(create_caches(runtime->device, plan, exe->caches));
-    for (size_t i = 0; i < plan->tasks.count; i++)
-        AG__TRY(bind_task(exe, &plan->tasks.items[i], &bound->tasks[i]));
+    AG__TRY(create_frame(exe, &bound->frames[0]));
     for (size_t i = 0; i < plan->kernels.count; i++)
         AG__TRY(compile_on_host(exe, i));
     return AG_OK;

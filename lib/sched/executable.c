@@ -81,25 +81,48 @@ static ag_status bind_new_plan(ag__executable *exe, const ag__plan_spec *spec) {
     return ag__bind_plan(exe, plan);
 }
 
-ag_status ag__executable_select(ag__executable *exe, ag__plan_spec spec) {
+static bool must_fall_back(const ag_device *device, const ag__bound_plan *bound) {
+    return bound->plan && bound->plan->has_fallback && device->traits.keeps_six_kernels;
+}
+
+static ag_status select_and_compile(ag__executable *exe, ag__plan_spec spec) {
     ag__runtime *runtime = exe->runtime;
     spec.traits          = runtime->device->traits;
     spec.skips_adapter   = runtime->graph->lora.is_off;
-    if (exe->layout_version != runtime->layout_version || !is_bound_to(&exe->bound, &spec)) {
-        AG__TRY(
-            ag__executable_finish(exe)); /* the queue's jobs use the selected plan, and the shared memory */
-        if (exe->layout_version != runtime->layout_version) drop_plans(exe);
+    if (exe->layout_version != runtime->layout_version || !is_bound_to(&exe->bound, &spec) ||
+        must_fall_back(runtime->device, &exe->bound)) {
+        /* The queue's jobs use the selected plan, and the shared memory. */
+        AG__TRY(ag__executable_finish(exe));
+        bool are_stale = exe->layout_version != runtime->layout_version;
+        if (are_stale || must_fall_back(runtime->device, &exe->bound)) drop_plans(exe);
         exe->layout_version = runtime->layout_version;
         swap_in(exe, &spec);
         if (!exe->bound.plan) AG__TRY(bind_new_plan(exe, &spec));
     }
-    AG__TRY(ag__bind_device_kernels(exe));
+    return ag__bind_device_kernels(exe);
+}
 
-    size_t n_events = exe->events.count + exe->bound.plan->tasks.count + N_SPARE_EVENTS;
+ag_status ag__executable_select(ag__executable *exe, ag__plan_spec spec) {
+    ag_status status = select_and_compile(exe, spec);
+    if (status == AG_ERR_UNSUPPORTED && must_fall_back(exe->runtime->device, &exe->bound))
+        status = select_and_compile(exe, spec);
+    AG__TRY(status);
+    AG__TRY(ag__executable_use_frame(exe, 0));
+
+    /* Each turn may start with a part of the last update. */
+    size_t n_runs   = exe->runtime->device->traits.overlaps ? AG__MAX_FRAMES + 1 : 1;
+    size_t n_events = exe->events.count + n_runs * exe->bound.plan->tasks.count + N_SPARE_EVENTS;
     if (n_events > exe->events.capacity) {
         AG__TRY(ag__executable_finish(exe)); /* its jobs point at their events */
         if (!ag__grow(&exe->events.items, &exe->events.capacity, n_events, sizeof(ag__event)))
             return AG__NO_MEMORY();
     }
-    return ag__runtime_refresh(runtime);
+    return ag__runtime_refresh(exe->runtime);
+}
+
+ag_status ag__executable_use_frame(ag__executable *exe, size_t index) {
+    AG__TRY(ag__bind_frame(exe, index));
+    exe->bound.frame = exe->bound.frames[index];
+    exe->bound.feeds = exe->bound.frame->feeds;
+    return AG_OK;
 }

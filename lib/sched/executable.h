@@ -24,16 +24,18 @@ typedef struct ag__event {
     ag__lane    lane;
     double      span[2];
     /* For the queue's job: */
-    struct ag__executable *exe;
-    size_t                 task;
-    bool                   adds;
+    struct ag__executable  *exe;
+    const struct ag__frame *frame;
+    size_t                  task;
+    bool                    adds;
 } ag__event;
 
-/* Who last used a buffer, off the calling thread. 0 is nobody. */
+/* Who last used a buffer, off the calling thread. Tickets count from 1, and 0 is nobody. */
 typedef struct ag__hazard {
-    size_t   device_task; /* from 1 */
-    uint64_t queue_read, queue_write;
-    size_t   last_task; /* for a gradient: the last in the plan to use it, from 1 */
+    uint64_t  device_ticket;
+    ag__call *device_call;
+    uint64_t  queue_read, queue_write;
+    size_t    last_task; /* for a gradient: the last in the plan to use it, from 1 */
 } ag__hazard;
 
 typedef struct ag__bound_task {
@@ -45,18 +47,29 @@ typedef struct ag__bound_task {
     ag__call    *call;
 } ag__bound_task;
 
+/* The memory and the calls of one pass through a plan. With two frames, two passes can be in flight. */
+typedef struct ag__frame {
+    ag__bound_task *tasks;
+    ag__buffer     *buffers, slab; /* borrowed from the executable's pool */
+    ag__hazard     *hazards;       /* of the buffers */
+    void           *feeds[AG__N_FEEDS];
+    uint64_t        feeds_hash; /* for whoever fills the feeds, to tell what they already hold */
+    bool            has_calls;
+} ag__frame;
+
+enum { AG__MAX_FRAMES = 2 };
+
 /* Zeroed is none. It is made again when a parameter moves. */
 typedef struct ag__bound_plan {
     ag__plan        *plan;
     ag__kernel     **device_kernels; /* these two by the plan's kernel, and NULL for another lane's */
     ag__cpu_kernel **host_kernels;
-    ag__bound_task  *tasks;
-    ag__buffer      *buffers; /* borrowed from the executable's pool */
-    ag__hazard      *hazards; /* of the buffers, the gradients and the caches */
-    void            *feeds[AG__N_FEEDS];
-    uint64_t         feeds_hash; /* for whoever fills the feeds, to tell what they already hold */
+    ag__hazard      *hazards;                /* of the gradients, then of the caches */
+    ag__frame       *frames[AG__MAX_FRAMES]; /* the second is made when it is first used */
+    ag__frame       *frame;                  /* the one in use, */
+    void           **feeds;                  /* and its feeds */
     uint64_t         baked_version;
-    bool             has_calls;
+    bool             has_kernels;
     ag__arena        arena;
 } ag__bound_plan;
 
@@ -87,7 +100,9 @@ typedef struct ag__executable {
     uint64_t   last_ticket;
     ag_status  queue_status; /* of a job that failed, with its message */
     char       queue_message[256];
-    size_t     n_started, n_device_submitted, n_device_done; /* as task numbers in the current run */
+    size_t     n_started; /* tasks of the current run that all its passes have started */
+    uint64_t   n_device_submitted, n_device_done;
+    ag__call  *last_call;
 
     AG__LIST(ag__event) events; /* since ag__executable_begin */
 } ag__executable;
@@ -101,10 +116,14 @@ void ag__executable_begin(ag__executable *exe);
 /* Gets ready for one run of that plan, with the device's traits in place of the spec's. It lowers, compiles
  * and catches up with the weights as far as is needed. Feeds are to be filled after it. */
 ag_status ag__executable_select(ag__executable *exe, ag__plan_spec spec);
+/* Makes `bound.feeds` those of the selected plan's frame 0 or 1. Selecting a plan goes back to frame 0. */
+ag_status ag__executable_use_frame(ag__executable *exe, size_t index);
 
 typedef struct ag__launch {
     size_t n_tasks; /* 0 runs them all */
     bool   adds;    /* to the gradients of an earlier run */
+    bool
+        is_pair; /* runs both frames in turns, so that the host works on one while the device has the other */
     /* Called between tasks with the share that is done; non-zero cancels. May be NULL. */
     int (*progress)(void *user, double fraction);
     void *user;
@@ -126,6 +145,7 @@ size_t ag__slab_bytes(const ag__plan *plan);
 ag_status ag__bind_plan(ag__executable *exe, ag__plan *plan);
 /* Compiles exe->bound's kernels for the device, unless they are up to date. */
 ag_status ag__bind_device_kernels(ag__executable *exe);
+ag_status ag__bind_frame(ag__executable *exe, size_t index); /* unless it is bound; after the kernels */
 void      ag__unbind_plan(ag_device *device, ag__bound_plan *bound);
 
 /* ---- fp16's range (range.c) ---- */
@@ -136,7 +156,8 @@ typedef enum ag__range {
     AG__OUT_OF_RANGE /* no shift helps; the thread's message says where */
 } ag__range;
 
-/* Looks at the last run. `gradient_peak` is raised to the largest gradient that left the device. */
+/* Looks at the last run of the frame in use. `gradient_peak` is raised to the largest gradient that left the
+ * device. */
 ag__range ag__executable_check_range(ag__executable *exe, float *gradient_peak);
 /* Runs a plan that has no gradients until it is in range, or until it is asked to stop. */
 ag_status ag__executable_run_in_range(ag__executable *exe, size_t n_tasks);

@@ -134,3 +134,34 @@ void ag__runtime_end_update(ag__runtime *runtime) {
     unlock_until(runtime, NULL);
     if (runtime->device->traits.bake && runtime->graph->lora.rank == 0) runtime->baked_version++;
 }
+
+void ag__runtime_defer_update(ag__runtime *runtime, ag__deferred_update update) {
+    runtime->deferred = update;
+    for (size_t i = 0; i < runtime->graph->params.count; i++) {
+        runtime->params[i].awaits_update = runtime->graph->params.items[i].trainable;
+        runtime->deferred.n_params += runtime->params[i].awaits_update;
+    }
+}
+
+ag_status ag__runtime_update_param(ag__runtime *runtime, size_t param) {
+    ag__param_state *state = &runtime->params[param];
+    if (!state->awaits_update) return AG_OK;
+    ag_status         status   = AG_OK;
+    const ag__weight *unlocked = state->weights;
+    while (unlocked && (status = ag__buffer_lock(runtime->device, &unlocked->buffer, true)) == AG_OK)
+        unlocked = unlocked->next;
+    if (status == AG_OK) {
+        runtime->deferred.apply(runtime->deferred.user, param);
+        runtime->deferred.n_params--;
+        state->awaits_update = false;
+    }
+    for (const ag__weight *weight = state->weights; weight != unlocked; weight = weight->next)
+        ag__buffer_unlock(runtime->device, &weight->buffer, true);
+    return status;
+}
+
+ag_status ag__runtime_finish_update(ag__runtime *runtime) {
+    for (size_t i = 0; runtime->deferred.n_params && i < runtime->graph->params.count; i++)
+        AG__TRY(ag__runtime_update_param(runtime, i));
+    return AG_OK;
+}

@@ -20,7 +20,16 @@ typedef struct ag__param_state {
     const void *data;
     ag__dtype   dtype;
     ag__weight *weights;
+    bool        awaits_update;
 } ag__param_state;
+
+/* An update that is applied to each trained parameter only when a plan is about to use it. */
+typedef struct ag__deferred_update {
+    const char *name;
+    void (*apply)(void *user, size_t param); /* writes the parameter and its copies */
+    void  *user;
+    size_t n_params; /* that still await it */
+} ag__deferred_update;
 
 typedef struct ag__runtime {
     ag__graph       *graph;
@@ -32,6 +41,7 @@ typedef struct ag__runtime {
     /* What scoring keeps from call to call. It is destroyed before the weights that it is bound to. */
     struct ag__scorer *scorer;
     void (*scorer_destroy)(struct ag__scorer *scorer);
+    ag__deferred_update deferred;
 } ag__runtime;
 
 /* Cheap: nothing is copied or compiled until a plan runs. The graph and the device outlive it. */
@@ -49,5 +59,13 @@ ag_status ag__runtime_refresh(ag__runtime *runtime);
 /* Brackets an update that writes the trained parameters and their copies in one pass. */
 ag_status ag__runtime_begin_update(ag__runtime *runtime);
 void      ag__runtime_end_update(ag__runtime *runtime);
+
+/* In place of those brackets: makes every trained parameter await the update. No earlier one is unfinished.
+ */
+void      ag__runtime_defer_update(ag__runtime *runtime, ag__deferred_update update);
+ag_status ag__runtime_update_param(ag__runtime *runtime, size_t param); /* if it awaits that */
+/* Applies the rest. Call it before using trained parameters, their gradients or the optimizer's state in any
+ * way but by running a plan. */
+ag_status ag__runtime_finish_update(ag__runtime *runtime);
 
 #endif

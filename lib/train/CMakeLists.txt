@@ -4,6 +4,7 @@ target_sources(anegrad_objects PRIVATE
   checkpoint.c
   checkpoint_load.c
   checkpoint_save.c
+  estimate.c
   join.c
   optimizer.c
   plan_listing.c

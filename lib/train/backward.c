@@ -23,31 +23,61 @@ static bool is_scaled(const ag_trainer *trainer) {
 typedef struct attempt {
     ag_trainer *trainer;
     bool        is_final;
+
+    /* The passes that have been fed and have not run yet, and how many of the packer's came before them. */
+    size_t        n_fed, n_before;
+    ag__plan_spec spec;
 } attempt;
 
 static int between_tasks(void *user, double fraction) {
     const attempt            *a       = user;
     const ag_trainer_options *options = &a->trainer->options;
-    const ag__packer         *packer  = &a->trainer->pending.packer;
-    if (a->trainer->group && a->is_final && packer->n_laid_out == packer->n_passes)
+    size_t                    total   = a->trainer->pending.packer.n_passes;
+    if (a->trainer->group && a->is_final && a->n_before + a->n_fed == total)
         ag__process_group_start_sums(a->trainer->group, a->trainer->exe);
     return options->progress &&
            options->progress(options->progress_user,
-                             ((double)packer->n_laid_out - 1 + fraction) / (double)packer->n_passes);
+                             ((double)a->n_before + fraction * (double)a->n_fed) / (double)total);
 }
 
-static ag_status run_pass(attempt *a) {
-    ag__pending    *p   = &a->trainer->pending;
-    ag__executable *exe = a->trainer->exe;
-    AG__TRY(ag__packer_feed_next(&p->packer, exe, p->loss_scale / p->weight_scale));
-    AG__TRY(ag__executable_run(
-        exe, &(ag__launch){.adds = p->n_passes++ > 0, .progress = between_tasks, .user = a}));
-    const float *losses = exe->bound.feeds[AG__LOSSES];
-    for (size_t i = 0; i < p->packer.columns.n_selected; i++)
-        p->loss_sum += (double)p->packer.columns.weights[i] * losses[i];
-    p->flops += ag__packer_flops(&p->packer, exe);
-    p->range = ag__executable_check_range(exe, &p->gradient_peak);
+static ag_status run_fed_passes(attempt *a) {
+    ag__pending    *p      = &a->trainer->pending;
+    ag__executable *exe    = a->trainer->exe;
+    ag__launch      launch = {
+             .adds = p->n_passes > 0, .is_pair = a->n_fed == 2, .progress = between_tasks, .user = a};
+    p->n_passes += a->n_fed;
+    AG__TRY(ag__executable_run(exe, &launch));
+    for (size_t frame = 0; frame < a->n_fed && p->range == AG__IN_RANGE; frame++) {
+        AG__TRY(ag__executable_use_frame(exe, frame));
+        const float *losses = exe->bound.feeds[AG__LOSSES];
+        for (size_t i = 0; i < p->columns[frame].n_selected; i++)
+            p->loss_sum += (double)p->columns[frame].weights[i] * losses[i];
+        p->range = ag__executable_check_range(exe, &p->gradient_peak);
+    }
+    a->n_before += a->n_fed;
+    a->n_fed = 0;
     return AG_OK;
+}
+
+/* On a device that overlaps, a pass waits for the next, and the two run together if they have one plan. */
+static ag_status take_next_pass(attempt *a) {
+    ag__pending    *p      = &a->trainer->pending;
+    ag__packer     *packer = &p->packer;
+    ag__executable *exe    = a->trainer->exe;
+    AG__TRY(ag__packer_lay_out_next(packer));
+    if (a->n_fed && !ag__plan_spec_equal(&a->spec, &packer->spec)) AG__TRY(run_fed_passes(a));
+    if (p->range != AG__IN_RANGE) return AG_OK;
+    a->spec = packer->spec;
+    AG__TRY(a->n_fed ? ag__executable_use_frame(exe, a->n_fed) : ag__executable_select(exe, packer->spec));
+    ag__feed_columns(exe, &packer->columns, p->loss_scale / p->weight_scale);
+    p->flops += ag__packer_flops(packer, exe);
+
+    ag__columns spare      = p->columns[a->n_fed];
+    p->columns[a->n_fed++] = packer->columns;
+    packer->columns        = spare;
+    bool waits             = a->trainer->model->device->traits.overlaps && a->n_fed < AG__MAX_FRAMES &&
+                 packer->n_laid_out < packer->n_passes;
+    return waits ? AG_OK : run_fed_passes(a);
 }
 
 /* Runs the examples that are new, or stops at the first pass whose activations overflow. */
@@ -62,11 +92,14 @@ static ag_status run_examples(attempt *a) {
     }
     ag__plan_spec limits = ag__trainer_limits(trainer->model, &trainer->options);
     ag_status status = ag__packer_start(&p->packer, trainer->model->runtime, &p->examples, p->n_run, &limits);
+    a->n_fed = a->n_before = 0;
     while (status == AG_OK && p->range == AG__IN_RANGE && p->packer.n_laid_out < p->packer.n_passes)
-        status = run_pass(a);
-    p->n_run         = p->examples.list.count;
-    ag_status queued = ag__executable_finish(trainer->exe);
-    return status != AG_OK ? status : queued;
+        status = take_next_pass(a);
+    /* The gradients are about to be summed over the ranks, even if no pass has run. */
+    ag_status updated = ag__runtime_finish_update(trainer->model->runtime);
+    p->n_run          = p->examples.list.count;
+    ag_status queued  = ag__executable_finish(trainer->exe);
+    return status != AG_OK ? status : queued != AG_OK ? queued : updated;
 }
 
 /* Makes one rank's attempt that of all, so that each then takes the same decisions. A rank that has failed
@@ -143,7 +176,7 @@ static ag_status choose_weight_scale(ag_trainer *trainer, bool is_final) {
 
 static ag_status run_until_in_range(ag_trainer *trainer, bool is_final) {
     ag__pending *p = &trainer->pending;
-    attempt      a = {trainer, is_final};
+    attempt      a = {.trainer = trainer, .is_final = is_final};
     if (is_scaled(trainer)) AG__TRY(choose_weight_scale(trainer, is_final));
     for (;; p->n_run = 0) {
         ag_status status = run_examples(&a);

@@ -12,6 +12,7 @@ typedef struct ag__pending {
     ag__examples examples;
     double       divisor, seconds;
     ag__packer   packer;
+    ag__columns  columns[AG__MAX_FRAMES]; /* of the passes in flight, taken over from the packer */
 
     double loss_scale, weight_scale; /* the second brings the targets' weights to at most 1, in fp16 */
     bool   has_lowered_scale;

@@ -36,6 +36,7 @@ ag_status ag__checkpoint_list(const ag_trainer *trainer, ag__checkpoint_tensors 
     const ag__graph          *graph = trainer->model->graph;
     const ag__optimizer_rule *rule  = ag__trainer_rule(&trainer->options);
     *tensors                        = (ag__checkpoint_tensors){.per_param = 1 + rule->n_states};
+    AG__TRY(ag__runtime_finish_update(trainer->model->runtime));
     tensors->items =
         ag__arena_alloc(&tensors->arena, tensors->per_param * graph->params.count, sizeof *tensors->items);
     if (!tensors->items) return AG__NO_MEMORY();

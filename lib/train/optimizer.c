@@ -13,7 +13,8 @@ typedef struct chunk {
 } chunk;
 
 typedef struct param_states {
-    void *arrays[AG__MAX_STATES];
+    void  *arrays[AG__MAX_STATES];
+    size_t first_chunk, n_chunks;
 } param_states;
 
 struct ag__optimizer {
@@ -22,7 +23,8 @@ struct ag__optimizer {
     param_states             *states;
     char                     *memory;
     AG__LIST(chunk) chunks;
-    const ag__update *update; /* while one runs */
+    ag__update update;      /* the last */
+    size_t     first_chunk; /* of those that the pool is updating */
 };
 
 size_t ag__optimizer_state_bytes(const ag__optimizer_rule *rule) {
@@ -60,6 +62,8 @@ static ag_status lay_out(ag__optimizer *optimizer) {
         for (size_t state = 0; state < optimizer->rule->n_states; state++)
             optimizer->states[i].arrays[state] =
                 take_array(&next, param, optimizer->rule->states[state].dtype);
+        optimizer->states[i].first_chunk = optimizer->chunks.count;
+        optimizer->states[i].n_chunks    = ag__ceil_div(param->rows, height);
         for (size_t row = 0; row < param->rows; row += height) {
             chunk *made = AG__PUSH(&optimizer->chunks);
             if (!made) return AG__NO_MEMORY();
@@ -84,8 +88,15 @@ ag_status ag__optimizer_create(ag__runtime *runtime, const ag__optimizer_rule *r
 
 void ag__optimizer_destroy(ag__optimizer *optimizer) {
     if (!optimizer) return;
-    for (size_t i = 0; i < optimizer->runtime->graph->params.count; i++)
-        optimizer->runtime->graph->params.items[i].gradient = NULL;
+    ag__runtime *runtime = optimizer->runtime;
+    if (ag__runtime_finish_update(runtime) != AG_OK)
+        ag__notice(&runtime->device->log, "the last update has not reached every weight: %s",
+                   ag_last_error());
+    runtime->deferred = (ag__deferred_update){0};
+    for (size_t i = 0; i < runtime->graph->params.count; i++) {
+        runtime->graph->params.items[i].gradient = NULL;
+        runtime->params[i].awaits_update         = false;
+    }
     ag__pages_free(optimizer->memory);
     free(optimizer->states);
     free(optimizer->chunks.items);
@@ -134,7 +145,7 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
     (void)thread;
     const ag__optimizer *optimizer = context;
     const ag__runtime   *runtime   = optimizer->runtime;
-    const chunk         *own       = &optimizer->chunks.items[task];
+    const chunk         *own       = &optimizer->chunks.items[optimizer->first_chunk + task];
     const ag__param     *param     = &runtime->graph->params.items[own->param];
     ag__dtype            dtype     = runtime->device->traits.precision;
 
@@ -154,14 +165,31 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
         for (size_t i = 0; i < optimizer->rule->n_states; i++)
             span.states[i] = (char *)optimizer->states[own->param].arrays[i] +
                              span.first * ag__dtype_bytes(optimizer->rule->states[i].dtype);
-        optimizer->rule->update(runtime->device->host->isa, optimizer->update, &span);
+        optimizer->rule->update(runtime->device->host->isa, &optimizer->update, &span);
     }
 }
 
+static void update_chunks(ag__optimizer *optimizer, size_t first, size_t count) {
+    optimizer->first_chunk = first;
+    ag__pool_run(optimizer->runtime->device->host->pool, count, update_chunk, optimizer);
+}
+
+static void update_param(void *user, size_t param) {
+    ag__optimizer *optimizer = user;
+    update_chunks(optimizer, optimizer->states[param].first_chunk, optimizer->states[param].n_chunks);
+}
+
 ag_status ag__optimizer_update(ag__optimizer *optimizer, const ag__update *update) {
-    optimizer->update = update;
-    AG__TRY(ag__runtime_begin_update(optimizer->runtime));
-    ag__pool_run(optimizer->runtime->device->host->pool, optimizer->chunks.count, update_chunk, optimizer);
-    ag__runtime_end_update(optimizer->runtime);
+    ag__runtime *runtime = optimizer->runtime;
+    optimizer->update    = *update;
+    if (runtime->device->traits.overlaps &&
+        !runtime->device->traits.bake) { /* baking needs all weights first */
+        ag__runtime_defer_update(runtime,
+                                 (ag__deferred_update){optimizer->rule->name, update_param, optimizer, 0});
+        return AG_OK;
+    }
+    AG__TRY(ag__runtime_begin_update(runtime));
+    update_chunks(optimizer, 0, optimizer->chunks.count);
+    ag__runtime_end_update(runtime);
     return AG_OK;
 }

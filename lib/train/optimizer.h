@@ -56,7 +56,8 @@ double ag__optimizer_measure(ag__optimizer *optimizer);
  * A has no gradient while B is zero. */
 const ag__param *ag__optimizer_find_zero(const ag__optimizer *optimizer);
 
-/* The device's copies of the weights are written in the same pass. */
+/* The device's copies of the weights are written in the same pass. On a device that overlaps, the work is
+ * deferred into the next forward pass: see ag__runtime_finish_update. */
 ag_status ag__optimizer_update(ag__optimizer *optimizer, const ag__update *update);
 
 #endif

@@ -88,6 +88,8 @@ void ag_trainer_destroy(ag_trainer *trainer) {
     ag__optimizer_destroy(trainer->optimizer);
     ag__examples_free(&trainer->pending.examples);
     ag__packer_free(&trainer->pending.packer);
+    for (size_t i = 0; i < AG__MAX_FRAMES; i++)
+        free(trainer->pending.columns[i].memory.items);
     trainer->model->has_trainer = false;
     free(trainer);
 }
@@ -141,7 +143,9 @@ ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, 
     }
     estimate.checkpoint_bytes = estimate.n_trainable * (sizeof(float) + state_bytes);
     ag__plan_memory memory;
-    ag_status       status    = ag__plan_memory_count(model, plan, &memory);
+    ag_status       status = ag__plan_memory_count(model, plan, &memory);
+    for (size_t i = 0; spec.traits.overlaps && i < plan->buffers.count; i++)
+        memory.activations += plan->buffers.items[i].size_bytes; /* a second pass may be in flight */
     estimate.activation_bytes = memory.activations;
     estimate.memory_bytes += memory.weight_copies + memory.activations - memory.released;
     ag__plan_destroy(plan);

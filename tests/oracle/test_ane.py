@@ -153,9 +153,9 @@ def test_a_mac_that_cannot_run_every_kernel(
 
 
 def test_an_engine_that_fails_at_step_20(standin, training, tracks_fp32, tmp_path):
-    # A run of no steps has the start-up check and the final validation.
+    # A run of no steps has the two start-up checks and the final validation.
     none, some = (counted(standin, tmp_path, *training(tmp_path / str(n), n))["evaluations"] for n in (0, 19))
-    failing = machine(f"chip=2,fail_from={some - none + 2}")
+    failing = machine(f"chip=2,fail_from={some - none + 3}")
     done = standin(*training(tmp_path / "auto"), **failing)
     assert "going on by CPU" in done.stderr
     assert tracks_fp32(done, tmp_path / "auto")["device"] == "cpu (stand-in)"
@@ -199,7 +199,7 @@ def test_the_cost_of_a_step(build, root):
     step = json.loads(count_step(config, 1, 256, **machine(f"large={2 * 768 * 768}")).stdout)
     print(step)
     layers, head_pieces = 12, 2
-    assert step["evaluations"] <= 6 * layers + 2
+    assert step["evaluations"] <= 4 * layers + 2
     assert step["most_programs"] <= 16
     assert step["compiles"] == step["loads"] == step["surfaces_made"] == 0
     assert step["large_writes"] == 7 * layers + 2 * head_pieces  # each piece's weight and gradient
@@ -216,6 +216,10 @@ def test_the_doctor_checks_each_kernel_and_probes_the_rules(standin):
     assert readings(report, "machine")["chip"]["text"] == "Apple M1 (stand-in)"
     assert readings(report, "framework")["-[_ANEClient loadModel:options:qos:error:]"]["text"] == "B@:@@I^@"
     assert {"start-up", "client", "memory"} == set(readings(report, "neural engine"))
+    assert readings(report, "known faults")["a sum of 40000 gives 0"]["text"] == "no"
+    assert readings(report, "compiled bundle")["port i00"]["value"] == 128 * 64 * 2
+    assert readings(report, "probes")["shared events on the engine"]["text"] == "works"
+    assert "kAttnBwd" in readings(report, "kernels for this chip")
     for section in ("training kernels", "baked kernels"):
         kernels = readings(report, section)
         assert {"kFwdAttn", "kFwdFFN", "kFFNBwd", "kSdpaBwd1", "kSdpaBwd2", "kQKVb"} <= set(kernels)
@@ -233,6 +237,46 @@ def test_the_doctor_names_what_is_wrong(anegrad, standin):
     assert anegrad.json("doctor")["ane"] is False
 
 
+def test_the_doctor_and_auto_keep_off_an_ultra_before_macos_27(standin, training, tmp_path):
+    ultra = machine(f"chip=3,tier=Ultra,macos=26,report={tmp_path / 'counts.json'}")
+    for arguments in (["doctor"], training(tmp_path / "run", 1)):
+        done = standin(*arguments, **ultra)
+        assert "kernel panics" in done.stdout + done.stderr
+        assert json.loads((tmp_path / "counts.json").read_text())["evaluations"] == 0
+
+
+def test_the_doctor_describes_a_compiled_bundle(anegrad, root, tmp_path):
+    binary = (root / "tests/fuzz/seeds/hwx/two_segments.hwx").read_bytes()
+    (tmp_path / "main").mkdir()
+    (tmp_path / "main" / "model.hwx").write_bytes(binary)
+    (tmp_path / "H16G.e5").write_bytes(bytes(2000))
+    rows = readings(anegrad.json("doctor", "--bundle", tmp_path), "compiled bundle")
+    assert (rows["H16G.e5"]["value"], rows["main/model.hwx"]["value"]) == (2000, len(binary))
+    assert (rows["compiled for"]["text"], rows["segment __KERN_0"]["value"]) == ("M4", 8192)
+    (tmp_path / "cut.hwx").write_bytes(binary[:100])
+    assert "cut.hwx: it ends inside" in anegrad.fails("doctor", "--bundle", tmp_path / "cut.hwx", "--json")
+
+
+def test_auto_decodes_on_the_cpu_and_the_engine_takes_a_power_of_two_of_keys(standin, random_model, tmp_path):
+    random_model(tmp_path)
+    prompt = [
+        "generate",
+        "--model",
+        tmp_path,
+        "--prompt",
+        "Now",
+        "--max-tokens",
+        260,
+        "--threads",
+        1,
+        "--json",
+    ]
+    assert json.loads(standin(*prompt).stdout)["device"] == "cpu"
+    done = standin(*prompt, "--device", "ane", **machine("disputed"))
+    assert json.loads(done.stdout)["device"] == "ane (stand-in)"
+    assert "other ops" not in done.stderr
+
+
 def test_bench_on_either_device(anegrad, standin):
     quick = ["bench", "--seconds", 0.005, "--threads", 1]
     on_cpu, on_standin = anegrad.json(*quick, "--device", "cpu"), standin.json(*quick, "--device", "ane")
@@ -245,4 +289,7 @@ def test_bench_on_either_device(anegrad, standin):
         assert all(row["value"] > 0 for row in report["readings"] if row["section"] != "power")
     assert readings(on_cpu, "power")["at the peak"]["text"] == "unavailable"
     assert 0 < readings(on_standin, "power")["at the peak"]["value"] < 1
+    assert all(
+        row["text"].startswith("estimate for m4: ") for row in readings(on_standin, "throughput").values()
+    )
     assert on_standin["device"] == "ane (stand-in)"

@@ -47,7 +47,8 @@ static void the_report_covers_each_parameter_and_kernel(void **state) {
     assert_string_equal(rows.text,
                         "finite differences/dx;finite differences/gate.weight;finite differences/gate.bias;"
                         "finite differences/gain;decoding/loss;"
-                        "ANE rules/written_forward;ANE rules/written_backward;"
+                        "ANE rules/written_forward;ANE rules/written_backward;ANE time/written_forward;ANE "
+                        "time/written_backward;"
                         "device against CPU/loss;device against CPU/dx;device against CPU/gate.weight;"
                         "device against CPU/gate.bias;device against CPU/gain;"
                         "time/written_forward;time/written_backward;time/dW;");

@@ -39,6 +39,9 @@ typedef struct ag_dataset_options {
     size_t reader_version;
     /* Called often while opening, with `log_user`. Non-zero ends the call with AG_ERR_CANCELLED. */
     ag_stop_fn is_cancelled;
+    /* Where `seq` is 0, this takes the shortest window that cuts no example, but no longer than this. Running
+     * text gets at least 256 tokens. ag_dataset_info has the result. */
+    size_t max_seq;
 } ag_dataset_options;
 
 /* Its strings belong to the data set. */
@@ -64,6 +67,7 @@ typedef struct ag_dataset_info {
     /* Where each part came from, in words, such as "d/valid.jsonl" or "the last 10% of chats.jsonl". NULL for
      * an empty part. */
     const char *train_source, *val_source;
+    size_t      seq; /* Tokens in a window. */
 } ag_dataset_info;
 
 /* Reads files and folders, in the order given. "-" is standard input. Fails if either part has too few

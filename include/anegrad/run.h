@@ -22,7 +22,7 @@ enum {
     AG_RUN_BEGAN     = 0, /* The folder is ready and any checkpoint is loaded. The first step comes next. */
     AG_RUN_WORKING   = 1, /* Sent between kernels, so that the run can be stopped. `name` is the activity. */
     AG_RUN_STEPPED   = 2, /* A step was taken. See `result`. */
-    AG_RUN_VALIDATED = 3, /* `name` is "val_loss" for the fixed sample, or "final_val_loss". See `value`. */
+    AG_RUN_VALIDATED = 3, /* `name` is "val_loss", "initial_val_loss" or "final_val_loss". See `value`. */
     AG_RUN_SAMPLED   = 4, /* The model continued `prompt` with `text`. */
     AG_RUN_SAVED     = 5  /* `name` is "checkpoint", "best" or "model". See `path`. */
 };
@@ -90,6 +90,12 @@ typedef struct ag_run_options {
      * pairs and an adapter. Default: "auto", which is DPO if the data has pairs. */
     const char *objective;
     double      dpo_beta; /* A larger one keeps the model closer to its base. Default: 0.1. */
+
+    size_t eval_every; /* Steps between validations. Default: 100, but at most 50 validations in a run. */
+    /* "finetune" chooses what is not given to suit the data, and logs its choices: the chat format, seq, the
+     * batch, epochs, the warm-up, the learning rate and validation. It also compares the model before and
+     * after training, and writes a model card. Default: none. */
+    const char *preset;
 } ag_run_options;
 
 /* Reads the data, and checks that the memory, the disk and the folder allow the run. It touches no weight.
@@ -142,9 +148,20 @@ typedef struct ag_run_info {
     /* In DPO, the losses above are for each pair. This is the share of the held-out pairs on which training
      * has favoured the chosen reply, as of the latest validation. */
     double preference_accuracy;
+    double initial_val_loss; /* As `val_loss`, before the first step. Only the finetune preset measures it. */
 } ag_run_info;
 
 AG_API void ag_run_describe(const ag_run *run, ag_run_info *info);
+
+/* How the model answered a held-out prompt, greedily, under the finetune preset. */
+typedef struct ag_run_answer {
+    size_t      size;
+    const char *prompt, *expected;
+    const char *before, *after; /* Before and after training. Either is NULL if it is not known. */
+} ag_run_answer;
+
+/* Fills *answer and returns non-zero, or returns 0 past the last index. */
+AG_API int ag_run_read_answer(const ag_run *run, size_t index, ag_run_answer *answer);
 
 /* Copies the first `capacity` points of the curve "loss", "val_loss" or "lr", and returns how many it has. In
  * a long run each point is the mean of several steps, so that there are at most 512. */

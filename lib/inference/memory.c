@@ -2,6 +2,8 @@
 
 #include "base/machine.h"
 #include "cpu/cpu.h"
+#include "graph/token_use.h"
+#include "inference/packing.h"
 #include "model/model.h"
 
 #include <stdio.h>
@@ -54,7 +56,26 @@ ag_status ag__plan_memory_count(const ag_model *model, const ag__plan *plan, ag_
     return count_scratch(model->device, plan, &out->activations);
 }
 
-static bool has_weight_copies(const ag_model *model) {
+static ag_status count_for_spec(const ag_model *model, ag__plan_spec spec, ag__plan_memory *out) {
+    spec.traits.bake = false; /* baked weights take as much room, and planning them would read them */
+    ag__plan *plan;
+    AG__TRY(ag__plan_create(model->graph, &spec, &plan));
+    ag_status status = ag__plan_memory_count(model, plan, out);
+    ag__plan_destroy(plan);
+    return status;
+}
+
+ag_status ag__score_memory_count(const ag_model *model, size_t batch, size_t seq, size_t packed_tokens,
+                                 ag__plan_memory *out) {
+    ag__plan_spec spec = {AG__SCORE, batch, seq, .traits = model->device->traits};
+    AG__TRY(ag__plan_check_shape(&spec));
+    AG__TRY(ag__find_token_use(model->graph));
+    size_t n_tokens = ag__min(packed_tokens, batch * seq);
+    if (n_tokens && !model->graph->token_use.mixing_node) spec = ag__packed_spec(&spec, n_tokens, n_tokens);
+    return count_for_spec(model, spec, out);
+}
+
+bool ag__has_weight_copies(const ag_model *model) {
     for (size_t i = 0; i < model->graph->params.count; i++)
         if (model->runtime->params[i].weights) return true;
     return false;
@@ -62,16 +83,11 @@ static bool has_weight_copies(const ag_model *model) {
 
 /* Mapped weights are left out, since the system can drop their pages and read them again. */
 ag_status ag__decoder_check_memory(const ag_model *model, ag__plan_spec spec) {
-    spec.traits.bake = false; /* baked weights take as much room, and planning them would read them */
-    ag__plan       *plan;
     ag__plan_memory memory;
-    AG__TRY(ag__plan_create(model->graph, &spec, &plan));
-    ag_status status = ag__plan_memory_count(model, plan, &memory);
-    ag__plan_destroy(plan);
-    AG__TRY(status);
+    AG__TRY(count_for_spec(model, spec, &memory));
     char what[64];
     snprintf(what, sizeof what, "running the model on %zu tokens", spec.n_sequences * spec.cache_capacity);
-    size_t copies = has_weight_copies(model) ? 0 : memory.weight_copies;
+    size_t copies = ag__has_weight_copies(model) ? 0 : memory.weight_copies;
     return ag__memory_check((double)memory.activations + (double)memory.caches + (double)copies, what,
                             memory.caches > copies ? "use a shorter text" : "use a smaller model");
 }

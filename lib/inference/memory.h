@@ -16,6 +16,13 @@ typedef struct ag__plan_memory {
 
 ag_status ag__plan_memory_count(const ag_model *model, const ag__plan *plan, ag__plan_memory *out);
 
+/* For scoring in passes of at most batch x seq tokens. `packed_tokens` is the most that a pass really has, or
+ * 0 for full rows. */
+ag_status ag__score_memory_count(const ag_model *model, size_t batch, size_t seq, size_t packed_tokens,
+                                 ag__plan_memory *out);
+/* Whether the device already holds its copies of the weights. */
+bool ag__has_weight_copies(const ag_model *model);
+
 /* Fails with AG_ERR_MEMORY if the process has no room for a decoder whose widest plan is this. Memory is
  * allocated lazily, so without this the system would kill the process once the cache fills. */
 ag_status ag__decoder_check_memory(const ag_model *model, ag__plan_spec spec);

@@ -1,4 +1,6 @@
 target_sources(anegrad_objects PRIVATE
+  answers.c
+  card.c
   chart.c
   data.c
   describe.c
@@ -9,6 +11,7 @@ target_sources(anegrad_objects PRIVATE
   metrics.c
   overlap.c
   preflight.c
+  preset.c
   report.c
   resume.c
   run.c

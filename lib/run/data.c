@@ -7,10 +7,11 @@
 #include "graph/adapter.h"
 #include "text/tokenizer/tokenizer.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { WINDOWS_TO_INSPECT = 8 };
+enum { WINDOWS_TO_INSPECT = 8, LONGEST_CHOSEN_SEQ = 16384 };
 
 /* Rows this close, as a share of their length, give about the same logit whatever the layers below them
  * learn. The nearest row to <|im_end|> is at 0.014 in SmolLM2-135M, and at 0.136 in its instruct model. */
@@ -19,8 +20,9 @@ enum { WINDOWS_TO_INSPECT = 8 };
 ag_status ag__run_open_tokenizer(ag_run *run, const ag_run_options *options) {
     run->tokenizer = options->tokenizer ? NULL : options->data_options->tokenizer;
     if (run->tokenizer) return AG_OK;
-    AG__TRY(
-        ag_tokenizer_load(options->tokenizer ? options->tokenizer : run->model->folder, &run->own_tokenizer));
+    AG__TRY(options->tokenizer ? ag_tokenizer_load(options->tokenizer, &run->own_tokenizer)
+                               : ag_tokenizer_load_for_adapter(run->model->folder, run->model->adapter.folder,
+                                                               &run->own_tokenizer));
     run->tokenizer = run->own_tokenizer;
     size_t needed = ag_tokenizer_vocab_size(run->tokenizer), has = ag_model_vocab_size(run->model);
     if (!options->tokenizer || needed <= has) return AG_OK;
@@ -36,7 +38,21 @@ static void pass_notice(void *user, const char *message) {
     if (run->log.write) run->log.write(run->log.user, message);
 }
 
-/* A run that resumes reads by the rules and in the format that it began with. */
+/* Unless a format is asked for, a run that resumes keeps the one that it began with. */
+static ag_status choose_prompt_format(ag_run *run, const ag__run_origin *origin,
+                                      ag_dataset_options *options) {
+    const char *choice = options->recorded_prompt_format;
+    if (!choice) choice = ag_tokenizer_prompt_format(run->tokenizer);
+    if (!choice && run->settings.compares && run->tokenizer->chat.source) choice = "chat";
+    if (origin->reader_version) choice = *origin->prompt_choice ? origin->prompt_choice : NULL;
+    options->recorded_prompt_format = choice;
+    if (options->prompt_format && strcmp(options->prompt_format, "auto") != 0)
+        choice = options->prompt_format;
+    run->settings.prompt_choice = choice ? ag__arena_string(&run->strings, choice, strlen(choice)) : NULL;
+    return run->settings.prompt_choice || !choice ? AG_OK : AG__NO_MEMORY();
+}
+
+/* A run that resumes reads by the rules that it began with. */
 static ag_status read_files(ag_run *run, const ag_run_options *given, const ag__run_origin *origin) {
     ag_dataset_options options = *given->data_options;
     options.size               = sizeof options;
@@ -47,11 +63,13 @@ static ag_status read_files(ag_run *run, const ag_run_options *given, const ag__
     options.log                = pass_notice;
     options.log_user           = run;
     options.is_cancelled       = ag__run_should_stop;
-    if (!options.recorded_prompt_format)
-        options.recorded_prompt_format = ag_tokenizer_prompt_format(run->tokenizer);
-    if (origin->reader_version) {
-        options.reader_version         = origin->reader_version;
-        options.recorded_prompt_format = *origin->prompt_format ? origin->prompt_format : NULL;
+    if (origin->reader_version) options.reader_version = origin->reader_version;
+    AG__TRY(choose_prompt_format(run, origin, &options));
+    if (run->settings.compares && !given->trainer->seq) {
+        options.seq = 0;
+        options.max_seq =
+            (size_t)fmin(ag_model_config_number(run->model, "max_position_embeddings", LONGEST_CHOSEN_SEQ),
+                         LONGEST_CHOSEN_SEQ);
     }
     run->activity = "reading the data";
     AG__TRY(ag_dataset_open(given->data, given->n_data, &options, &run->own_dataset));
@@ -101,6 +119,7 @@ ag_status ag__run_open_data(ag_run *run, const ag_run_options *options, const ag
     if (!run->dataset) return AG_OK;
     run->data = (ag_dataset_info)AG_INIT(ag_dataset_info);
     ag_dataset_describe(run->dataset, &run->data);
+    run->settings.trainer.seq = run->data.seq;
     if (!run->data.n_train_windows) return AG__FAIL(AG_ERR_INVALID, "all of the data set is held out");
     AG__TRY(name_data(run, options));
     return warn_of_unused_vocabulary(run);

@@ -85,6 +85,7 @@ void ag_run_describe(const ag_run *run, ag_run_info *out) {
         .learning_rate       = run->metrics.learning_rate.latest,
         .preference_accuracy = run->preference_accuracy,
     };
+    info.initial_val_loss = run->metrics.has_initial_loss ? run->metrics.initial_loss : NAN;
     if (!run->metrics.val_loss.count) info.sample_val_loss = NAN;
     if (!run->metrics.learning_rate.count) info.learning_rate = NAN;
     ag__result_write(out, &info, sizeof info);

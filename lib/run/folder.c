@@ -116,10 +116,11 @@ static void read_start(const ag__run_folder *folder, const char *name, char *tex
     if (descriptor >= 0) close(descriptor);
 }
 
+/* The first line tells: a run of no steps has only its final validation. */
 static bool logs_steps(const ag__run_folder *folder) {
-    char start[64];
+    char start[256];
     read_start(folder, AG__RUN_METRICS, start, sizeof start);
-    return *start && !strstr(start, "\"step\": 0,");
+    return *start && (!strstr(start, "\"step\": 0,") || strstr(start, "\"initial\""));
 }
 
 /* A run of no steps has saved an untrained model, which a later run may replace. */
@@ -131,8 +132,8 @@ static bool has_finished_untrained(const ag__run_folder *folder) {
 
 /* Where no run has begun, an entry with one of a run's names is somebody else's. */
 static ag_status refuse_foreign_entries(const ag__run_folder *folder) {
-    static const char *const names[] = {AG__RUN_METRICS, AG__RUN_REPORT, AG__RUN_BEST};
-    for (size_t i = 0; i < AG__COUNT(names); i++)
+    static const char *const names[] = {AG__RUN_METRICS, AG__RUN_REPORT, AG__RUN_BEST, AG__RUN_CARD};
+    for (size_t i = 0; i < AG__COUNT(names) - !folder->writes_card; i++)
         if (has(folder, names[i]))
             return AG__FAIL(AG_ERR_FILE,
                             "%s is there already, and a run would replace it: choose another --out",

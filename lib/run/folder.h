@@ -10,6 +10,7 @@
 #define AG__RUN_LOCK ".anegrad-run" /* it also keeps the folder out of a data set that contains it */
 #define AG__RUN_METRICS "metrics.jsonl"
 #define AG__RUN_REPORT "report.html"
+#define AG__RUN_CARD "README.md"
 #define AG__RUN_BEST "best"
 #define AG__RUN_CHECKPOINTS "checkpoints"
 
@@ -20,7 +21,7 @@ typedef struct ag__path {
 typedef struct ag__run_folder {
     char           path[PATH_MAX - 128]; /* with room for the names of its files */
     int            lock;                 /* a descriptor, or -1 */
-    bool           resumes, is_new_default;
+    bool           resumes, writes_card, is_new_default;
     bool           lock_is_temporary; /* this process made the file, and has not begun a run there */
     const ag__log *log;
 } ag__run_folder;

@@ -132,6 +132,7 @@ ag_status ag__run_write_metadata(const ag_run *run, char **text) {
     if (!run->model->graph->lora.rank) append_number(&json, "frozen_values", (double)count_frozen(run));
     append_text(&json, "data_fingerprint", fingerprint(run).text);
     if (run->data.prompt_format) append_text(&json, "prompt_format", run->data.prompt_format);
+    if (run->settings.prompt_choice) append_text(&json, "prompt_choice", run->settings.prompt_choice);
     setting_list current = list_settings(&run->settings);
     for (size_t i = 0; i < N_SETTINGS; i++)
         append_text(&json, current.items[i].flag, current.items[i].value.text);
@@ -164,7 +165,7 @@ ag_status ag__run_read_metadata(const char *text, cJSON **json, ag__run_origin *
         is_whole = read_field(*json, &fields[i], &read.state);
     if (!is_whole || !(read.state.seconds >= 0) || !read.state.step) return AG_ERR_INVALID;
     if (ag__json_size(*json, "reader_version", &read.reader_version) != AG_OK) return AG_ERR_INVALID;
-    snprintf(read.prompt_format, sizeof read.prompt_format, "%s", saved_text(*json, "prompt_format", ""));
+    snprintf(read.prompt_choice, sizeof read.prompt_choice, "%s", saved_text(*json, "prompt_choice", ""));
     *origin = read;
     return AG_OK;
 }

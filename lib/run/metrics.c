@@ -67,6 +67,29 @@ static void keep_sample(ag__metrics *metrics, size_t step, const char *prompt, c
     metrics->samples[metrics->n_samples++] = sample;
 }
 
+static void replace_text(char **kept, const char *text) {
+    free(*kept);
+    *kept = text ? ag__format("%s", text) : NULL;
+}
+
+static void keep_answer(ag__metrics *metrics, size_t step, size_t index, const char *prompt,
+                        const char *expected, const char *text) {
+    if (index >= AG__KEPT_ANSWERS) return;
+    ag__answer *answer = &metrics->answers[index];
+    replace_text(&answer->expected, expected);
+    replace_text(&answer->prompt, answer->expected ? prompt : NULL);
+    replace_text(step ? &answer->after : &answer->before, text);
+}
+
+/* The first and the last validation score more windows than the others, so they are no points of their curve.
+ */
+static void keep_validation(ag__metrics *metrics, size_t step, double loss, ag__validation_kind kind) {
+    if (kind == AG__VALIDATION || kind == AG__BEST_VALIDATION) curve_add(&metrics->val_loss, step, loss);
+    if (kind != AG__INITIAL_VALIDATION) return;
+    metrics->has_initial_loss = true;
+    metrics->initial_loss     = loss;
+}
+
 static void keep_timing(ag__metrics *metrics, const char *name, const char *lane, double calls,
                         double milliseconds) {
     if (metrics->n_timings == AG__KEPT_TIMINGS) return;
@@ -100,7 +123,13 @@ static void keep_line(ag__metrics *metrics, const cJSON *line) {
     size_t step = (size_t)place;
     if (member(line, "loss"))
         keep_step(metrics, step, number(line, "loss"), number(line, "lr"), member(line, "skipped"));
-    if (!member(line, "final")) curve_add(&metrics->val_loss, step, number(line, "val_loss"));
+    if (!member(line, "final"))
+        keep_validation(metrics, step, number(line, "val_loss"),
+                        member(line, "initial") ? AG__INITIAL_VALIDATION : AG__VALIDATION);
+    size_t index;
+    if (ag__json_as_size(member(line, "example"), &index))
+        keep_answer(metrics, step, index, string(line, "prompt"), string(line, "expected"),
+                    string(line, "answer"));
     if (member(line, "sample")) keep_sample(metrics, step, string(line, "prompt"), string(line, "sample"));
 
     const cJSON *timings = member(line, "timings"), *timing;
@@ -172,6 +201,10 @@ void ag__metrics_close(ag__metrics *metrics) {
     metrics->descriptor = -1;
     for (; metrics->n_samples; metrics->n_samples--)
         free_sample(&metrics->samples[metrics->n_samples - 1]);
+    for (size_t i = 0; i < AG__KEPT_ANSWERS; i++) {
+        keep_answer(metrics, 0, i, NULL, NULL, NULL);
+        replace_text(&metrics->answers[i].after, NULL);
+    }
 }
 
 /* ---- Writing ---- */
@@ -257,16 +290,16 @@ void ag__metrics_add_step(ag__metrics *metrics, const ag_step_result *result, do
     end_line(metrics, &line);
 }
 
-/* The final one scores more windows than the others, so it is not a point of their curve. */
 ag_status ag__metrics_add_validation(ag__metrics *metrics, size_t step, const ag__run_score *score,
                                      ag__validation_kind kind) {
-    if (kind != AG__FINAL_VALIDATION) curve_add(&metrics->val_loss, step, score->loss);
+    keep_validation(metrics, step, score->loss, kind);
     ag__string line = begin_line(step);
     put_number(&line, "val_loss", score->loss);
     put_number(&line, "val_tokens", (double)score->n_tokens);
     if (!isnan(score->preference_accuracy))
         put_number(&line, "preference_accuracy", score->preference_accuracy);
     put_flag(&line, "best", kind == AG__BEST_VALIDATION);
+    put_flag(&line, "initial", kind == AG__INITIAL_VALIDATION);
     put_flag(&line, "final", kind == AG__FINAL_VALIDATION);
     return end_line(metrics, &line);
 }
@@ -276,6 +309,17 @@ void ag__metrics_add_sample(ag__metrics *metrics, size_t step, const char *promp
     ag__string line = begin_line(step);
     put_text(&line, "prompt", prompt);
     put_text(&line, "sample", text);
+    end_line(metrics, &line);
+}
+
+void ag__metrics_add_answer(ag__metrics *metrics, size_t step, size_t index, const char *prompt,
+                            const char *expected, const char *answer) {
+    keep_answer(metrics, step, index, prompt, expected, answer);
+    ag__string line = begin_line(step);
+    put_number(&line, "example", (double)index);
+    put_text(&line, "prompt", prompt);
+    put_text(&line, "expected", expected);
+    put_text(&line, "answer", answer);
     end_line(metrics, &line);
 }
 

@@ -6,7 +6,7 @@
 
 #include "run/folder.h"
 
-enum { AG__CURVE_POINTS = 512, AG__KEPT_SAMPLES = 4, AG__KEPT_TIMINGS = 48 };
+enum { AG__CURVE_POINTS = 512, AG__KEPT_SAMPLES = 4, AG__KEPT_TIMINGS = 48, AG__KEPT_ANSWERS = 3 };
 
 typedef struct ag__curve_point {
     double step, value; /* means of `weight` entries */
@@ -29,6 +29,11 @@ typedef struct ag__sample_text {
     char  *prompt, *text;
 } ag__sample_text;
 
+/* Zeroed is none. `before` and `after` may be NULL. */
+typedef struct ag__answer {
+    char *prompt, *expected, *before, *after;
+} ag__answer;
+
 typedef struct ag__task_timing {
     char   name[48], lane[16];
     double calls, milliseconds; /* in one step */
@@ -46,6 +51,10 @@ typedef struct ag__metrics {
     size_t          n_samples;
     ag__task_timing timings[AG__KEPT_TIMINGS]; /* slowest first */
     size_t          n_timings;
+
+    ag__answer answers[AG__KEPT_ANSWERS];
+    bool       has_initial_loss;
+    double     initial_loss;
 } ag__metrics;
 
 /* Where a checkpoint stands in the file. */
@@ -67,12 +76,16 @@ size_t ag__metrics_sync(ag__metrics *metrics);
 /* Each adds one whole line, or none. A line that cannot be written is no reason to stop a run. */
 void ag__metrics_add_step(ag__metrics *metrics, const ag_step_result *result, double elapsed_seconds);
 void ag__metrics_add_sample(ag__metrics *metrics, size_t step, const char *prompt, const char *text);
+/* An answer at step 0 is the one from before training. */
+void ag__metrics_add_answer(ag__metrics *metrics, size_t step, size_t index, const char *prompt,
+                            const char *expected, const char *answer);
 void ag__metrics_add_timings(ag__metrics *metrics, size_t step, const ag_trainer *trainer,
                              size_t n_timed_steps);
 
 typedef enum ag__validation_kind {
     AG__VALIDATION,
     AG__BEST_VALIDATION,
+    AG__INITIAL_VALIDATION,
     AG__FINAL_VALIDATION
 } ag__validation_kind;
 

@@ -2,6 +2,7 @@
 #include "run/run.h"
 
 #include "base/file.h"
+#include "inference/memory.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <errno.h>
@@ -22,18 +23,50 @@ enum {
 
 /* ---- Memory ---- */
 
-/* A pass with no gradients holds about half the activations of one that recomputes its blocks. */
+/* Examples are packed, so a pass is no wider than its longest ones together. 0 stands for full windows. */
+static size_t packed_tokens(const ag_run *run, size_t n_windows, size_t batch) {
+    size_t seq = run->settings.trainer.seq, n_examples = run->data.n_examples, total = 0;
+    if (!run->dataset || run->data.n_train_windows + run->data.n_val_windows > n_examples) return 0;
+    for (size_t i = 0; i < n_windows && total < batch * seq; i++)
+        total += ag__min(
+            ag_dataset_length_quantile(run->dataset, 1 - (double)(i % n_examples) / (double)n_examples), seq);
+    return run->data.n_pairs ? 2 * total : total;
+}
+
+static ag_status estimate_with(const ag_run *run, size_t batch, bool recompute, ag_estimate *estimate) {
+    ag_trainer_options options = run->settings.trainer;
+    options.batch              = batch;
+    options.recompute          = recompute;
+    options.packed_tokens = packed_tokens(run, ag__ceil_div(run->settings.step_windows, run->n_ranks), batch);
+    *estimate             = (ag_estimate)AG_INIT(ag_estimate);
+    return ag_trainer_estimate(run->model, &options, estimate);
+}
+
+static bool validates_beside_the_trainer(const ag_run *run) {
+    const ag__run_settings *settings = &run->settings;
+    bool holds_out = run->dataset ? run->data.n_val_windows > 0 : settings->val_fraction > 0;
+    return holds_out && (settings->compares || settings->trainer.steps >= ag__run_first_validation(run));
+}
+
+/* The steps of DPO score too. */
 static double validation_bytes(const ag_run *run) {
-    ag_trainer_options options  = run->settings.trainer;
-    ag_estimate        estimate = AG_INIT(ag_estimate);
-    options.batch               = ag__run_val_batch(run);
-    options.recompute           = true;
-    bool holds_out              = run->dataset ? run->data.n_val_windows > 0 : run->settings.val_fraction > 0;
-    bool is_dpo                 = run->settings.dpo_beta > 0; /* whose steps also score */
-    if (!is_dpo && (options.steps < AG__RUN_FIRST_VALIDATION || !holds_out)) return 0;
-    return ag_trainer_estimate(run->model, &options, &estimate) == AG_OK
-               ? (double)estimate.activation_bytes / 2
-               : 0;
+    size_t          batch = ag__run_val_batch(run), seq = run->settings.trainer.seq;
+    size_t          n_windows = ag__max(run->data.n_val_windows, run->settings.step_windows);
+    ag__plan_memory memory;
+    if (!validates_beside_the_trainer(run) && run->settings.dpo_beta == 0) return 0;
+    ag_status status =
+        ag__score_memory_count(run->model, batch, seq, packed_tokens(run, n_windows, batch), &memory);
+    return status == AG_OK ? (double)memory.activations : 0;
+}
+
+/* Of one window, forward and backward. The estimate is of the widest pass, and a typical example is shorter.
+ */
+static double window_flops(const ag_run *run) {
+    size_t batch = run->settings.trainer.batch, seq = run->settings.trainer.seq;
+    size_t widest = packed_tokens(run, ag__ceil_div(run->settings.step_windows, run->n_ranks), batch);
+    if (!widest) return run->plan.estimate.flops / (double)batch;
+    double mean_tokens = fmin((double)run->data.n_tokens / (double)run->data.n_examples, (double)seq);
+    return run->plan.estimate.flops * mean_tokens / (double)ag__min(widest, batch * seq);
 }
 
 /* What the run adds to the process. */
@@ -49,7 +82,7 @@ static void measure_files(ag_run *run) {
     ag__run_plan    *plan  = &run->plan;
     const ag__graph *graph = run->model->graph;
     plan->model_bytes      = sizeof(float) * (double)plan->estimate.n_trainable;
-    plan->checkpoint_bytes = 3 * plan->model_bytes; /* with AdamW's two moments */
+    plan->checkpoint_bytes = (double)plan->estimate.checkpoint_bytes;
     plan->header_bytes     = 2 * BLOCK_BYTES;
     plan->small_file_bytes = 3 * BLOCK_BYTES; /* the configs, and the folder itself */
     for (size_t i = 0; i < graph->params.count; i++)
@@ -62,22 +95,24 @@ static void measure_files(ag_run *run) {
 
 ag_status ag__run_make_plan(ag_run *run) {
     ag__run_plan *plan = &run->plan;
-    plan->estimate     = (ag_estimate)AG_INIT(ag_estimate);
-    AG__TRY(ag_trainer_estimate(run->model, &run->settings.trainer, &plan->estimate));
+    ag_status     status =
+        estimate_with(run, run->settings.trainer.batch, run->settings.trainer.recompute, &plan->estimate);
+    if (status == AG_ERR_MEMORY) /* even the kernels' scratch could not be reserved */
+        return AG__FAIL(
+            status,
+            "this run needs more memory than the process can have: try a smaller --batch or a shorter --seq");
+    AG__TRY(status);
     plan->validation_bytes = validation_bytes(run);
     plan->memory_bytes = fmax(ag__peak_memory(), ag__resident_memory() + added_bytes(run, &plan->estimate));
     plan->memory_limit_bytes = ag__memory_limit();
-    plan->window_flops       = plan->estimate.flops / (double)run->settings.trainer.batch;
+    plan->window_flops       = window_flops(run);
     measure_files(run);
     return AG_OK;
 }
 
 static bool fits_with(const ag_run *run, size_t batch, bool recompute) {
-    ag_trainer_options options  = run->settings.trainer;
-    ag_estimate        estimate = AG_INIT(ag_estimate);
-    options.batch               = batch;
-    options.recompute           = recompute;
-    return ag_trainer_estimate(run->model, &options, &estimate) == AG_OK &&
+    ag_estimate estimate;
+    return estimate_with(run, batch, recompute, &estimate) == AG_OK &&
            added_bytes(run, &estimate) <= ag__available_memory();
 }
 
@@ -160,8 +195,8 @@ static double added_disk_bytes(const ag_run *run, const ag__run_origin *origin, 
     outlook ahead      = look_ahead(run, &origin->state);
     double  checkpoint = ag__run_checkpoint_size(run), model = ag__run_model_size(run);
     bool    had_best = ag__is_folder(ag__run_path(&run->folder, AG__RUN_BEST).text);
-    bool    has_best =
-        run->data.n_val_windows && (double)origin->state.step + ahead.n_steps >= AG__RUN_FIRST_VALIDATION;
+    bool    has_best = run->data.n_val_windows &&
+                    (double)origin->state.step + ahead.n_steps >= (double)ag__run_first_validation(run);
     bool model_makes_way = ag__run_folder_has_weights(&run->folder) &&
                            (!stored->count || origin->state.has_interim_model || ahead.n_steps == 0);
 

@@ -39,7 +39,7 @@ static const char style[] =
     "i{display:block;height:10px;border-radius:3px;background:currentColor}\n"
     "pre{margin:4px 0 14px;padding:12px 14px;border-radius:8px;background:var(--page);white-space:pre-wrap;"
     "overflow-wrap:anywhere;font:13px/1.5 ui-monospace,Menlo,'DejaVu Sans Mono',monospace}"
-    "mark{background:none}\n";
+    "mark{background:none}.answers{display:grid;grid-template-columns:repeat(3,1fr);gap:14px}\n";
 
 /* Whatever `text` holds stays text. A control character or a stray byte shows as U+FFFD. */
 static void write_text(ag__string *page, const char *text) {
@@ -99,6 +99,38 @@ static void write_tiles(ag__string *page, const ag_run *run) {
     if (isfinite(info.tokens_per_s)) write_tile(page, "Tokens a second", ag__count_text(info.tokens_per_s));
     write_tile(page, "Peak memory", ag__bytes_text(info.peak_memory_bytes));
     ag__string_printf(page, "</div>\n");
+}
+
+static void write_answer(ag__string *page, const char *label, const char *text, const char *expected) {
+    if (!text) return;
+    ag__string_printf(page, "<small>%s%s</small><pre>", label,
+                      !expected                     ? ""
+                      : strcmp(text, expected) == 0 ? ", the same"
+                                                    : ", different");
+    write_text(page, text);
+    ag__string_printf(page, "</pre>\n");
+}
+
+static void write_comparison(ag__string *page, const ag_run *run) {
+    if (!run->metrics.has_initial_loss) return;
+    ag__string_printf(page,
+                      "<section><h2>Did it help?</h2><p>The held-out loss was <b>%s</b> before training",
+                      ag__loss_text(run->metrics.initial_loss).text);
+    if (run->val_tokens)
+        ag__string_printf(page, ", and is <b>%s</b> after", ag__loss_text(run->val_loss).text);
+    ag__string_printf(page, ".</p>\n");
+    ag_run_answer answer = AG_INIT(ag_run_answer);
+    for (size_t i = 0; ag_run_read_answer(run, i, &answer); i++) {
+        write_answer(page, "Held-out prompt", answer.prompt, NULL);
+        ag__string_printf(page, "<div class='answers'><div>");
+        write_answer(page, "Expected", answer.expected, NULL);
+        ag__string_printf(page, "</div><div>");
+        write_answer(page, "Before", answer.before, answer.expected);
+        ag__string_printf(page, "</div><div>");
+        write_answer(page, "After", answer.after, answer.expected);
+        ag__string_printf(page, "</div></div>\n");
+    }
+    ag__string_printf(page, "</section>\n");
 }
 
 /* Which files were used for what. */
@@ -179,9 +211,10 @@ static void write_samples(ag__string *page, const ag__metrics *metrics) {
 static void write_page(ag__string *page, const ag_run *run, const char *outcome) {
     write_head(page, run, outcome);
     write_tiles(page, run);
+    write_comparison(page, run);
     write_curves(page, run);
-    write_timings(page, &run->metrics);
     write_samples(page, &run->metrics);
+    write_timings(page, &run->metrics);
     write_sources(page, &run->data);
     if (run->settings.command) {
         ag__string_printf(page, "<section><h2>Command</h2><pre>");

@@ -43,6 +43,8 @@ static void adopt_state(ag_run *run, const ag__run_state *saved) {
     size_t warmup = run->state.warmup;
     run->state    = *saved;
     if (!run->settings.fits_warmup) run->state.warmup = warmup;
+    if (run->settings.eval_every)
+        run->state.next_validation = saved->validated_step + run->settings.eval_every;
     run->speed.earlier_seconds = saved->seconds;
     run->first_step = run->saves.checkpoint_step = saved->step;
     run->saves.checkpoint                        = ag__run_checkpoint_path(&run->folder, saved->step);

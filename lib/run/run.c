@@ -107,6 +107,15 @@ static ag_status resolve_settings(ag_run *run, const given *options) {
     ag_trainer_options   *trainer  = &settings->trainer;
     size_t                batch    = ag__max(options->trainer.batch, 1);
 
+    static const char *const presets[] = {"finetune", NULL};
+    int                      preset    = -1;
+    AG__TRY(ag__options_choice("preset", o->preset, presets, &preset));
+    if (preset == 0 && !o->dataset && !o->n_data)
+        return AG__FAIL(AG_ERR_INVALID, "the finetune preset needs data");
+    settings->compares = run->folder.writes_card = preset == 0;
+    settings->eval_every                         = o->eval_every;
+    settings->accum                              = ag__max(o->accum, 1);
+
     *trainer               = options->trainer;
     trainer->size          = sizeof *trainer;
     trainer->batch         = ag__ceil_div(batch, run->n_ranks);
@@ -116,7 +125,7 @@ static ag_status resolve_settings(ag_run *run, const given *options) {
     if (!trainer->steps && o->epochs == 0) trainer->steps = o->seconds > 0 ? AG__RUN_MAX_STEPS : 1000;
     if (!trainer->warmup) trainer->warmup = AG__RUN_DEFAULT_WARMUP;
 
-    settings->step_windows   = batch * ag__max(o->accum, 1);
+    settings->step_windows   = batch * settings->accum;
     settings->save_every     = o->save_every;
     settings->keep           = count_or(o->keep, 3);
     settings->val_windows    = o->val_windows;
@@ -132,8 +141,9 @@ static ag_status resolve_settings(ag_run *run, const given *options) {
     return keep_string(run, o->command, &settings->command);
 }
 
-static ag_status count_steps(ag_run *run, double epochs) {
+static ag_status set_schedule(ag_run *run, const ag_run_options *options) {
     ag__run_settings *settings = &run->settings;
+    double            epochs = settings->compares ? ag__preset_choose_epochs(run, options) : options->epochs;
     if (epochs > 0) {
         double windows = ceil(epochs * (double)run->data.n_train_windows * (1 - 0x1p-50));
         double steps   = ceil(windows / (double)settings->step_windows);
@@ -144,6 +154,8 @@ static ag_status count_steps(ag_run *run, double epochs) {
     }
     run->state.steps  = settings->trainer.steps;
     run->state.warmup = count_or(settings->trainer.warmup, 0);
+    if (settings->compares) AG__TRY(ag__preset_choose_recipe(run, options, epochs));
+    run->state.next_validation = ag__run_first_validation(run);
     return AG_OK;
 }
 
@@ -152,16 +164,13 @@ static ag_status count_steps(ag_run *run, double epochs) {
 static ag_status check_outputs(ag_run *run, const given *options) {
     const ag_run_options *o   = &options->run;
     const char           *out = run->folder.path, *trace = o->trace, *tokenizer = o->tokenizer;
-    const ag__inputs      groups[] = {{o->data, o->n_data, true},
-                                      {options->data.val_paths, options->data.n_val_paths, true},
-                                      {o->inputs, o->n_inputs, false},
-                                      {(const char *[]){run->model->folder}, 1, false}};
+    const ag__inputs      groups[] = {
+             {o->data, o->n_data, true},
+             {options->data.val_paths, options->data.n_val_paths, true},
+             {o->inputs, o->n_inputs, false},
+             {(const char *[]){run->model->folder, run->model->adapter.folder}, 2, false}};
     for (size_t i = 0; i < AG__COUNT(groups); i++)
         AG__TRY(ag__check_run_outputs(out, trace, groups[i]));
-    for (size_t i = 0; i < run->model->files.count; i++) { /* among them an adapter's */
-        const char *path = run->model->files.items[i].path;
-        AG__TRY(ag__check_run_outputs(out, trace, (ag__inputs){&path, 1, false}));
-    }
     /* A tokenizer may lie in the run's folder, since its files are saved as they are. */
     run->settings.tokenizer_is_in_out =
         tokenizer && (ag__is_same_file(tokenizer, out) ||
@@ -202,7 +211,7 @@ static ag_status plan_run(ag_run *run, const given *options, const ag__run_origi
     AG__TRY(ag__run_open_data(run, &options->run, origin));
     AG__TRY(check_model_files(run, origin));
     AG__TRY(ag__dpo_choose(run, &options->run));
-    AG__TRY(count_steps(run, options->run.epochs));
+    AG__TRY(set_schedule(run, &options->run));
     return ag__run_make_plan(run);
 }
 
@@ -236,6 +245,7 @@ static ag_status read_options(const ag_run_options *caller, given *options) {
     AG__TRY(ag__options_read(options->run.data_options, &options->data, sizeof options->data,
                              "ag_dataset_options"));
     options->run.data_options = &options->data;
+    options->run.trainer      = &options->trainer;
     return AG_OK;
 }
 
@@ -267,12 +277,9 @@ ag_status ag_run_create(ag_model *model, const ag_run_options *caller, ag_run **
     run->speed.started_at    = ag__awake_seconds();
     run->val_loss            = NAN;
     run->preference_accuracy = NAN;
-    run->state               = (ag__run_state){.next_validation    = AG__RUN_FIRST_VALIDATION,
-                                               .loss               = NAN,
-                                               .best_loss          = NAN,
-                                               .smooth_loss        = NAN,
-                                               .lowest_smooth_loss = NAN};
-    ag_status status         = join_ranks(run, options.run.exchange);
+    run->state =
+        (ag__run_state){.loss = NAN, .best_loss = NAN, .smooth_loss = NAN, .lowest_smooth_loss = NAN};
+    ag_status status = join_ranks(run, options.run.exchange);
     if (status == AG_OK) status = set_up(run, &options);
     if (status == AG_OK)
         *out = run;

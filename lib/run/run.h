@@ -24,13 +24,17 @@ typedef struct ag__run_settings {
     /* The recipe is as it was given. `batch` is one rank's share, and `steps` may be a real 0. */
     ag_trainer_options trainer;
     size_t             step_windows; /* batch x accum, over all ranks */
+    size_t             accum;
+    size_t             eval_every; /* 0 follows the length of the run */
     size_t             save_every, keep, val_windows, sample_tokens;
     uint64_t           seed;
     double             val_fraction;   /* NaN for a data set that the caller opened */
     double             dpo_beta;       /* 0 unless the run is DPO */
     double             budget_seconds; /* 0 for none */
     bool               resume, dry_run;
-    bool               fits_warmup;         /* to the budget */
+    bool               compares;      /* the model before and after training, as the finetune preset does */
+    const char        *prompt_choice; /* the prompt format that was asked for or recorded; NULL for none */
+    bool               fits_warmup;   /* to the budget */
     bool               tokenizer_is_in_out; /* its files there are an input, and must stay */
     const char        *sample_prompt, *trace, *command, *data_name;
 } ag__run_settings;
@@ -129,6 +133,11 @@ int ag__run_should_stop(void *run);
 /* As ag_exchange_agree, but a rank that has failed keeps its own message. */
 ag_status ag__run_agree(const ag_run *run, ag_status own);
 
+/* The step of the first validation. */
+static inline size_t ag__run_first_validation(const ag_run *run) {
+    return run->settings.eval_every ? run->settings.eval_every : AG__RUN_FIRST_VALIDATION;
+}
+
 /* ---- describe.c ---- */
 
 double ag__run_elapsed(const ag_run *run); /* by all of the run's processes */
@@ -140,7 +149,7 @@ typedef struct ag__run_origin {
     bool          has_checkpoint;
     ag__run_state state;
     size_t        reader_version;   /* 0 without a checkpoint */
-    char          prompt_format[8]; /* empty if the data has none */
+    char          prompt_choice[8]; /* empty for none */
 } ag__run_origin;
 
 ag_status ag__run_write_metadata(const ag_run *run, char **text); /* freed with free() */
@@ -158,6 +167,13 @@ ag_status ag__run_open_tokenizer(ag_run *run, const ag_run_options *options);
 ag_status ag__run_open_data(ag_run *run, const ag_run_options *options, const ag__run_origin *origin);
 /* Logs what the model cannot learn from this data. It reads weights. */
 void ag__run_check_turn_end(const ag_run *run);
+
+/* ---- preset.c: the finetune preset. `given->trainer` is never NULL here. ---- */
+
+/* Chooses the batch, and returns the epochs. */
+double ag__preset_choose_epochs(ag_run *run, const ag_run_options *given);
+/* Once the steps are known, chooses the rest and logs it all. */
+ag_status ag__preset_choose_recipe(ag_run *run, const ag_run_options *given, double epochs);
 
 /* ---- preflight.c: what the run needs, and whether the machine has it. ---- */
 
@@ -207,6 +223,8 @@ double ag__run_loss_limit(const ag_run *run);
 /* ---- validation.c: held-out loss, samples and the best model. ---- */
 
 ag_status ag__run_validate(ag_run *run);
+/* For a run that compares: the loss and the answers before the first step. */
+ag_status ag__run_validate_initial(ag_run *run);
 /* A first look at the final model's held-out loss, before it is saved. NaN counts as a loss. */
 ag_status ag__run_spot_check(ag_run *run, double *loss);
 ag_status ag__run_validate_final(ag_run *run);
@@ -214,7 +232,10 @@ size_t    ag__run_final_val_windows(const ag_run *run);
 size_t    ag__run_val_batch(const ag_run *run);
 void      ag__run_sample(ag_run *run);
 
-/* ---- report.c ---- */
+/* ---- answers.c, card.c and report.c. The first two do nothing unless the run compares. ---- */
+
+void ag__run_answer(ag_run *run);
+void ag__run_write_card(ag_run *run);
 
 /* `outcome` is such as "running" or "finished". Failing to write the report is only a notice. */
 void ag__run_write_report(ag_run *run, const char *outcome);

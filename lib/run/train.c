@@ -105,7 +105,8 @@ static ag_status end_diverged(ag_run *run) {
  * that have been taking bad steps replace no model. */
 static ag_status save_work(ag_run *run, bool wants_model) {
     ag__run_state *state = &run->state;
-    if (!run->trainer || !state->step || run->saves.are_forbidden) return AG_OK;
+    if (!run->trainer || !state->step || run->saves.are_forbidden || ag__run_check_files(run) != AG_OK)
+        return AG_OK;
     bool has_model = ag__run_folder_has_weights(&run->folder);
     wants_model &= !has_model || (!state->bad_steps && (run->has_advanced || state->has_interim_model));
     if (wants_model && !state->has_interim_model)
@@ -201,6 +202,7 @@ static ag_status finish(ag_run *run) {
 
     status = ag__run_validate_final(run);
     if (status != AG_OK) return end_unvalidated(run, status);
+    if (run->state.step) ag__run_answer(run);
     ag__run_sample(run);
     ag__run_write_report(run, "finished");
     if (postponed.status == AG_OK) return AG_OK;
@@ -215,10 +217,12 @@ ag_status ag_run_train(ag_run *run) {
     run->was_started = true;
     ag_status status = begin(run);
     if (status == AG_OK) {
-        status = ag__run_loop(run);
+        status = ag__run_validate_initial(run);
+        if (status == AG_OK) status = ag__run_loop(run);
         status = status == AG_OK ? finish(run) : end_early(run, status);
     }
     failure outcome = keep_failure(status);
+    ag__run_write_card(run);
     if (run->metrics.has_failed)
         ag__notice(&run->log, "%s is incomplete: some lines could not be written",
                    ag__run_path(&run->folder, AG__RUN_METRICS).text);

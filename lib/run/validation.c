@@ -50,6 +50,7 @@ static ag_status score(ag_run *run, size_t n_windows, ag__run_score *out) {
     ag_status status            = run->settings.dpo_beta > 0 ? ag__dpo_evaluate(run, n_windows, out)
                                                              : ag_model_evaluate(run->model, run->dataset, &options,
                                                                                  &out->loss, &out->n_tokens);
+    if (status == AG_ERR_FILE) run->saves.are_forbidden = true; /* a mapped input has changed */
     return status == AG_OK ? ag__run_agree(run, ag__run_check_files(run)) : status;
 }
 
@@ -77,12 +78,26 @@ static ag_status score_and_keep_best(ag_run *run) {
 ag_status ag__run_validate(ag_run *run) {
     ag__run_state *state = &run->state;
     if (run->data.n_val_windows) AG__TRY(score_and_keep_best(run));
-    state->validated_step = state->step;
-    state->next_validation =
-        state->step + ag__max(state->steps / VALIDATIONS_IN_A_RUN, AG__RUN_FIRST_VALIDATION);
+    size_t interval = run->settings.eval_every;
+    if (!interval) interval = ag__max(state->steps / VALIDATIONS_IN_A_RUN, AG__RUN_FIRST_VALIDATION);
+    state->validated_step  = state->step;
+    state->next_validation = state->step + interval;
     run->has_advanced = run->saves.has_unsaved_work = true;
     if (state->step < state->steps) ag__run_sample(run); /* the last one waits until the model is saved */
     ag__run_write_report(run, "running");
+    return AG_OK;
+}
+
+ag_status ag__run_validate_initial(ag_run *run) {
+    if (!run->settings.compares || run->state.step || !run->settings.trainer.steps ||
+        !run->data.n_val_windows)
+        return AG_OK;
+    ag__run_score all;
+    AG__TRY(score(run, ag__run_final_val_windows(run), &all));
+    ag__metrics_add_validation(&run->metrics, 0, &all, AG__INITIAL_VALIDATION);
+    ag__run_send(run,
+                 (ag_run_event){.kind = AG_RUN_VALIDATED, .name = "initial_val_loss", .value = all.loss});
+    ag__run_answer(run);
     return AG_OK;
 }
 

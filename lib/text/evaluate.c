@@ -1,14 +1,19 @@
 /* The loss over a data set's held-out windows, with every target weighing the same. */
 #include "base/exchange.h"
+#include "base/machine.h"
 #include "base/options.h"
 #include "inference/forward.h"
+#include "inference/memory.h"
+#include "model/model.h"
 #include "text/data/dataset.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 enum {
-    DEFAULT_BATCH_TOKENS = 1024,
-    CHUNK_TOKENS         = 1 << 18 /* in the padded windows that are read and packed together */
+    BYTES_PER_CHUNK_TOKEN = 32, /* in the arrays here and in the packer */
+    DEFAULT_BATCH_TOKENS  = 1024,
+    CHUNK_TOKENS          = 1 << 18 /* in the padded windows that are read and packed together */
 };
 
 typedef struct evaluation {
@@ -44,6 +49,27 @@ static ag_status score_chunk(ag_model *model, const ag_dataset *dataset, evaluat
     return AG_OK;
 }
 
+/* Memory is allocated lazily, so without this the system would kill the process once a pass fills it. A model
+ * that has scored or is training holds much of it already. */
+static ag_status check_memory(const ag_model *model, const ag_dataset *dataset, const evaluation *e) {
+    if (model->runtime->scorer || model->has_trainer) return AG_OK;
+    size_t      seq = dataset->seq, n_text = dataset->parts[AG__TEXT_PART].count - dataset->n_train_tokens;
+    size_t      n_examples = ag__min(e->chunk, dataset->info.n_examples - dataset->n_train_examples);
+    size_t      n_tokens   = n_text + n_examples * ag__min(dataset->info.longest_example, seq);
+    const char *remedy = e->batch > 1 ? "try a smaller --batch or a shorter --seq" : "try a shorter --seq";
+    char        what[96];
+    snprintf(what, sizeof what, "scoring %zu x %zu tokens at once", e->batch, seq);
+    ag__plan_memory memory;
+    ag_status       status =
+        ag__score_memory_count(model, e->batch, seq, n_tokens < e->batch * seq ? n_tokens : 0, &memory);
+    if (status == AG_ERR_MEMORY) /* even the kernels' scratch could not be reserved */
+        return AG__FAIL(status, "%s needs more memory than the process can have: %s", what, remedy);
+    AG__TRY(status);
+    double copies  = ag__has_weight_copies(model) ? 0 : (double)memory.weight_copies;
+    double working = (double)memory.activations + BYTES_PER_CHUNK_TOKEN * (double)e->chunk * (double)seq;
+    return ag__memory_check(working + copies, what, copies > working ? "use a smaller model" : remedy);
+}
+
 static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluation *e,
                              const ag_evaluate_options *options) {
     size_t count = e->end - e->begin;
@@ -52,6 +78,7 @@ static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluat
     size_t n_batches = ag__ceil_div(count, ag__min(count, most));
     e->batch         = ag__ceil_div(count, n_batches); /* evened out, to fill the last one least */
     e->chunk         = ag__min(count, ag__round_up(ag__ceil_div(CHUNK_TOKENS, dataset->seq), e->batch));
+    AG__TRY(check_memory(model, dataset, e));
     size_t n_tokens  = ag__max(1, e->chunk * dataset->seq);
     e->tokens        = calloc(n_tokens, sizeof *e->tokens);
     e->targets       = calloc(n_tokens, sizeof *e->targets);
@@ -80,6 +107,11 @@ static ag_status score_together(ag_model *model, const ag_dataset *dataset, eval
     return AG_OK;
 }
 
+static ag_status check_files(const ag_model *model, const ag_dataset *dataset) {
+    AG__TRY(ag__model_check_files(model));
+    return ag__dataset_check_files(dataset);
+}
+
 ag_status ag_model_evaluate(ag_model *model, const ag_dataset *dataset, const ag_evaluate_options *options,
                             double *loss, size_t *n_targets) {
     ag_evaluate_options read;
@@ -89,6 +121,7 @@ ag_status ag_model_evaluate(ag_model *model, const ag_dataset *dataset, const ag
     evaluation e = {.n_windows = n_windows, .end = n_windows};
     AG__TRY(read.exchange ? score_together(model, dataset, &e, &read)
                           : score_share(model, dataset, &e, &read));
+    AG__TRY(ag_exchange_agree(read.exchange, check_files(model, dataset)));
     *loss = e.sum / (double)e.n_targets;
     if (n_targets) *n_targets = e.n_targets;
     return AG_OK;

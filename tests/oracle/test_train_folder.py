@@ -8,6 +8,7 @@ import shutil
 import signal
 import struct
 import subprocess
+import sys
 
 import pytest
 from surroundings import files_of, limited, save_chat_tokenizer
@@ -42,8 +43,10 @@ def held_out_loss(job, *model):
 def stop(job, number, when, **changes):
     """Sends a signal once `when` holds. Returns the exit status and the messages."""
     with job.start(**changes) as process:
-        wait_until(when, process)
-        process.send_signal(number)
+        try:
+            wait_until(when, process)
+        finally:
+            process.send_signal(number)
         messages = process.communicate()[1]
     return process.returncode, messages
 
@@ -170,7 +173,7 @@ def test_the_other_commands_make_the_same_check(job):
 
 def test_the_model_is_saved_before_the_final_validation_which_a_signal_ends(job):
     job.write_config(hidden_size=256, intermediate_size=1024)
-    job.data.write_text(prose(100000))
+    job.data.write_text(prose(3000))
     flags = {"steps": 2, "keep": 0, "val_fraction": 0.99, "val_windows": 0}
     status, messages = stop(job, signal.SIGINT, (job.out / "config.json").exists, **flags)
     assert status == 130 and not job.metrics("final") and f"the model of step 2 is in {job.out}" in messages
@@ -205,7 +208,7 @@ def test_an_interrupts_model_keeps_up_with_later_checkpoints(job):
     assert job.outcome()[0] != first
 
 
-# ---- The disk ----
+# ---- The disk and memory ----
 
 
 @pytest.mark.parametrize("flags", [{"save_every": 50}, {}, {"keep": 0}], ids=str)
@@ -245,6 +248,20 @@ def test_an_interrupted_run_resumes_on_the_disk_that_admitted_it(job):
 def test_a_limit_on_file_size_is_met_before_any_work(job):
     message = job.anegrad.fails(*job.words(), preexec_fn=limited(resource.RLIMIT_FSIZE, 200_000))
     assert "ulimit -f" in message and not job.out.exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce the limit")
+def test_eval_is_refused_if_it_cannot_fit_and_examples_are_planned_by_their_lengths(job):
+    job.run(steps=0)
+    job.data.write_text(prose(300000))
+    words = ("eval", "--model", job.out, "--data", job.data, "--seq", 1 << 20, "--batch", 64, "--threads", 1)
+    message = job.anegrad.fails(*words, preexec_fn=limited(resource.RLIMIT_AS, 3 << 30))
+    assert re.search(r"scoring \d+ x 1048576 tokens at once needs .* memory.*smaller --batch", message)
+
+    rows = job.folder / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"prompt": "?", "completion": prose(3, i)}) + "\n" for i in range(30)))
+    short, long = (job.run(dry_run=True, data=rows, seq=seq)["activation_mb"] for seq in (256, 65536))
+    assert long == pytest.approx(short, rel=0.1)
 
 
 # ---- Files that change under a run ----

@@ -73,7 +73,8 @@ def wait_until(condition: Callable[[], object], process: subprocess.Popen[str]) 
 class Job:
     """A config, some text and the flags that use them. A test may change any of the three."""
 
-    def __init__(self, anegrad: Any, folder: Path) -> None:
+    def __init__(self, anegrad: Any, folder: Path, command: str = "train") -> None:
+        self.command = command
         self.anegrad = anegrad
         self.folder = folder
         self.config = folder / "config.json"
@@ -89,7 +90,7 @@ class Job:
 
     def words(self, **changes: object) -> list[str]:
         """The arguments, where save_every=2 is --save-every 2, True is a switch and None drops a flag."""
-        words = ["train"]
+        words = [self.command]
         for name, value in (self.flags | changes).items():
             if value is not None:
                 words += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])

@@ -1,4 +1,5 @@
-/* `anegrad train`: opens what the flags name, gives it to an ag_run, and reports how that ended. */
+/* `anegrad train` and `finetune`: opens what the flags name, gives it to an ag_run, and reports how that
+ * ended. */
 #include "command.h"
 
 #include <stdlib.h>
@@ -48,13 +49,13 @@ static int open_model(command *c) {
 
 static int create_run(command *c) {
     const cli_model_source *source                        = &c->options.source;
-    const char             *inputs[2 + CLI_LIST_CAPACITY] = {source->config, source->adapter};
-    memcpy(inputs + 2, source->plugins.items, source->plugins.count * sizeof *inputs);
+    const char             *inputs[1 + CLI_LIST_CAPACITY] = {source->config};
+    memcpy(inputs + 1, source->plugins.items, source->plugins.count * sizeof *inputs);
 
     char          *line    = train_command_line(c->call->argv);
     ag_run_options options = c->options.run;
     options.inputs         = inputs;
-    options.n_inputs       = 2 + source->plugins.count;
+    options.n_inputs       = 1 + source->plugins.count;
     options.command        = line;
     options.on_event       = on_event;
     options.on_event_user  = c;
@@ -99,14 +100,19 @@ static int train(command *c) {
     ag_run_describe(c->run, &info);
     if (status != AG_OK) return end_early(c, status, &info);
     if (c->view.is_silent) return CLI_DONE;
-    (c->options.run.dry_run ? train_print_plan : train_print_result)(&c->options, c->device, &info);
+    if (c->options.run.dry_run)
+        train_print_plan(&c->options, c->device, &info);
+    else
+        train_print_result(&c->options, c->device, c->run, &info);
     return CLI_DONE;
 }
 
-int cli_train(const cli_call *call) {
+/* `preset` is NULL for `train`. */
+static int run_command(const cli_call *call, const char *preset) {
     command *c = calloc(1, sizeof *c);
     if (!c) return cli_fail("out of memory");
-    c->call = call;
+    c->call               = call;
+    c->options.run.preset = preset;
     int status;
     if (train_parse_options(call, &c->options, &status)) {
         train_catch_signals();
@@ -120,4 +126,12 @@ int cli_train(const cli_call *call) {
     }
     free(c);
     return status;
+}
+
+int cli_train(const cli_call *call) {
+    return run_command(call, NULL);
+}
+
+int cli_finetune(const cli_call *call) {
+    return run_command(call, "finetune");
 }

@@ -32,7 +32,8 @@ bool train_reads_standard_input(const train_options *options);
 
 const char *train_product(const train_options *options); /* "adapter" or "model" */
 void        train_print_plan(const train_options *options, const ag_device *device, const ag_run_info *info);
-void train_print_result(const train_options *options, const ag_device *device, const ag_run_info *info);
+void        train_print_result(const train_options *options, const ag_device *device, const ag_run *run,
+                               const ag_run_info *info);
 
 /* ---- view.c: the progress on stderr. ---- */
 

@@ -5,14 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_STEPS = 999999999 };
+enum { MAX_STEPS = 999999999, FINETUNE_RANK = 16 };
 
 /* The flags whose values need translating. NaN is an absent number. */
 typedef struct raw_flags {
     size_t      warmup, keep, sample_tokens;
     double      epochs, val_fraction;
     const char *budget;
-    bool        resume, dry_run, recompute, has_steps, has_warmup, has_val_windows;
+    bool resume, dry_run, recompute, has_steps, has_warmup, has_val_windows, has_sample_tokens, has_lora_rank;
 } raw_flags;
 
 bool train_parse_duration(const char *text, double *seconds) {
@@ -45,9 +45,11 @@ static int check_together(const cli_call *call, train_options *options, const ra
     if (raw->budget && !train_parse_duration(raw->budget, &options->run.seconds))
         return cli_usage_error(call, "--time takes a span such as 90s, 45m or 1h30m, not \"%s\"",
                                raw->budget);
+    if (options->run.preset && !options->source.folder)
+        return cli_usage_error(call, "--model is required: the folder of the model to fine-tune");
     if (!options->source.config && !options->source.folder)
         return cli_usage_error(call, "give --config for a new model, or --model to fine-tune one");
-    if (!options->data.paths.count && (!raw->dry_run || raw->epochs > 0))
+    if (!options->data.paths.count && (!raw->dry_run || raw->epochs > 0 || options->run.preset))
         return cli_usage_error(call, "--data is required");
     if (raw->has_steps && !isnan(raw->epochs))
         return cli_usage_error(call, "give --steps or --epochs, not both");
@@ -89,7 +91,7 @@ static void translate(train_options *options, const raw_flags *raw) {
     run->epochs        = raw->has_steps && !trainer->steps ? AG_ZERO : library_number(raw->epochs);
     run->val_fraction  = library_number(raw->val_fraction);
     run->keep          = library_count(raw->keep);
-    run->sample_tokens = library_count(raw->sample_tokens);
+    run->sample_tokens = raw->has_sample_tokens ? library_count(raw->sample_tokens) : 0;
     if (raw->has_val_windows && !run->val_windows) run->val_windows = SIZE_MAX;
 }
 
@@ -97,7 +99,7 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
     ag_trainer_options *trainer = &options->trainer;
     ag_model_options   *model   = &options->model;
     ag_run_options     *run     = &options->run;
-    raw_flags           raw     = {.keep = 3, .sample_tokens = 100, .epochs = NAN, .val_fraction = NAN};
+    raw_flags           raw     = {.keep = 3, .epochs = NAN, .val_fraction = NAN};
 
     *trainer = (ag_trainer_options){sizeof *trainer,     .learning_rate = NAN, .clip = NAN,
                                     .weight_decay = NAN, .beta1 = NAN,         .beta2 = NAN};
@@ -105,6 +107,10 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
     run->size             = sizeof *run;
     options->reading.size = sizeof options->reading;
     model->seed           = 1;
+
+/* A flag's help, with the default of `train` or of `finetune`. */
+#define HELP(text, of_train, of_finetune) \
+    (run->preset ? text " Default: " of_finetune "." : text " Default: " of_train ".")
 
     const cli_flag flags[] = {
         CLI_CONFIG_FLAG(&options->source),
@@ -118,14 +124,14 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
          .on = &raw.resume},
         {"--dry-run", NULL, "Print what the run needs, and stop.", .on = &raw.dry_run},
 
-        {"--seq", "N", "The sequence length: tokens in a window. Default: 256.", .size = &trainer->seq,
-         .min = 1, .max = 1 << 20},
-        {"--batch", "N", "Windows that run at once. Default: 1.", .size = &trainer->batch, .min = 1,
-         .max = 1 << 16},
-        {"--accum", "N", "Gradient accumulation: batches in a step. Default: 1.", .size = &run->accum,
+        {"--seq", "N", HELP("The sequence length: tokens in a window.", "256", "the longest example"),
+         .size = &trainer->seq, .min = 1, .max = 1 << 20},
+        {"--batch", "N", HELP("Windows that run at once.", "1", "by the data"), .size = &trainer->batch,
          .min = 1, .max = 1 << 16},
-        {"--steps", "N", "Steps in all, resumed ones included. Default: 1000.", .size = &trainer->steps,
-         .max = MAX_STEPS, .given = &raw.has_steps},
+        {"--accum", "N", HELP("Gradient accumulation: batches in a step.", "1", "by the data"),
+         .size = &run->accum, .min = 1, .max = 1 << 16},
+        {"--steps", "N", HELP("Steps in all, resumed ones included.", "1000", "by the data"),
+         .size = &trainer->steps, .max = MAX_STEPS, .given = &raw.has_steps},
         {"--epochs", "N", "Passes over the data, in place of --steps.", .number = &raw.epochs},
         {"--time", "SPAN", "Fit the schedule to a time budget, such as 8h or 1h30m.", .text = &raw.budget},
         {"--seed", "N", "The seed for new weights and the order of the data. Default: 1.",
@@ -133,9 +139,13 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
         {"--recompute", NULL, "Activation checkpointing: run each block twice, to save memory.",
          .on = &raw.recompute},
 
-        {"--lr", "X", "The peak learning rate. Default: 1e-3, or 2e-5 with --model, or 2e-4 for LoRA.",
+        {"--lr", "X",
+         HELP("The peak learning rate.", "1e-3, or 2e-5 with --model, or 2e-4 for LoRA",
+              "1e-3 for LoRA, or as for train"),
          .number = &trainer->learning_rate},
-        {"--warmup", "N", "Steps of linear warm-up. Default: 100, or with --time at most a tenth of the run.",
+        {"--warmup", "N",
+         HELP("Steps of linear warm-up.", "100, or with --time at most a tenth of the run",
+              "a tenth of the run, at most 100"),
          .size = &raw.warmup, .max = MAX_STEPS, .given = &raw.has_warmup},
         {"--clip", "X", "The largest gradient norm. 0 does not clip. Default: 1.", .number = &trainer->clip},
         {"--weight-decay", "X", "AdamW's weight decay, on matrices only. Default: 0.1.",
@@ -145,8 +155,8 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
         {"--beta2", "X", "AdamW's decay of the mean square. Default: 0.95.", .number = &trainer->beta2,
          .max = 1},
 
-        {"--lora-rank", "N", "Train a LoRA adapter of this rank, and freeze all else.",
-         .size = &model->lora_rank},
+        {"--lora-rank", "N", HELP("Train a LoRA adapter of this rank. 0 trains all weights.", "0", "16"),
+         .size = &model->lora_rank, .given = &raw.has_lora_rank},
         {"--lora-alpha", "X", "The adapter is scaled by alpha / rank. Default: twice the rank.",
          .number = &model->lora_alpha, .min = 1e-6},
         {"--lora-targets", "LIST",
@@ -165,12 +175,16 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
         CLI_VAL_DATA_FLAG(&options->data),
         {"--val-fraction", "X", "The share to hold out, if there is no validation data. Default: 0.1.",
          .number = &raw.val_fraction, .max = 1},
-        {"--val-windows", "N", "Held-out windows to score at the end. 0 is all. Default: all, unless slow.",
+        {"--val-windows", "N",
+         HELP("Held-out windows to score at the end. 0 is all.", "all, unless slow", "200"),
          .size = &run->val_windows, .given = &raw.has_val_windows},
+        {"--eval-every", "N",
+         HELP("Steps between validations.", "100, but at most 50 times in a run", "a fifth of the run"),
+         .size = &run->eval_every, .min = 1, .max = MAX_STEPS},
         {"--sample-prompt", "TEXT", "The prompt of the report's samples. Default: the first held-out prompt.",
          .text = &run->sample_prompt},
-        {"--sample-tokens", "N", "Tokens in a sample. 0 takes no samples. Default: 100.",
-         .size = &raw.sample_tokens, .max = 4096},
+        {"--sample-tokens", "N", HELP("Tokens in a sample. 0 takes no samples.", "100", "0"),
+         .size = &raw.sample_tokens, .given = &raw.has_sample_tokens, .max = 4096},
         {"--save-every", "N", "Steps between checkpoints. Default: one every ten minutes.",
          .size = &run->save_every, .min = 1},
         {"--keep", "N", "Checkpoints to keep. With 0, only a run that is cut short saves one. Default: 3.",
@@ -180,6 +194,8 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
         CLI_JSON_FLAG(&options->json),
     };
     if (!cli_parse(call, flags, CLI_COUNT(flags), exit_status)) return false;
+    if (run->preset && !raw.has_lora_rank && !options->source.adapter && !model->train_only)
+        model->lora_rank = FINETUNE_RANK;
     *exit_status = check_together(call, options, &raw);
     translate(options, &raw);
     return *exit_status == CLI_DONE;

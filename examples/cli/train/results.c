@@ -2,6 +2,7 @@
 #include "command.h"
 
 #include <math.h>
+#include <string.h>
 
 const char *train_product(const train_options *options) {
     return options->model.lora_rank || options->source.adapter ? "adapter" : "model";
@@ -33,6 +34,7 @@ static void print_plan_json(const train_options *options, const ag_device *devic
     cli_json_number(&json, "disk_mb", round(100 * info->disk_bytes / CLI_MIB) / 100);
     cli_json_number(&json, "steps", options->run.seconds > 0 ? NAN : (double)info->steps);
     cli_json_number(&json, "flops_per_step", info->step_flops);
+    cli_json_size(&json, "seq", info->seq);
     cli_json_size(&json, "tokens_per_step", info->step_windows * info->seq);
     cli_json_number(&json, "data_tokens", info->data ? (double)info->data->n_tokens : NAN);
     cli_json_bool(&json, "fits", info->fits);
@@ -65,7 +67,51 @@ void train_print_plan(const train_options *options, const ag_device *device, con
 
 /* ---- The result ---- */
 
-static void print_result_json(const ag_device *device, const ag_run_info *info) {
+static void put_comparison(cli_json *json, const ag_run *run, const ag_run_info *info) {
+    cli_json_number(json, "initial_val_loss", info->initial_val_loss);
+    cli_json_open(json, "answers", '[');
+    ag_run_answer answer = AG_INIT(ag_run_answer);
+    for (size_t i = 0; ag_run_read_answer(run, i, &answer); i++) {
+        cli_json_open(json, NULL, '{');
+        cli_json_string(json, "prompt", answer.prompt);
+        cli_json_string(json, "expected", answer.expected);
+        cli_json_string(json, "before", answer.before);
+        cli_json_string(json, "after", answer.after);
+        cli_json_close(json, '}');
+    }
+    cli_json_close(json, ']');
+}
+
+/* On one line. A long prompt loses its start, and a long answer its end. */
+static void print_excerpt(const char *label, const char *text, bool keeps_end) {
+    enum { MOST_BYTES = 160 };
+    if (!text) return;
+    size_t length = strlen(text), skipped = keeps_end && length > MOST_BYTES ? length - MOST_BYTES : 0;
+    while ((text[skipped] & 0xc0) == 0x80) /* inside a character */
+        skipped++;
+    char   line[4 * MOST_BYTES + 1];
+    size_t taken =
+        ag_escape(text + skipped, length - skipped, false, line, keeps_end ? sizeof line : MOST_BYTES);
+    printf("  %-9s %s%s%s\n", label, skipped ? "..." : "", line, skipped + taken < length ? "..." : "");
+}
+
+static void print_comparison(const ag_run *run, const ag_run_info *info) {
+    if (isnan(info->initial_val_loss)) return;
+    ag_run_answer answer = AG_INIT(ag_run_answer);
+    for (size_t i = 0; ag_run_read_answer(run, i, &answer); i++) {
+        print_excerpt("prompt", answer.prompt, true);
+        print_excerpt("expected", answer.expected, false);
+        print_excerpt("before", answer.before, false);
+        print_excerpt("after", answer.after, false);
+        putchar('\n');
+    }
+    printf("held-out loss %s before, %s after%s\n", CLI_FIGURE(info->initial_val_loss, "loss"),
+           CLI_FIGURE(info->val_loss, "loss"),
+           info->val_loss < info->initial_val_loss ? "" : ": training did not help on the held-out data");
+}
+
+static void print_result_json(const train_options *options, const ag_device *device, const ag_run *run,
+                              const ag_run_info *info) {
     cli_json json = cli_json_begin(stdout);
     cli_json_size(&json, "steps", info->step);
     cli_json_number(&json, "loss", info->loss);
@@ -81,15 +127,18 @@ static void print_result_json(const ag_device *device, const ag_run_info *info) 
     if (!isnan(info->preference_accuracy))
         cli_json_number(&json, "preference_accuracy", info->preference_accuracy);
     cli_json_string(&json, "out", info->out);
+    if (options->run.preset) put_comparison(&json, run, info);
     put_sources(&json, info->data);
     cli_json_end(&json);
 }
 
-void train_print_result(const train_options *options, const ag_device *device, const ag_run_info *info) {
+void train_print_result(const train_options *options, const ag_device *device, const ag_run *run,
+                        const ag_run_info *info) {
     if (options->json) {
-        print_result_json(device, info);
+        print_result_json(options, device, run, info);
         return;
     }
+    print_comparison(run, info);
     printf("%s steps in %s", CLI_FIGURE(info->step, "count"), CLI_FIGURE(info->seconds, "seconds"));
     if (info->step) printf(": training loss %s in the last step", CLI_FIGURE(info->loss, "loss"));
     if (info->val_tokens)

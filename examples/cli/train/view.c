@@ -268,7 +268,10 @@ static void show_activity(train_view *view, const ag_run_event *event) {
 }
 
 void train_show_event(train_view *view, const ag_run_event *event) {
-    if (view->is_silent || event->step == view->first_step) return;
+    if (view->is_silent) return;
+    if (event->kind == AG_RUN_VALIDATED && strcmp(event->name, "initial_val_loss") == 0)
+        train_say(view, "the held-out loss before training is %s", CLI_FIGURE(event->value, "loss"));
+    if (event->step == view->first_step) return;
     if (event->kind == AG_RUN_STEPPED) show_step(view, event);
     if (event->kind == AG_RUN_WORKING) show_activity(view, event);
 }

@@ -168,7 +168,10 @@ static ag_status fill(ag_dataset *dataset, const source *s, ag_dataset_options o
         AG__TRY(ag__tokenizer_load_v1(options.tokenizer, &own));
     if (own) options.tokenizer = own;
 
-    dataset->seq                 = options.seq ? options.seq : DEFAULT_SEQ;
+    dataset->fits_seq            = !options.seq && options.max_seq;
+    dataset->seq                 = options.seq         ? options.seq
+                                   : dataset->fits_seq ? ag__min(options.max_seq, MAX_SEQ)
+                                                       : DEFAULT_SEQ;
     dataset->info.reader_version = context.is_version_1 ? 1 : READER_VERSION;
     ag__dataset_builder builder;
     ag__corpus          corpus = {0};

@@ -27,6 +27,7 @@ struct ag_dataset {
 
     /* How it is divided into windows. */
     size_t          seq;
+    bool            fits_seq;                 /* until the examples are indexed, `seq` is only a limit */
     ag__token_store examples;                 /* a table of those with something to train on */
     AG__LIST(size_t) length_counts;           /* how many examples need each `seq` */
     size_t n_too_long;                        /* dropped examples whose reply starts past `seq` */

@@ -170,9 +170,22 @@ static void report_losses(const ag_dataset *dataset, double fraction, const ag__
                    dataset->n_train_tokens);
 }
 
+enum { TEXT_SEQ = 256, SEQ_MULTIPLE = 32 };
+
+static size_t shortest_seq(const ag_dataset *dataset) {
+    size_t seq = dataset->parts[AG__TEXT_PART].count ? TEXT_SEQ : 1;
+    for (size_t i = 0; i < dataset->info.n_examples; i++) {
+        ag__example example = ag__example_at(&dataset->examples, i);
+        seq                 = ag__max(seq, ag__max(example.length, example.rejected_length) - 1);
+    }
+    return ag__min(ag__round_up(seq, SEQ_MULTIPLE), dataset->seq);
+}
+
 ag_status ag__dataset_divide(ag_dataset *dataset, double val_fraction, const char *name,
                              const ag__caller *caller) {
     AG__TRY(index_examples(dataset, caller));
+    if (dataset->fits_seq) dataset->seq = shortest_seq(dataset);
+    dataset->info.seq = dataset->seq;
     hold_out(dataset, val_fraction);
     ag_status status = check_enough(dataset, val_fraction);
     if (status != AG_OK) return AG__CONTEXT(status, "%s", name);

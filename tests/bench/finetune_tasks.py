@@ -1,0 +1,59 @@
+"""Writes the small tasks that the defaults of `anegrad finetune` were tried on. Each has one right answer.
+
+usage: finetune_tasks.py FOLDER
+Each task gets FOLDER/TASK/train.jsonl, with 200 rows, and test.jsonl, with 40 other prompts.
+"""
+
+import json
+import random
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+NAMES = "Ada Boris Chen Dara Emil Farah Gus Hana Ivo June Kofi Lena Milo Nora Omar Pia".split()
+CITIES = "Oslo Lima Cairo Perth Quito Riga Seoul Turin Delhi Porto Accra Bern".split()
+MONTHS = "January February March April May June July August September October November December".split()
+TEAMS = {
+    "billing": ["invoice", "refund", "receipt", "payment"],
+    "access": ["password", "login", "account", "passkey"],
+    "shipping": ["parcel", "delivery", "courier", "package"],
+}
+
+
+def extract(draw: random.Random) -> tuple[str, str]:
+    name, city, age = draw.choice(NAMES), draw.choice(CITIES), draw.randrange(18, 90)
+    forms = [f"{name}, {age}, lives in {city}.", f"In {city} we met {name}, aged {age}."]
+    return draw.choice(forms), json.dumps({"name": name, "age": age, "city": city})
+
+
+def dates(draw: random.Random) -> tuple[str, str]:
+    year, month, day = draw.randrange(1950, 2040), draw.randrange(12), draw.randrange(1, 29)
+    forms = [f"{day} {MONTHS[month]} {year}", f"{MONTHS[month]} {day}, {year}"]
+    return draw.choice(forms), f"{year}-{month + 1:02}-{day:02}"
+
+
+def route(draw: random.Random) -> tuple[str, str]:
+    team = draw.choice(list(TEAMS))
+    thing, name = draw.choice(TEAMS[team]), draw.choice(NAMES)
+    forms = [
+        f"{name} asks about the {thing}.",
+        f"My {thing} is a problem, says {name}.",
+        f"Help {name}: {thing}!",
+    ]
+    return draw.choice(forms), team
+
+
+def write(folder: Path, task: Callable[[random.Random], tuple[str, str]]) -> None:
+    draw = random.Random(0)
+    rows: dict[str, str] = {}
+    while len(rows) < 240:
+        rows.update([task(draw)])
+    lines = [json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in rows.items()]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "train.jsonl").write_text("".join(lines[:200]))
+    (folder / "test.jsonl").write_text("".join(lines[200:]))
+
+
+if __name__ == "__main__":
+    for each in (extract, dates, route):
+        write(Path(sys.argv[1]) / each.__name__, each)

@@ -16,9 +16,9 @@ int cli_tokenizer_train(const cli_call *call) {
     const char                *out     = NULL;
     bool                       as_json = false;
     const cli_flag             flags[] = {
-                    {"--data", "PATH", "files and folders of text or JSONL", .list = &data, .required = true},
-                    {"--out", "DIR", "the folder to write tokenizer.json into", .text = &out, .required = true},
-                    {"--vocab-size", "N", "tokens in all, with the 256 bytes and <|endoftext|> (4096)",
+                    {"--data", "PATH", "Files and folders of text or rows.", .list = &data, .required = true},
+                    {"--out", "DIR", "The folder to write tokenizer.json into.", .text = &out, .required = true},
+                    {"--vocab-size", "N", "The number of tokens, with the 256 bytes and <|endoftext|>. Default: 4096.",
                      .size = &options.vocab_size, .min = 257, .max = 1 << 20},
                     CLI_JSON_FLAG(&as_json),
     };

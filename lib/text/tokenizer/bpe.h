@@ -12,7 +12,7 @@ typedef AG__LIST(int32_t) ag__ids;
 ag_status ag__ids_append(ag__ids *ids, const int32_t *items, size_t count);
 
 typedef struct ag__bpe {
-    ag__dictionary vocabulary;    /* from a token, spelt as in tokenizer.json, to its id */
+    ag__dictionary vocabulary;    /* from a token, written as in tokenizer.json, to its id */
     ag__table      merges;        /* from a pair of ids to rank << 32 | the merged id */
     int32_t        byte_ids[256]; /* the byte-level alphabet, or the fallback tokens <0x00> to <0xFF> */
     int32_t        unknown_id;

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+enum { ENCODING_COST = 32 }; /* of a byte, in the units of a rendering's budget */
+
 typedef AG__LIST(ag__text_range) range_list;
 
 typedef struct maker {
@@ -30,6 +32,7 @@ static ag_status token_at(maker *m, ag__span text, ag__anchor from, size_t offse
     while (offset > from.offset && offset < text.length && (text.data[offset] & 0xC0) == 0x80)
         offset--;
     m->scratch.count = 0;
+    AG__TRY(ag__chat_spend(&m->renderer, ENCODING_COST * (offset - from.offset)));
     AG__TRY(ag__encode(m->encoder, ag__span_slice(text, from.offset, offset), AG__TEXT_STARTS, &m->scratch));
     size_t wanted = 0, passed = 0;
     for (size_t i = 0; i < m->scratch.count; i++)
@@ -152,6 +155,7 @@ static ag_status split_off(maker *m) {
     m->split_text    = m->finder.own;
     m->finder.own    = spare;
     m->examples->n_split_replies++;
+    AG__TRY(ag__chat_spend(&m->renderer, m->split_ranges.count ? 0 : ENCODING_COST * m->split_text.length));
     return push_range(&m->split_ranges, m->finder.in_own);
 }
 
@@ -160,6 +164,7 @@ static ag__span text_in(const ag__string *string, ag__text_range range) {
 }
 
 static ag_status add_reply(maker *m, size_t index, bool splits) {
+    enum { MOST_CALLS_CHECKED = 64 };
     ag__chat_renderer      *r = &m->renderer;
     const ag__reply_finder *f = &m->finder;
     ag__value message = r->messages.items[index], calls = ag__chat_member(r, message, "tool_calls");
@@ -172,7 +177,7 @@ static ag_status add_reply(maker *m, size_t index, bool splits) {
         return AG__FAIL(AG_ERR_INVALID, "the chat template does not show message %zu, which is a reply",
                         index + 1);
 
-    size_t n_hidden_calls = count_unnamed(r, calls, SIZE_MAX, own);
+    size_t n_hidden_calls = count_unnamed(r, calls, MOST_CALLS_CHECKED, own);
     m->examples->n_hidden_parts += n_hidden_calls;
     if (n_hidden_calls > 0 && !has_content) return AG_OK;
     if (!holds(own, reasoning))
@@ -197,6 +202,15 @@ static ag_status check_no_markers(maker *m) {
     return AG_OK;
 }
 
+/* A message usually shows soon after the last reply, but a template may move it. */
+static ag_status count_if_hidden(maker *m, ag__value message) {
+    ag__span text = ag__span_of_string(&m->finder.whole),
+             word = first_word(ag__chat_member_text(&m->renderer, message, "content"));
+    size_t from = m->finder.in_whole.end, at = ag__span_find(text, from, word);
+    m->examples->n_hidden_parts += at == SIZE_MAX && !holds(text, word);
+    return ag__chat_spend(&m->renderer, at == SIZE_MAX ? text.length : at - from);
+}
+
 static ag_status make_examples(maker *m, const ag__conversation *conversation, bool splits) {
     ag__chat_renderer *r = &m->renderer;
     AG__TRY(ag__chat_renderer_start(r, m->encoder->tokenizer, conversation));
@@ -212,9 +226,7 @@ static ag_status make_examples(maker *m, const ag__conversation *conversation, b
             if (!conversation->is_untrained || !conversation->is_untrained[i])
                 AG__TRY(add_reply(m, i, splits));
         } else {
-            ag__span word = first_word(ag__chat_member_text(r, message, "content"));
-            m->examples->n_hidden_parts +=
-                !holds(ag__span_from(text, m->finder.in_whole.end), word) && !holds(text, word);
+            AG__TRY(count_if_hidden(m, message));
         }
     }
     AG__TRY(r->store.status);

@@ -43,8 +43,8 @@ static ag_status set_variables(ag__chat_renderer *r, const cJSON *object) {
 ag_status ag__chat_renderer_start(ag__chat_renderer *r, const ag_tokenizer *tokenizer,
                                   const ag__conversation *conversation) {
     const struct tm fixed_date = {.tm_mday = 1, .tm_year = 100, .tm_wday = 6};
-    *r                         = (ag__chat_renderer){tokenizer, .store = {SIZE_MAX, fixed_date},
-                                                     .variables = {.kind = AG__VALUE_DICT}};
+    *r = (ag__chat_renderer){tokenizer, .store = {.budget = SIZE_MAX, .now = fixed_date},
+                             .variables = {.kind = AG__VALUE_DICT}};
     AG__TRY(ag__chat_check(tokenizer));
     if (!conversation->has_fixed_date) localtime_r(&(time_t){time(NULL)}, &r->store.now);
 
@@ -121,6 +121,16 @@ ag__value ag__chat_plain_messages(ag__chat_renderer *r, const ag__message *messa
                          ag__value_string(messages[i].reasoning));
     }
     return list;
+}
+
+/* Finding the replies can take work that grows with the square of a conversation's length. This allows a few
+ * seconds of it, on top of what one rendering may take. */
+ag_status ag__chat_spend(ag__chat_renderer *r, size_t cost) {
+    r->spent += cost;
+    if (r->spent <= ((size_t)1 << 31) + 4 * r->budget) return AG_OK;
+    return AG__FAIL(AG_ERR_INVALID,
+                    "with %zu messages, finding the replies takes too long: split the conversation",
+                    r->messages.count);
 }
 
 ag_status ag__chat_render(ag__chat_renderer *r, ag__value messages, bool prompts_reply, ag__string *text) {

@@ -28,6 +28,9 @@ ag_status ag__chat_render(ag__chat_renderer *r, ag__value messages, bool prompts
 /* The same for r->messages. It first settles the form of their tool calls, so it comes before any other. */
 ag_status ag__chat_render_whole(ag__chat_renderer *r, bool prompts_reply, ag__string *text);
 
+/* Counts work beside the renderings, in the same units, and fails once the conversation has had too much. */
+ag_status ag__chat_spend(ag__chat_renderer *r, size_t cost);
+
 /* A dict's member, or undefined. Its text, or an empty one if it is not a string. */
 ag__value ag__chat_member(ag__chat_renderer *r, ag__value dict, const char *key);
 ag__span  ag__chat_member_text(ag__chat_renderer *r, ag__value dict, const char *key);

@@ -4,10 +4,8 @@
 
 #define SENTINEL "\x01" /* not white space, so that no template trims it */
 
-/* Each reply costs two renderings, so the work grows with the square of a conversation's length. Past
- * MANY_MESSAGES, plain replies are found by their header. MAX_WORK is about five seconds for the rest. */
+/* Each reply costs two renderings. Past this many messages, plain replies are found by their header. */
 enum { MANY_MESSAGES = 128 };
-#define MAX_WORK ((uint64_t)1 << 32)
 
 /* A rendering of the first `count` messages. */
 typedef struct rendering {
@@ -199,10 +197,7 @@ static bool find_by_header(ag__reply_finder *f, size_t index) {
 ag_status ag__reply_find(ag__reply_finder *f, size_t index) {
     f->is_rewritten = false;
     if (find_by_header(f, index)) return AG_OK;
-    if (f->renderer->spent > MAX_WORK)
-        return AG__FAIL(AG_ERR_INVALID,
-                        "with %zu messages, finding the replies takes too long: split the conversation",
-                        f->renderer->messages.count);
+    AG__TRY(ag__chat_spend(f->renderer, f->whole.length / 4)); /* for searching and comparing */
     return find_by_rendering(f, index);
 }
 

@@ -100,6 +100,7 @@ typedef struct merger {
     cJSON                  *list; /* the "added_tokens" of tokenizer.json */
     AG__LIST(cJSON *) tokens;     /* its items */
     ag__dictionary by_text;       /* from a token's text to its place in `tokens`, plus one */
+    ag__dictionary special;
 } merger;
 
 static const char *const flags[] = {"single_word", "lstrip", "rstrip", "normalized", "special"};
@@ -152,23 +153,23 @@ static int compare_ids(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static bool lists_token(const cJSON *list, const char *text) {
-    const cJSON *item;
-    cJSON_ArrayForEach (item, list) {
-        if (token_text(item) && strcmp(token_text(item), text) == 0) return true;
-    }
-    return false;
-}
-
 static const cJSON *extra_tokens(const cJSON *object) {
     const cJSON *list = ag__json_get(object, "extra_special_tokens");
     return cJSON_IsArray(list) ? list : ag__json_get(object, "additional_special_tokens");
 }
 
-static bool is_named(const merger *m, const ag_tokenizer *tokenizer, const char *text) {
+/* added_tokens.json does not say which of its tokens are special: those that the settings name or list are.
+ */
+static ag_status collect_special(merger *m, const ag_tokenizer *tokenizer) {
+    const cJSON *list = extra_tokens(m->settings->config), *item;
     for (size_t i = 0; i < tokenizer->named_tokens.count; i++)
-        if (strcmp(tokenizer->named_tokens.items[i].text, text) == 0) return true;
-    return lists_token(extra_tokens(m->settings->config), text);
+        if (!ag__dictionary_insert(&m->special, ag__span_of(tokenizer->named_tokens.items[i].text)))
+            return AG__NO_MEMORY();
+    cJSON_ArrayForEach (item, list) {
+        if (token_text(item) && !ag__dictionary_insert(&m->special, ag__span_of(token_text(item))))
+            return AG__NO_MEMORY();
+    }
+    return AG_OK;
 }
 
 /* "added_tokens_decoder" maps ids to tokens, and added_tokens.json texts to ids. New tokens follow one
@@ -180,6 +181,7 @@ static ag_status merge_numbered(merger *m, const ag_tokenizer *tokenizer) {
     const char *path = is_older ? m->settings->added_tokens_path : m->settings->config_path;
     if (!object) return AG_OK;
     if (!cJSON_IsObject(object)) return AG__FAIL(AG_ERR_FILE, "%s: the added tokens must be an object", path);
+    if (is_older) AG__TRY(collect_special(m, tokenizer));
     numbered *order = calloc((size_t)cJSON_GetArraySize(object) + 1, sizeof *order);
     size_t    count = 0;
     if (!order) return AG__NO_MEMORY();
@@ -191,7 +193,8 @@ static ag_status merge_numbered(merger *m, const ag_tokenizer *tokenizer) {
     for (size_t i = 0; i < count && status == AG_OK; i++) {
         const cJSON *item = order[i].item;
         if (is_older)
-            status = merge_token(m, item->string, NULL, is_named(m, tokenizer, item->string), false);
+            status = merge_token(m, item->string, NULL,
+                                 ag__dictionary_find(&m->special, ag__span_of(item->string)), false);
         else if (cJSON_IsObject(item) && token_text(item))
             status = merge_token(m, token_text(item), item, false, true);
         else
@@ -289,6 +292,7 @@ ag_status ag__settings_merge(ag__tokenizer_settings *settings, ag_tokenizer *tok
     ag_status status = cJSON_IsArray(m.list) ? merge_tokens(&m, tokenizer) : AG_OK;
     free(m.tokens.items);
     ag__dictionary_free(&m.by_text);
+    ag__dictionary_free(&m.special);
     AG__TRY(status);
     if (ag__settings_have_class(settings->config, "LlamaTokenizer"))
         AG__TRY(merge_llama_options(settings, tokenizer->model_type, root));

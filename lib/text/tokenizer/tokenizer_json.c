@@ -45,7 +45,7 @@ static ag_status read_vocabulary(ag_tokenizer *tokenizer, const cJSON *vocab) {
     return AG_OK;
 }
 
-/* A merge is spelt "left right" or ["left", "right"]. */
+/* A merge is written "left right" or ["left", "right"]. */
 static bool split_merge(const cJSON *merge, ag__span *left, ag__span *right) {
     if (cJSON_IsString(merge)) {
         ag__span text  = take_string(merge->valuestring);

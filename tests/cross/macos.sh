@@ -46,7 +46,7 @@ cp -p "$ANEGRAD_ROOT/tests/cross/Accelerate.h" "$prefix/usr/include/Accelerate"
 
 # link_for_macos ON|OFF: prints the private names that the command then holds.
 link_for_macos() {
-    LDFLAGS="'-F$prefix/frameworks' '-L$prefix/usr/lib'" build "$folder" all --toolchain "$ANEGRAD_ROOT/cmake/macos-arm64-zig.cmake" \
+    LDFLAGS="-F'$prefix/frameworks' -L'$prefix/usr/lib'" build "$folder" all --toolchain "$ANEGRAD_ROOT/cmake/macos-arm64-zig.cmake" \
         "-DCMAKE_FIND_ROOT_PATH=$prefix" "-DANEGRAD_ANE=$1" -DANEGRAD_BUILD_TESTS=OFF -DBUILD_SHARED_LIBS=OFF \
         -DCMAKE_BUILD_TYPE=Debug "-DCMAKE_C_FLAGS_DEBUG=-O0 -g0 -fno-sanitize=undefined" || return
     # The magic number of 64-bit Mach-O, then the processor type of arm64.

@@ -173,10 +173,10 @@ static ag_status identify_stream(ag__data_file *file, ag__stream *stream, bool i
                         stream->name);
     }
     if (context->is_version_1) return ag__version_1_identify(file, stream);
-    bool      is_table = false;
+    bool      is_data = false;
     ag_status status =
-        ag__refuse_foreign(stream->name, (ag__span){(const char *)stream->bytes, stream->n_bytes}, &is_table);
-    if (is_table) file->kind = AG__FOREIGN_TABLE_FILE;
+        ag__refuse_foreign(stream->name, (ag__span){(const char *)stream->bytes, stream->n_bytes}, &is_data);
+    if (is_data) file->kind = AG__FOREIGN_FILE;
     return status == AG_OK ? identify_contents(file, stream, is_pipe, &context->columns) : status;
 }
 

@@ -9,7 +9,7 @@ typedef enum ag__file_kind {
     AG__JSON_FILE,
     AG__TABLE_FILE,
     AG__TOKEN_FILE,
-    AG__FOREIGN_TABLE_FILE /* Parquet, Arrow or a spreadsheet, which always has a problem */
+    AG__FOREIGN_FILE /* data in a format that is not read, such as Parquet or zip */
 } ag__file_kind;
 
 typedef enum ag__split { AG__NO_SPLIT, AG__TRAIN_SPLIT, AG__VALIDATION_SPLIT, AG__TEST_SPLIT } ag__split;

@@ -13,6 +13,7 @@ static const struct format {
     size_t      offset;
     const char *name, *advice;
     const char *module, *read; /* in place of advice: the Python that reads it as a pyarrow table */
+    bool        is_document;
 } formats[] = {
     {MAGIC("PAR1\x15"), 0, "a Parquet file", .module = "parquet", .read = "read_table(sys.argv[1])"},
     {MAGIC("ARROW1\0\0"), 0, "an Arrow file", .module = "ipc", .read = "open_file(sys.argv[1]).read_all()"},
@@ -27,7 +28,7 @@ static const struct format {
     {MAGIC("1AY&SY"), 4, "compressed with bzip2", .advice = "pipe it through bzip2 -dc into --data -"},
     {MAGIC("\x1f\x8b\x08"), 0, "gzip data, in memory or packed twice", .advice = "unpack it first"},
     {MAGIC("SQLite format 3\0"), 0, "an SQLite database", .advice = "export a table as CSV"},
-    {MAGIC("%PDF-"), 0, "a PDF document", .advice = "save its text first"},
+    {MAGIC("%PDF-"), 0, "a PDF document", .advice = "save its text first", .is_document = true},
 };
 
 static const char *const spreadsheets[] = {".xlsx", ".xls", ".ods", ".numbers"};
@@ -60,22 +61,22 @@ static ag_status refuse_with_conversion(const char *path, const struct format *f
     return status;
 }
 
-ag_status ag__refuse_foreign(const char *path, ag__span start, bool *is_table) {
+ag_status ag__refuse_foreign(const char *path, ag__span start, bool *is_data) {
     const char *extension = strrchr(path, '.');
     bool        is_binary = memchr(start.data, '\0', start.length);
     for (size_t i = 0; extension && is_binary && i < AG__COUNT(spreadsheets); i++) {
-        *is_table = strcasecmp(extension, spreadsheets[i]) == 0;
-        if (*is_table) return AG__FAIL(AG_ERR_FILE, "%s: this is a spreadsheet; save it as CSV UTF-8", path);
+        *is_data = strcasecmp(extension, spreadsheets[i]) == 0;
+        if (*is_data) return AG__FAIL(AG_ERR_FILE, "%s: this is a spreadsheet; save it as CSV UTF-8", path);
     }
     for (const struct format *format = formats; format < formats + AG__COUNT(formats); format++) {
         if (start.length < format->offset ||
             !ag__span_starts_with(ag__span_slice(start, format->offset, start.length), format->magic))
             continue;
-        *is_table = format->module != NULL;
-        if (*is_table) return refuse_with_conversion(path, format);
+        *is_data = !format->is_document;
+        if (format->module) return refuse_with_conversion(path, format);
         return AG__FAIL(AG_ERR_FILE, "%s: this is %s; %s", path, format->name, format->advice);
     }
     if (!ag__span_starts_with(start, ag__span_of("version https://git-lfs."))) return AG_OK;
-    *is_table = true;
+    *is_data = true;
     return AG__FAIL(AG_ERR_FILE, "%s: this is a Git LFS pointer, not the data; run git lfs pull", path);
 }

@@ -4,7 +4,8 @@
 
 #include "text/span.h"
 
-/* Fails if `start`, the first bytes of a file, shows such a format. *is_table says whether it holds rows. */
-ag_status ag__refuse_foreign(const char *path, ag__span start, bool *is_table);
+/* Fails if `start`, the first bytes of a file, shows such a format. *is_data says whether it may hold a data
+ * set. */
+ag_status ag__refuse_foreign(const char *path, ag__span start, bool *is_data);
 
 #endif

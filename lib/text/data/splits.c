@@ -144,7 +144,7 @@ static void skip_converted_files(const ag__file_group *group) {
     EACH_FILE (file, group)
         has_rows[split_of_name(file).split] |= file->kind != AG__TEXT_FILE && is_usable(file);
     EACH_FILE (file, group)
-        if (file->kind == AG__FOREIGN_TABLE_FILE && has_rows[split_of_name(file).split])
+        if (file->kind == AG__FOREIGN_FILE && has_rows[split_of_name(file).split])
             ag__group_skip(group, file, "its format is not read, and there are rows beside it");
 }
 

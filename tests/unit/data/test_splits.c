@@ -129,6 +129,10 @@ static void what_describes_a_data_set_is_not_trained_on(void **state) {
     scratch_text("hub/load.py", "import datasets");
     assert_string_equal(show_path(scratch_path("hub"), bytes), ".[rows]");
 
+    scratch_text("packed/README.md", "A data set");
+    scratch_text("packed/rows.zip", "PK\3\4");
+    assert_fails(refusal(scratch_path("packed"), bytes), AG_ERR_FILE, "rows.zip: this is a zip archive");
+
     scratch_text("table/README.md", "A data set");
     scratch_text("table/rows.csv", "question,answer\nQ,A\n");
     assert_fails(refusal(scratch_path("table"), bytes), AG_ERR_FILE, "rows.csv", "--columns");

@@ -1,2 +1,5 @@
 anegrad_add_test(inference test_inference.c)
 set_tests_properties(inference PROPERTIES LABELS no_tsan)
+anegrad_add_test(packing test_packing.c)
+anegrad_add_test(sequences test_sequences.c)
+set_tests_properties(sequences PROPERTIES LABELS no_tsan)

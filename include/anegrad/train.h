@@ -32,8 +32,9 @@ typedef struct ag_trainer_options {
     size_t         recompute; /* Non-zero saves memory by activation checkpointing: each block runs twice. */
     ag_progress_fn progress;
     void          *progress_user;
-    /* For ag_trainer_estimate and ag_trainer_plan alone: they then describe a pass of packed examples that
-     * has this many tokens, if batch x seq holds them. Default: `batch` full sequences. */
+    /* The most tokens to expect in a pass of packed examples, if batch x seq holds them. It limits nothing:
+     * ag_trainer_estimate and ag_trainer_plan describe such a pass, and a trainer sizes its buffers for one.
+     * Default: `batch` full sequences. */
     size_t packed_tokens;
 } ag_trainer_options;
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { ARENA_BLOCK_BYTES = 16384, PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 << 20 };
+enum { ARENA_BLOCK_BYTES = 16384, PAGE_BYTES = 4096, MAPPED_BYTES = 256 << 10, HUGE_PAGE_BYTES = 2 << 20 };
 
 void ag_free(void *memory) {
     free(memory);
@@ -28,6 +28,21 @@ bool ag__grow(void *items_pointer, size_t *capacity, size_t needed, size_t item_
     return true;
 }
 
+/* Zeroed memory. Large blocks are mapped, since malloc keeps those that are freed and touches all of one that
+ * it uses again, and then no estimate of memory holds. Small ones stay where leak checkers see them. */
+static void *block_alloc(size_t size_bytes) {
+    if (size_bytes < MAPPED_BYTES) return calloc(1, size_bytes);
+    void *block = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return block == MAP_FAILED ? NULL : block;
+}
+
+static void block_free(void *block, size_t size_bytes) {
+    if (size_bytes < MAPPED_BYTES)
+        free(block);
+    else
+        munmap(block, size_bytes);
+}
+
 struct ag__arena_block {
     struct ag__arena_block *older;
     size_t                  used_bytes, size_bytes;
@@ -42,7 +57,7 @@ void *ag__arena_alloc(ag__arena *arena, size_t count, size_t item_bytes) {
     struct ag__arena_block *block = arena->newest;
     if (!block || block->size_bytes - block->used_bytes < size_bytes) {
         size_t room = ag__max(size_bytes, ARENA_BLOCK_BYTES);
-        block       = calloc(1, sizeof *block + room);
+        block       = block_alloc(sizeof *block + room);
         if (!block) return NULL;
         block->older      = arena->newest;
         block->size_bytes = room;
@@ -62,19 +77,25 @@ char *ag__arena_string(ag__arena *arena, const char *text, size_t length) {
 void ag__arena_free(ag__arena *arena) {
     while (arena->newest) {
         struct ag__arena_block *older = arena->newest->older;
-        free(arena->newest);
+        block_free(arena->newest, sizeof *older + arena->newest->size_bytes);
         arena->newest = older;
     }
 }
 
-/* The pages lie inside a calloc block, whose address is kept just before them. calloc maps large
- * blocks lazily, and leak checkers see them. */
+/* The pages lie inside a larger block. This record of it is kept just before them. */
+typedef struct outer_block {
+    char  *start;
+    size_t size_bytes;
+} outer_block;
+
 void *ag__pages_alloc(size_t size_bytes) {
     if (size_bytes > PTRDIFF_MAX / 2) return NULL;
-    size_t alignment = size_bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : PAGE_BYTES;
-    char  *block     = calloc(1, size_bytes + alignment + sizeof block);
-    if (!block) return NULL;
-    char *pages = block + (ag__round_up((uintptr_t)block + sizeof block, alignment) - (uintptr_t)block);
+    size_t      alignment = size_bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : PAGE_BYTES;
+    outer_block block     = {.size_bytes = size_bytes + alignment + sizeof block};
+    block.start           = block_alloc(block.size_bytes);
+    if (!block.start) return NULL;
+    uintptr_t address = (uintptr_t)block.start;
+    char     *pages   = block.start + (ag__round_up(address + sizeof block, alignment) - address);
     memcpy(pages - sizeof block, &block, sizeof block);
 #ifdef MADV_HUGEPAGE
     if (alignment == HUGE_PAGE_BYTES) madvise(pages, size_bytes / alignment * alignment, MADV_HUGEPAGE);
@@ -84,7 +105,7 @@ void *ag__pages_alloc(size_t size_bytes) {
 
 void ag__pages_free(void *pages) {
     if (!pages) return;
-    void *block;
+    outer_block block;
     memcpy(&block, (char *)pages - sizeof block, sizeof block);
-    free(block);
+    block_free(block.start, block.size_bytes);
 }

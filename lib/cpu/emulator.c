@@ -24,6 +24,10 @@ void ag__emulator_destroy(ag__emulator *emulator) {
     free(emulator);
 }
 
+size_t ag__emulator_shared_bytes(const ag__emulator *emulator) {
+    return emulator->temporaries_bytes + emulator->scratch_bytes;
+}
+
 /* ---- Strides ---- */
 
 static ag__emulated_value own_memory(ag__id id, const ag__shape *shape, size_t pitch) {

@@ -15,6 +15,7 @@ typedef struct ag__emulator_kernel ag__emulator_kernel;
  * fp32. With any, matmuls are much slower. */
 ag_status ag__emulator_create(const ag__cpu *cpu, unsigned faults, ag__emulator **out);
 void      ag__emulator_destroy(ag__emulator *emulator);
+size_t    ag__emulator_shared_bytes(const ag__emulator *emulator); /* for the kernels compiled so far */
 
 /* Ports are fp16, with any pitch. `func` and `emulator` outlive the kernel. */
 ag_status ag__emulator_compile(ag__emulator *emulator, const ag__func *func, ag__emulator_kernel **out);

@@ -69,6 +69,30 @@ static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t
     return status;
 }
 
+static size_t constant_bytes(const ag__func *func) {
+    size_t total = 0;
+    for (const ag__op *op = func->ops.items; op < func->ops.items + func->ops.count; op++)
+        if (op->code == AG__OP_CONST && op->data) total += ag__shape_size(&op->shape) * sizeof(uint16_t);
+    return total;
+}
+
+static ag_status count_memory(const ag_device *device, const ag__func *const *funcs, size_t n_funcs,
+                              size_t *total_bytes) {
+    ag__emulator *emulator;
+    AG__TRY(ag__emulator_create(device->host, 0, &emulator));
+    ag_device trial  = {.state = emulator, .traits = device->traits};
+    ag_status status = AG_OK;
+    for (size_t i = 0; status == AG_OK && i < n_funcs; i++) {
+        ag__kernel *kernel;
+        status = compile_one(&trial, funcs[i], &kernel);
+        if (status == AG_OK) *total_bytes += constant_bytes(kernel->reread);
+        kernel_destroy(&trial, kernel);
+    }
+    *total_bytes += ag__emulator_shared_bytes(emulator);
+    ag__emulator_destroy(emulator);
+    return status;
+}
+
 static ag_status call_create(ag_device *device, ag__kernel *kernel, const ag__buffer *buffers,
                              ag__call **out) {
     (void)device;
@@ -94,6 +118,7 @@ ag_status ag__emulator_device_open(ag_device *device) {
         .call_create    = call_create,
         .call_destroy   = ag__plain_call_destroy,
         .submit         = submit,
+        .count_memory   = count_memory,
         .measure_peak   = ag__measure_peak_chain,
     };
     ag__emulator *emulator;

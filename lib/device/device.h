@@ -50,6 +50,11 @@ typedef struct ag__device_ops {
      * function, no call is outstanding. NULL where `submit` does the work. */
     ag_status (*wait)(ag_device *device, ag__call *call);
 
+    /* Adds the memory that these functions take inside once they are compiled, without touching any. NULL
+     * where the CPU's compiler gives the figure, or the best guess at it. */
+    ag_status (*count_memory)(const ag_device *device, const ag__func *const *funcs, size_t n_funcs,
+                              size_t *total_bytes);
+
     ag_status (*measure_peak)(ag_device *device, double *flops_per_s);
 } ag__device_ops;
 

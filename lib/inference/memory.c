@@ -29,20 +29,64 @@ static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *pla
     return AG_OK;
 }
 
-/* What the kernels need inside. Compiling for the CPU is quick, and its memory is never touched. */
-static ag_status count_scratch(const ag_device *device, const ag__plan *plan, size_t *total_bytes) {
-    ag__cpu *cpu;
-    AG__TRY(ag__cpu_create(ag__cpu_isa_name(device->host), device->host->n_threads, &cpu));
-    ag_status status = AG_OK;
-    for (size_t i = 0; status == AG_OK && i < plan->kernels.count; i++) {
+/* A baked kernel holds its own copy of each weight that it reads, so the backward pass has a second one.
+ * While a kernel is compiled, its weights are also in its expanded form and in its blob file. */
+static size_t baked_bytes(const ag__plan *plan) {
+    size_t total = 0, largest = 0;
+    for (size_t t = 0; t < plan->tasks.count; t++) {
+        const ag__task *task = &plan->tasks.items[t];
+        const ag__func *func = plan->kernels.items[task->kernel].func;
+        size_t          own  = 0;
+        for (size_t i = 0; i < func->inputs.count; i++)
+            if (task->bindings[i].kind == AG__BIND_WEIGHT)
+                own += ag__port_bytes(func, &func->inputs.items[i]);
+        total += own;
+        largest = ag__max(largest, own);
+    }
+    return total + largest;
+}
+
+/* What one lane's kernels need inside. Compiling for the CPU is quick, and its memory is never touched. */
+static ag_status count_on_cpu(const ag_device *device, const ag__func *const *funcs, size_t n_funcs,
+                              ag__lane lane, ag__cpu *cpu) {
+    ag__cpu_mode mode = lane == AG__LANE_QUEUE                                            ? AG__CPU_CBLAS
+                        : lane == AG__LANE_DEVICE && device->traits.precision == AG__BF16 ? AG__CPU_BF16
+                                                                                          : AG__CPU_EXACT;
+    for (size_t i = 0; i < n_funcs; i++) {
         ag__cpu_kernel *kernel;
-        bool is_bf16 = device->traits.precision == AG__BF16 && plan->kernels.items[i].lane == AG__LANE_DEVICE;
-        status = ag__cpu_compile(cpu, plan->kernels.items[i].func, is_bf16 ? AG__CPU_BF16 : AG__CPU_EXACT,
-                                 &kernel);
+        AG__TRY(ag__cpu_compile(cpu, funcs[i], mode, &kernel));
         ag__cpu_kernel_destroy(kernel);
     }
-    *total_bytes += cpu->temporaries.size_bytes + cpu->workspaces.size_bytes + cpu->panels.size_bytes;
-    ag__cpu_destroy(cpu);
+    return AG_OK;
+}
+
+/* The kernels of the device and the host share one scratch, where both run on the CPU. The queue has its own.
+ */
+static ag_status count_scratch(const ag_device *device, const ag__plan *plan, size_t *total_bytes) {
+    static const ag__lane lanes[] = {AG__LANE_DEVICE, AG__LANE_HOST, AG__LANE_QUEUE};
+    const ag__func      **funcs   = calloc(plan->tasks.count, sizeof(void *));
+    ag__cpu              *cpus[2] = {0};
+    const char           *isa     = ag__cpu_isa_name(device->host);
+    ag_status status = funcs ? ag__cpu_create(isa, device->host->n_threads, &cpus[0]) : AG__NO_MEMORY();
+    if (status == AG_OK) status = ag__cpu_create(isa, 1, &cpus[1]);
+    for (size_t l = 0; status == AG_OK && l < AG__COUNT(lanes); l++) {
+        size_t n_funcs = 0;
+        bool   by_task = device->traits.bake && lanes[l] == AG__LANE_DEVICE; /* layers then share no kernel */
+        for (size_t i = 0; i < (by_task ? plan->tasks.count : plan->kernels.count); i++) {
+            const ag__plan_kernel *kernel = &plan->kernels.items[by_task ? plan->tasks.items[i].kernel : i];
+            if (kernel->lane == lanes[l]) funcs[n_funcs++] = kernel->func;
+        }
+        status = lanes[l] == AG__LANE_DEVICE && device->ops->count_memory
+                     ? device->ops->count_memory(device, funcs, n_funcs, total_bytes)
+                     : count_on_cpu(device, funcs, n_funcs, lanes[l], cpus[lanes[l] == AG__LANE_QUEUE]);
+    }
+    for (size_t i = 0; i < AG__COUNT(cpus); i++) {
+        if (cpus[i])
+            *total_bytes +=
+                cpus[i]->temporaries.size_bytes + cpus[i]->workspaces.size_bytes + cpus[i]->panels.size_bytes;
+        ag__cpu_destroy(cpus[i]);
+    }
+    free(funcs);
     return status;
 }
 
@@ -50,14 +94,19 @@ ag_status ag__plan_memory_count(const ag_model *model, const ag__plan *plan, ag_
     *out = (ag__plan_memory){0};
     for (size_t i = 0; i < plan->buffers.count; i++)
         out->activations += plan->buffers.items[i].size_bytes;
+    for (size_t feed = 0; feed < AG__N_FEEDS; feed++)
+        out->activations += plan->feed_size[feed] * sizeof(float);
     for (size_t i = 0; i < plan->caches.count; i++)
         out->caches += plan->caches.items[i].size_bytes;
-    AG__TRY(count_weight_copies(model->graph, plan, out));
+    if (model->device->traits.bake)
+        out->weight_copies = baked_bytes(plan);
+    else
+        AG__TRY(count_weight_copies(model->graph, plan, out));
     return count_scratch(model->device, plan, &out->activations);
 }
 
 static ag_status count_for_spec(const ag_model *model, ag__plan_spec spec, ag__plan_memory *out) {
-    spec.traits.bake = false; /* baked weights take as much room, and planning them would read them */
+    spec.traits.bake = false; /* which would read the weights */
     ag__plan *plan;
     AG__TRY(ag__plan_create(model->graph, &spec, &plan));
     ag_status status = ag__plan_memory_count(model, plan, out);

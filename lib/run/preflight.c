@@ -63,7 +63,7 @@ static double validation_bytes(const ag_run *run) {
  */
 static double window_flops(const ag_run *run) {
     size_t batch = run->settings.trainer.batch, seq = run->settings.trainer.seq;
-    size_t widest = packed_tokens(run, ag__ceil_div(run->settings.step_windows, run->n_ranks), batch);
+    size_t widest = run->settings.trainer.packed_tokens;
     if (!widest) return run->plan.estimate.flops / (double)batch;
     double mean_tokens = fmin((double)run->data.n_tokens / (double)run->data.n_examples, (double)seq);
     return run->plan.estimate.flops * mean_tokens / (double)ag__min(widest, batch * seq);
@@ -102,6 +102,8 @@ ag_status ag__run_make_plan(ag_run *run) {
             status,
             "this run needs more memory than the process can have: try a smaller --batch or a shorter --seq");
     AG__TRY(status);
+    run->settings.trainer.packed_tokens = packed_tokens(
+        run, ag__ceil_div(run->settings.step_windows, run->n_ranks), run->settings.trainer.batch);
     plan->validation_bytes = validation_bytes(run);
     plan->memory_bytes = fmax(ag__peak_memory(), ag__resident_memory() + added_bytes(run, &plan->estimate));
     plan->memory_limit_bytes = ag__memory_limit();

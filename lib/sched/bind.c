@@ -76,6 +76,22 @@ static ag_status borrow(ag__executable *exe, ag__plan_buffer wanted, ag__buffer 
     return AG_OK;
 }
 
+ag_status ag__fill_pool(ag__executable *exe, ag__plan_spec spec) {
+    size_t n_frames  = spec.traits.overlaps && spec.purpose == AG__TRAIN ? AG__MAX_FRAMES : 1;
+    spec.traits.bake = false; /* which would read the weights */
+    ag__plan *plan;
+    AG__TRY(ag__plan_create(exe->runtime->graph, &spec, &plan));
+    ag__buffer unused;
+    ag_status  status = AG_OK;
+    for (size_t frame = 0; frame < n_frames && status == AG_OK; frame++) {
+        status = borrow(exe, (ag__plan_buffer){ag__slab_bytes(plan), false}, &unused);
+        for (size_t i = 0; i < plan->buffers.count && status == AG_OK; i++)
+            if (plan->buffers.items[i].on_device) status = borrow(exe, plan->buffers.items[i], &unused);
+    }
+    ag__plan_destroy(plan);
+    return status;
+}
+
 static bool holds(const ag__plan *plan, const ag__frame *frame, const ag__buffer *buffer) {
     for (size_t i = 0; frame && i < plan->buffers.count; i++)
         if (frame->buffers[i].data == buffer->data) return true;

@@ -73,6 +73,8 @@ static void swap_in(ag__executable *exe, const ag__plan_spec *spec) {
 /* On the CPU the pool is one slab. When it must grow, it is cheaper to compile the other plans again than to
  * keep their slab beside the new one. */
 static ag_status bind_new_plan(ag__executable *exe, const ag__plan_spec *spec) {
+    if (spec->traits.own_ports && spec->is_packed && exe->widest.is_packed && !exe->pool.count)
+        AG__TRY(ag__fill_pool(exe, exe->widest));
     ag__plan *plan;
     AG__TRY(ag__plan_create(exe->runtime->graph, spec, &plan));
     if (!spec->traits.own_ports && exe->pool.count &&

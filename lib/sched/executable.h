@@ -91,9 +91,12 @@ typedef struct ag__executable {
     ag__caches    *caches;
     ag__bound_plan bound, spares[AG__SPARE_PLANS]; /* the selected plan, and others by how lately they ran */
     AG__LIST(ag__pooled_buffer) pool;
-    uint64_t layout_version;
-    int     *range_shifts; /* for each node: this executable's own, starting from the graph's */
-    ag__stop stop;
+    /* The widest plan to expect, or zeroes. On a device with ports of its own, the pool starts with that
+     * plan's buffers, so that narrower plans borrow them and add none. */
+    ag__plan_spec widest;
+    uint64_t      layout_version;
+    int          *range_shifts; /* for each node: this executable's own, starting from the graph's */
+    ag__stop      stop;
 
     ag__cpu   *queue_cpu;
     ag__queue *queue;
@@ -141,6 +144,8 @@ ag_status ag__executable_finish(ag__executable *exe);
 
 /* The host's buffers of a plan lie in one slab of this size. */
 size_t ag__slab_bytes(const ag__plan *plan);
+/* Puts the buffers of that plan into an empty pool. */
+ag_status ag__fill_pool(ag__executable *exe, ag__plan_spec spec);
 /* Sets exe->bound up. It takes the plan over, even on failure. */
 ag_status ag__bind_plan(ag__executable *exe, ag__plan *plan);
 /* Compiles exe->bound's kernels for the device, unless they are up to date. */

@@ -62,7 +62,8 @@ static ag_status set_up(ag_trainer *trainer, const ag_trainer_options *options) 
     ag__plan_spec limits = ag__trainer_limits(model, &trainer->options);
     AG__TRY(ag__plan_check(model->graph, &limits));
     AG__TRY(ag__optimizer_create(model->runtime, ag__trainer_rule(&trainer->options), &trainer->optimizer));
-    return ag__executable_create(model->runtime, NULL, &trainer->exe);
+    AG__TRY(ag__executable_create(model->runtime, NULL, &trainer->exe));
+    return ag__trainer_spec(model, options, &trainer->exe->widest);
 }
 
 ag_status ag_trainer_create(ag_model *model, const ag_trainer_options *options, ag_trainer **out) {
@@ -127,7 +128,7 @@ ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, 
     if (!model || !out)
         return AG__FAIL(AG_ERR_INVALID, "ag_trainer_estimate: the model or the result is NULL");
     AG__TRY(ag__trainer_spec(model, given, &spec));
-    spec.traits.bake = false; /* baked weights take as much room, and planning them would read them */
+    spec.traits.bake = false; /* which would read the weights */
     ag__plan *plan;
     AG__TRY(ag__plan_create(model->graph, &spec, &plan));
 

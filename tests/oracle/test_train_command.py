@@ -187,7 +187,14 @@ def test_memory_is_flat_over_5000_steps(job):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"seq": 512}, {"seq": 256, "batch": 8, "recompute": True}, {"precision": "fp32"}, {"lora_rank": 8}],
+    [
+        {"seq": 512},
+        {"seq": 256, "batch": 8, "recompute": True},
+        {"precision": "fp32"},
+        {"lora_rank": 8},
+        {"precision": "fp16", "recompute": True},
+        {"precision": "fp16", "weights": "baked"},
+    ],
     ids=str,
 )
 def test_the_dry_run_foresees_memory_and_disk(job, root, flags):
@@ -199,8 +206,8 @@ def test_the_dry_run_foresees_memory_and_disk(job, root, flags):
     } | flags
     plan = job.run(dry_run=True)
     assert plan["fits"] and not job.out.exists()
-    assert plan["peak_rss_mb"] == pytest.approx(job.run()["peak_rss_mb"], rel=0.15)
-    assert plan["peak_rss_mb"] == pytest.approx(job.run(resume=True, steps=3)["peak_rss_mb"], rel=0.15)
+    assert plan["peak_rss_mb"] == pytest.approx(job.run()["peak_rss_mb"], rel=0.05)
+    assert plan["peak_rss_mb"] == pytest.approx(job.run(resume=True, steps=3)["peak_rss_mb"], rel=0.05)
     assert plan["checkpoint_mb"] == pytest.approx(job.checkpoint(2).stat().st_size / 2**20, rel=0.02)
 
 
@@ -215,7 +222,7 @@ def test_the_dry_run_counts_validation_between_steps(job):
     job.write_config(num_hidden_layers=1)
     job.data.write_text(prose(4000))
     job.flags |= {"steps": 101, "batch": 256}
-    assert job.run(dry_run=True)["peak_rss_mb"] == pytest.approx(job.run()["peak_rss_mb"], rel=0.15)
+    assert job.run(dry_run=True)["peak_rss_mb"] == pytest.approx(job.run()["peak_rss_mb"], rel=0.05)
 
 
 def test_a_run_that_cannot_fit_is_refused(job):

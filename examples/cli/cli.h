@@ -116,8 +116,8 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
     {"--plugin", "FILE", "a shared library that adds node types or model families; it can be repeated",    \
      .list = (plugins)}
 #define CLI_CONFIG_FLAG(source)                                                                            \
-    {"--config", "FILE", "a config.json for a new model. With --model, its keys replace the folder's,"     \
-     " and only new parameters are drawn", .text = &(source)->config}
+    {"--config", "FILE", "a config.json for a new model, or with --model,"                                 \
+     " keys that replace the folder's", .text = &(source)->config}
 /* clang-format on */
 
 /* ---- Devices and models. Both return an exit status, and have printed the message if it is not 0. ---- */

@@ -262,9 +262,7 @@ int cli_graph(const cli_call *call) {
              .min = 1},
             {"--lora-rank", "N", "the plan of a LoRA run of this rank", .size = &model_options.lora_rank},
             {"--recompute", NULL, "the plan with activation checkpointing", .on = &recompute},
-            {"--after", "PASS",
-             "print the IR after a pass: build, scale, autodiff, recompute, legalize, place, probe, partition, "
-                 "rematerialize, outline or buffers",
+            {"--after", "PASS", "print the IR after a lowering pass, such as build, autodiff, place or partition",
              .text = &pass},
             {"--chip", "NAME",
              "plan for this chip, such as m1, m3-ultra or m4-max, and estimate an update's time",

@@ -83,3 +83,31 @@ def test_the_built_in_nodes_pass_their_check(anegrad, precision):
     assert not any(row["failed"] for row in report["readings"])
     assert {row["name"] for row in report["readings"] if row["section"].endswith("ANE rules")} > SIX
     assert "embedding: finite differences" in {row["section"] for row in report["readings"]}
+
+
+GOLDEN_PLANS = {
+    "fp32": ["--precision", "fp32"],
+    "bf16_lora": ["--precision", "bf16", "--lora-rank", 4],
+    "fp16": ["--precision", "fp16"],
+    "fp16_fused_recompute": ["--precision", "fp16", "--norm", "fused", "--dw", "device", "--recompute"],
+}
+PASSES = ["build", "scale", "autodiff", "recompute", "legalize", "place", "probe", "partition"]
+PASSES += ["rematerialize", "outline", "buffers"]
+
+
+@pytest.mark.parametrize("name", GOLDEN_PLANS)
+def test_small_plans_are_unchanged(anegrad, config, root, name):
+    printed = anegrad("graph", "--config", config(), "--seq", 24, "--device", "cpu", *GOLDEN_PLANS[name])
+    assert printed.stdout == (root / "tests/golden" / f"plan_{name}.txt").read_text()
+
+
+def test_the_ir_is_printed_after_each_pass(anegrad, config, root):
+    flags = ["--config", config(), "--seq", 24, "--precision", "fp16", "--recompute"]
+    texts = {name: anegrad("graph", *flags, "--after", name).stdout for name in PASSES}
+    assert "backward" not in texts["build"]
+    assert "backward" in texts["autodiff"]
+    assert len(texts["build"]) < len(texts["scale"]) < len(texts["autodiff"]) < len(texts["recompute"])
+    assert "kFwdAttn" not in texts["place"] and all(name in texts["partition"] for name in SIX)
+    manual = (root / "docs/architecture.md").read_text()
+    assert all(f"| `{name}` |" in manual for name in PASSES)
+    assert ", ".join(PASSES) in anegrad.fails("graph", *flags, "--after", "nothing", status=2)

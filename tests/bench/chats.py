@@ -12,12 +12,12 @@ SYSTEM_TOKENS = 300
 WORDS = "the a of to and in is that it for on with as at by from this be or an are was not but we".split()  # noqa: SIM905
 
 
-def write_chats(path: Path, has_system_prompt: bool) -> None:
+def write_chats(path: Path, has_system_prompt: bool, n_chats: int = N_CHATS) -> None:
     """Lengths count the template's own tokens. Without a system prompt the template adds a short one."""
     from_seed = random.Random(1)
     system = " ".join(from_seed.choices(WORDS, k=SYSTEM_TOKENS))
     with path.open("w") as file:
-        for _ in range(N_CHATS):
+        for _ in range(n_chats):
             length = min(LONGEST, max(SHORTEST, from_seed.lognormvariate(math.log(MEDIAN), 0.6)))
             n_words = max(2, round(length) - SHORTEST)
             n_asked = max(1, round(n_words * from_seed.uniform(0.15, 0.5)))

@@ -1,6 +1,6 @@
 """Runs anegrad and its peers by turns, and prints the tables of docs/performance.md.
 
-Usage: python tests/bench/compare.py [--runs N] [--llama-bench PATH] [ROW...]
+Usage: python tests/bench/compare.py [--runs N] [--chats N] [--llama-bench PATH] [ROW...]
 
 It needs an idle machine, a release build in build/ (or $ANEGRAD_BUILD), and the packages that
 `tests/run.sh tools` installs. Decoding also needs llama.cpp's llama-bench and the gguf package.
@@ -18,6 +18,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+from chats import N_CHATS, write_chats
 
 HERE = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("ANEGRAD_BUILD", HERE.parents[1] / "build"))
@@ -57,6 +59,14 @@ ROWS = {
     "seq100": Row("layer768", 1, 100, 40),
     "seq2048": Row("layer768", 1, 2048, 8),
 }
+
+
+CHAT_ROWS = {"chats": False, "chats-system": True}  # whether each chat has the long system prompt
+
+
+def fastest_precision() -> str:
+    """Without instructions for it, bf16 is slower than fp32 for both sides."""
+    return "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
 
 
 def run_json(*words: object) -> Any:
@@ -116,6 +126,38 @@ def compare_training(name: str, row: Row, n_runs: int, scratch: Path) -> None:
     print(f"| {name} | {row.batch} x {row.seq} | {speed} | {memory} |", flush=True)
 
 
+def compare_chats(name: str, n_chats: int, n_runs: int, scratch: Path) -> None:
+    """One epoch of LoRA, four chats to a step. The peer first tries each batch size."""
+    data, out, precision = scratch / "chats.jsonl", scratch / "out", fastest_precision()
+    write_chats(data, CHAT_ROWS[name], n_chats)
+    shared = ["--model", published_model(), "--data", data, "--lora-rank", 16]
+    command = [BUILD / "anegrad", "train", *shared, "--accum", 4, "--epochs", 1, "--device", "cpu", "--json"]
+    command += ["--val-fraction", 0, "--keep", 0, "--sample-tokens", 0, "--out", out]
+
+    def peer(batch: int) -> Any:
+        cut = ["--batch", batch, "--accum", 4 // batch]
+        return run_json(sys.executable, HERE / "peer_lora.py", *shared, "--mode", precision, *cut)
+
+    trials = {batch: peer(batch) for batch in (1, 2, 4)}
+    batch = min(trials, key=lambda size: trials[size]["seconds"])
+    theirs = [trials[batch]]
+    ours: dict[int, list[Any]] = {1024 if CHAT_ROWS[name] else 512: [], 4096: []}
+    for turn in range(n_runs):
+        theirs += [peer(batch)] if turn else []
+        for seq, runs in ours.items():
+            runs.append(run_json(*command, "--seq", seq))
+            shutil.rmtree(out)
+    peer_seconds, peer_mb = (median(run[key] for run in theirs) for key in ("seconds", "peak_rss_mb"))
+    for seq, runs in ours.items():
+        rate, mb = (median(run[key] for run in runs) for key in ("tokens_per_s", "peak_rss_mb"))
+        seconds = theirs[0]["tokens"] / rate
+        speed = f"{seconds:.1f} | {peer_seconds:.1f} at batch {batch} | {peer_seconds / seconds:.2f}x"
+        memory = f"{mb:.0f} | {peer_mb:.0f} | {mb / peer_mb:.2f}x"
+        print(
+            f"| {name}, {theirs[0]['tokens']} tokens, {precision} | {seq} | {speed} | {memory} |", flush=True
+        )
+
+
 def compare_decoding(llama_bench: Path, n_runs: int, scratch: Path) -> None:
     import peer_llama
 
@@ -130,10 +172,10 @@ def compare_decoding(llama_bench: Path, n_runs: int, scratch: Path) -> None:
         print(f"| {name} | {rate:.0f} | {peer_rate:.0f} | {rate / peer_rate:.2f}x |")
 
 
-def compare_products(n_runs: int) -> None:
+def compare_matmuls(n_runs: int) -> None:
     runs = [run_json(BUILD / "tests/bench/bench_limits", "gemm") for _ in range(n_runs)]
     limits = {key: median(run[key] for run in runs) for key in ("bf16_gflops", "fp32_gflops", "gb_per_s")}
-    print(f"\nLimits: {limits}\n\n| Product | GFLOP/s | Of the peak | Over one thread |\n|---|---|---|---|")
+    print(f"\nLimits: {limits}\n\n| Matmul | GFLOP/s | Of the peak | Over one thread |\n|---|---|---|---|")
     for tries in zip(*(run["products"] for run in runs), strict=True):
         rate, alone = (median(one[key] for one in tries) for key in ("gflops", "one_thread"))
         share = rate / limits["bf16_gflops"]
@@ -141,10 +183,11 @@ def compare_products(n_runs: int) -> None:
 
 
 def main() -> None:
-    known = [*ROWS, "gemm", "decode"]
+    known = [*ROWS, *CHAT_ROWS, "gemm", "decode"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", help=f"all by default: {', '.join(known)}")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--chats", type=int, default=N_CHATS, help="in the epoch of the chat rows")
     parser.add_argument("--llama-bench", type=Path, default=shutil.which("llama-bench"))
     args = parser.parse_args()
     names = args.rows or known
@@ -161,8 +204,13 @@ def main() -> None:
         for name in names:
             if name in ROWS:
                 compare_training(name, ROWS[name], args.runs, scratch)
+        if set(names) & set(CHAT_ROWS):
+            print("\n| Work | --seq | Seconds | PEFT | Speed | MB | PEFT | Memory |\n" + "|---" * 8 + "|")
+        for name in names:
+            if name in CHAT_ROWS:
+                compare_chats(name, args.chats, args.runs, scratch)
         if "gemm" in names:
-            compare_products(args.runs)
+            compare_matmuls(args.runs)
         if "decode" in names and args.llama_bench:
             compare_decoding(args.llama_bench, args.runs, scratch)
         elif "decode" in names:

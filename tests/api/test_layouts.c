@@ -3,6 +3,7 @@
 #include "support/support.h"
 
 #include <anegrad/anegrad.h>
+#include <anegrad/family.h>
 #include <anegrad/raw.h>
 
 #include <string.h>

@@ -9,9 +9,9 @@
 extern "C" {
 #endif
 
-/* Writes the trainable weights, the optimizer's state and `note`, which is NULL or UTF-8 text of the
- * caller's, such as its place in the data. A crash or a failure leaves what was at `path` before. A
- * state that is not finite is refused with AG_ERR_DIVERGED. */
+/* Writes the trainable weights, the optimizer's state and `note`. The note is the caller's own metadata, such
+ * as its place in the data: UTF-8 text, or NULL. The save is atomic, so a crash or a failure leaves what was
+ * at `path` before. A state that is not finite is refused with AG_ERR_DIVERGED. */
 AG_API ag_status ag_checkpoint_save(const ag_trainer *trainer, const char *path, const char *note);
 
 /* Checks the whole file, then loads it into the trainer and its model. The trainer keeps its own options.

@@ -10,17 +10,19 @@ extern "C" {
 
 typedef struct ag_device ag_device;
 
-/* Every string also takes "auto" or NULL, a fixed function of the machine and the other fields. */
+/* Every string also takes "auto" or NULL, which is its default. That depends on the machine and on the other
+ * fields, and never on a timing. */
 typedef struct ag_device_options {
     size_t      size;
-    const char *name;      /* "ane" or "cpu"; auto takes the ANE where it works, and falls back to the CPU */
-    const char *precision; /* "fp32", "bf16" or "fp16"; fp16 on the CPU emulates the ANE's arithmetic */
-    const char *isa;       /* "avx512bf16", "avx512", "avx2", "neon" or "portable" */
-    size_t threads; /* 0 takes one per core. Where cblas is used, a number also caps OpenBLAS, process-wide */
-    const char *dw; /* weight gradients by "cblas", beside the kernels, or on the "device" */
-    const char *weights; /* in fp16, weights are kernel "inputs" or are "baked" into the programs */
-    const char *norm;    /* a block's first RMSNorm runs on the "host" or is "fused" into its kernel */
-    ag_log_fn   log;     /* notices from the device and from all that is made on it */
+    const char *name;      /* "ane" or "cpu". Default: the ANE where it works, and otherwise the CPU. */
+    const char *precision; /* "fp32", "bf16" or "fp16". On the CPU, fp16 emulates the ANE's arithmetic. */
+    const char *isa;       /* "avx512bf16", "avx512", "avx2", "neon" or "portable". Default: the best. */
+    /* Where cblas is used, a number also caps OpenBLAS, for the whole process. Default: one for each core. */
+    size_t      threads;
+    const char *dw; /* Weight gradients are computed by "cblas", beside the kernels, or on the "device". */
+    const char *weights; /* In fp16, weights are the kernels' "inputs", or are "baked" in as constants. */
+    const char *norm;    /* A block's first norm runs on the "host", or is "fused" into the block's kernel. */
+    ag_log_fn   log;     /* Receives the notices of the device, and of all that is made on it. */
     void       *log_user;
     /* Plans for this chip, such as "m1", "m3-ultra" or "m4-max", on any machine. The device is then the CPU
      * in fp16, which runs that chip's programs. Default: none. */

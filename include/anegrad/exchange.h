@@ -1,6 +1,6 @@
-/* Data-parallel training: several ranks hold the same model, each takes a share of a step's windows, and
- * their gradients are summed. The library moves no bytes itself. mpi.h fills this hook, and so can any
- * other transport.
+/* Data-parallel training: several ranks hold the same model, each takes a share of a step's sequences, and
+ * their gradients are summed (an all-reduce). The library moves no bytes itself: an ag_exchange is the set of
+ * collectives that it calls. mpi.h provides one, and so can any other transport.
  *
  * A call that is "collective" is made by every rank, in the same order. If it fails on one it fails on
  * all, with a message that names the rank. */
@@ -33,8 +33,8 @@ typedef struct ag_exchange {
  * trained weights and the optimizer's state of rank 0, which alone need have loaded a checkpoint. The
  * exchange is copied; its `user` outlives the trainer's last step.
  *
- * From then on ag_trainer_step is collective. A rank passes its own windows, which may be none. The
- * result, but for its time and flops, is that of all ranks' windows together. */
+ * From then on ag_trainer_step and ag_trainer_update are collective. A rank passes its own sequences, which
+ * may be none. The result is that of all ranks' sequences together, except for its time and flops. */
 AG_API ag_status ag_trainer_join(ag_trainer *trainer, const ag_exchange *exchange);
 
 /* Collective. Returns the status of the first rank whose own is not AG_OK, and makes that rank's

@@ -15,7 +15,7 @@ typedef struct ag_mpi ag_mpi;
 typedef struct ag_mpi_options {
     size_t size;
     /* A rank that has not been heard from for this long is lost, and the exchange then fails with
-     * AG_ERR_UNAVAILABLE. One that is only busy is still heard. At least 1; 60 */
+     * AG_ERR_UNAVAILABLE. One that is only busy is still heard. It is at least 1. Default: 60. */
     double timeout_seconds;
 } ag_mpi_options;
 

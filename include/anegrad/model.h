@@ -105,7 +105,7 @@ AG_API ag_status ag_model_freeze(ag_model *model, const char *list);
 /* A target that is left out of the loss. */
 #define AG_NO_TARGET (-1)
 
-/* Scores `batch` windows of `seq` tokens. tokens, targets and losses are [batch][seq]; each loss is
+/* Scores `batch` sequences of `seq` tokens. tokens, targets and losses are [batch][seq]; each loss is
  * in nats, and 0 where there is no target. The plan of the last shape used is kept. */
 AG_API ag_status ag_model_score(ag_model *model, size_t batch, size_t seq, const int32_t *tokens,
                                 const int32_t *targets, float *losses);

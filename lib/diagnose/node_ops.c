@@ -89,22 +89,22 @@ static void fill_activation(const op_run *run, ag__id id, float *data, size_t co
 }
 
 /* False for a feed that this file cannot fill. */
-static bool fill_leaf(const op_run *run, ag__binding site, value *leaf, size_t count) {
+static bool fill_leaf(const op_run *run, ag__binding binding, value *leaf, size_t count) {
     const ag__graph *graph = run->builder.graph;
     size_t           n = run->check->n_tokens, seq = run->check->options.seq;
-    if (site.kind == AG__BIND_PARAM) {
-        memcpy(leaf->exact, (const float *)graph->params.items[site.index].data + site.offset,
+    if (binding.kind == AG__BIND_PARAM) {
+        memcpy(leaf->exact, (const float *)graph->params.items[binding.index].data + binding.offset,
                count * sizeof(float));
         return true;
     }
-    bool is_table = site.index == AG__COSINES || site.index == AG__SINES;
-    leaf->is_ids  = site.index == AG__TOKENS || site.index == AG__POSITIONS;
-    if (site.kind != AG__BIND_FEED || !(is_table || leaf->is_ids)) return false;
+    bool is_table = binding.index == AG__COSINES || binding.index == AG__SINES;
+    leaf->is_ids  = binding.index == AG__TOKENS || binding.index == AG__POSITIONS;
+    if (binding.kind != AG__BIND_FEED || !(is_table || leaf->is_ids)) return false;
     for (size_t i = 0; i < count; i++) {
-        int32_t id = site.index == AG__TOKENS ? run->check->tokens[i % n] : (int32_t)(i % seq);
+        int32_t id = binding.index == AG__TOKENS ? run->check->tokens[i % n] : (int32_t)(i % seq);
         if (leaf->is_ids) memcpy(&leaf->exact[i], &id, sizeof id);
-        float angle = is_table ? (float)id * graph->rope_rows.items[(site.offset + i) / n].frequency : 0;
-        if (is_table) leaf->exact[i] = site.index == AG__COSINES ? cosf(angle) : sinf(angle);
+        float angle = is_table ? (float)id * graph->rope_rows.items[(binding.offset + i) / n].frequency : 0;
+        if (is_table) leaf->exact[i] = binding.index == AG__COSINES ? cosf(angle) : sinf(angle);
     }
     return true;
 }
@@ -114,7 +114,7 @@ static ag_status fill_input(const op_run *run, ag__id id, size_t count) {
     if (id == run->x || id == run->dy) fill_activation(run, id, input->exact, count);
     for (size_t i = 0; i < run->builder.leaves.count; i++)
         if (run->builder.leaves.items[i].value == id &&
-            !fill_leaf(run, run->builder.leaves.items[i].site, input, count))
+            !fill_leaf(run, run->builder.leaves.items[i].binding, input, count))
             return AG_ERR_UNSUPPORTED;
     memcpy(input->rounded, input->exact, count * sizeof(float));
     return AG_OK;

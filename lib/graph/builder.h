@@ -9,7 +9,7 @@
 /* An input that the builder made for a parameter, a feed or a cache. */
 typedef struct ag__leaf {
     ag__id      value;
-    ag__binding site;
+    ag__binding binding;
     ag__id      written; /* for a cache, the new columns */
 } ag__leaf;
 
@@ -26,7 +26,7 @@ struct ag_builder {
     size_t          batch, seq;                  /* a batch of 0 counts as 1 */
     bool            is_packed;                   /* attention follows the layout feed */
     size_t          cache_capacity, n_sequences; /* above 0, attention has a KV cache for each sequence */
-    size_t          max_extent;                  /* above 0, a taller weight is used in pieces */
+    size_t          max_extent;                  /* above 0, a taller weight is used in chunks */
     AG__LIST(ag__leaf) leaves;
 };
 
@@ -43,7 +43,7 @@ static inline size_t ag__builder_tokens(const ag_builder *b) {
 }
 
 /* The input for a binding. Asking again gives the same value. */
-ag__id ag__builder_leaf(ag_builder *b, ag__binding site, ag__shape shape);
+ag__id ag__builder_leaf(ag_builder *b, ag__binding binding, ag__shape shape);
 ag__id ag__builder_feed(ag_builder *b, ag__feed which, size_t n_rows, size_t n_cols);
 
 /* The parameter "<the node's prefix><name><suffix>". Where there is none, the first gives 0, and the second

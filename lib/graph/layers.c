@@ -4,12 +4,13 @@
 
 #include <stdio.h>
 
-enum { NAME_BYTES = 256, MAX_PIECES = 256 };
+enum { NAME_BYTES = 256, MAX_CHUNKS = 256 };
 
-ag__id ag__builder_leaf(ag_builder *b, ag__binding site, ag__shape shape) {
+ag__id ag__builder_leaf(ag_builder *b, ag__binding binding, ag__shape shape) {
     for (size_t i = 0; i < b->leaves.count; i++) {
         const ag__leaf *old = &b->leaves.items[i];
-        if (old->site.kind == site.kind && old->site.index == site.index && old->site.offset == site.offset &&
+        if (old->binding.kind == binding.kind && old->binding.index == binding.index &&
+            old->binding.offset == binding.offset &&
             ag__shape_equal(&ag__op_at(b->func, old->value)->shape, &shape))
             return old->value;
     }
@@ -17,7 +18,7 @@ ag__id ag__builder_leaf(ag_builder *b, ag__binding site, ag__shape shape) {
     if (!value) return 0;
     ag__leaf *made = AG__PUSH(&b->leaves);
     if (!made) return ag__func_fail(b->func, AG_ERR_MEMORY, "out of memory");
-    *made = (ag__leaf){.value = value, .site = site};
+    *made = (ag__leaf){.value = value, .binding = binding};
     return value;
 }
 
@@ -26,8 +27,8 @@ ag__id ag__builder_feed(ag_builder *b, ag__feed which, size_t n_rows, size_t n_c
 }
 
 static ag__id param_rows(ag_builder *b, const ag__param *param, size_t first, size_t count) {
-    ag__binding site = {AG__BIND_PARAM, (size_t)(param - b->graph->params.items), first * param->cols};
-    return ag__builder_leaf(b, site, ag__shape4(1, count, 1, param->cols));
+    ag__binding binding = {AG__BIND_PARAM, (size_t)(param - b->graph->params.items), first * param->cols};
+    return ag__builder_leaf(b, binding, ag__shape4(1, count, 1, param->cols));
 }
 
 /* The parameter "<the node's prefix><name><suffix>" or the adapter's copy of it, or NULL. */
@@ -91,24 +92,24 @@ static ag__id matmul(ag_builder *b, const char *name, ag__id weight, ag__id x) {
     return ag__emit_named(b, name, (ag__op){.code = AG__OP_LINEAR, .n_operands = 2, .operands = {weight, x}});
 }
 
-/* Equal pieces, each a multiple of 64 rows but for the last. */
+/* Equal chunks, each a multiple of 64 rows but for the last. */
 static ag__id matmul_in_chunks(ag_builder *b, const char *name, const ag__param *weight, ag__id x) {
-    ag__id pieces[MAX_PIECES];
-    size_t n_pieces = 0,
+    ag__id chunks[MAX_CHUNKS];
+    size_t n_chunks = 0,
            height   = ag__round_up(ag__ceil_div(weight->rows, ag__ceil_div(weight->rows, b->max_extent)), 64);
-    for (size_t row = 0; row < weight->rows && n_pieces < MAX_PIECES; row += height)
-        pieces[n_pieces++] =
+    for (size_t row = 0; row < weight->rows && n_chunks < MAX_CHUNKS; row += height)
+        chunks[n_chunks++] =
             matmul(b, name, param_rows(b, weight, row, ag__min(height, weight->rows - row)), x);
-    return ag__concat(b->func, pieces, n_pieces, 1);
+    return ag__concat(b->func, chunks, n_chunks, 1);
 }
 
-/* A weight that is too tall for the device is cut into pieces. */
+/* A weight that is too tall for the device is cut into chunks. */
 static ag__id param_matmul(ag_builder *b, const char *name, const ag__param *weight, ag__id x) {
-    if (b->max_extent && (weight->cols > b->max_extent || weight->rows > MAX_PIECES * b->max_extent))
+    if (b->max_extent && (weight->cols > b->max_extent || weight->rows > MAX_CHUNKS * b->max_extent))
         return ag__func_fail(
             b->func, AG_ERR_UNSUPPORTED,
             "linear %s: the weight is [%zu,%zu], and the ANE takes at most [%zu,%zu] [max-extent]", name,
-            weight->rows, weight->cols, MAX_PIECES * b->max_extent, b->max_extent);
+            weight->rows, weight->cols, MAX_CHUNKS * b->max_extent, b->max_extent);
     if (b->max_extent && weight->rows > b->max_extent) return matmul_in_chunks(b, name, weight, x);
     return matmul(b, name, param_rows(b, weight, 0, weight->rows), x);
 }

@@ -45,7 +45,7 @@ static token_axis rearranged(const ag__func *func, const ag__op *op, token_axis 
 }
 
 static token_axis token_axis_of(const ag__func *func, const ag__op *op, const token_axis *known) {
-    token_axis x = known[op->operands[0]], y = known[op->operands[1]], all = {NO_TOKENS};
+    token_axis x = known[op->operands[0]], y = known[op->operands[1]], all = {.kind = NO_TOKENS};
     for (size_t i = 0; i < op->n_operands; i++)
         all = common(all, known[op->operands[i]]);
     if (op->code == AG__OP_MATMUL)
@@ -68,7 +68,7 @@ static node_use use_of(const ag_builder *b, ag__id x, token_axis *known) {
     node_use        use  = PER_TOKEN;
     if (x) known[x] = AS_ACTIVATION;
     for (size_t i = 0; i < b->leaves.count; i++) {
-        if (b->leaves.items[i].site.kind != AG__BIND_FEED) continue;
+        if (b->leaves.items[i].binding.kind != AG__BIND_FEED) continue;
         known[b->leaves.items[i].value] = AS_ACTIVATION;
         use                             = IN_SEQUENCE;
     }

@@ -45,7 +45,7 @@ static void write_caches(ag__trace *trace, ag__op_info info) {
     ag__step_ir *step = trace->step;
     for (size_t i = 0; i < trace->builder.leaves.count && ag__step_is_ok(step); i++) {
         const ag__leaf *leaf = &trace->builder.leaves.items[i];
-        if (leaf->site.kind != AG__BIND_CACHE) continue;
+        if (leaf->binding.kind != AG__BIND_CACHE) continue;
         const ag__op *reader                             = reader_of(trace->builder.func, leaf->value);
         ag__binding   binding                            = ag__info(step, trace->map[leaf->value])->binding;
         step->plan->caches.items[binding.index].capacity = reader->attrs.capacity;

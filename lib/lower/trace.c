@@ -51,7 +51,7 @@ bool ag__trace_run(ag__trace *trace, ag__step_ir *step, ag__op_info info, const 
         trace->map[b->func->inputs.items[i].value] = inputs[i].value;
     for (size_t i = 0; i < b->leaves.count; i++) {
         const ag__leaf *leaf    = &b->leaves.items[i];
-        trace->map[leaf->value] = input_for(step, leaf->site, ag__shape_of(b->func, leaf->value), info);
+        trace->map[leaf->value] = input_for(step, leaf->binding, ag__shape_of(b->func, leaf->value), info);
     }
     return ag__step_is_ok(step);
 }

@@ -3,7 +3,7 @@
 #define OP(id, text) .code = AG__OP_##id, .operands = (text)
 #define SIZES(...) .sweep = ((const size_t[]){__VA_ARGS__, 0})
 #define LAYER_NORM .attrs = {.number = 1e-5, .centered = 1}
-#define HEADS(n_heads, n_windows) .attrs = {.heads = (n_heads), .batch = (n_windows)}
+#define HEADS(n_heads, n_sequences) .attrs = {.heads = (n_heads), .batch = (n_sequences)}
 
 #define OPTIONS(n_heads, ...) .attrs = {.heads = (n_heads), .batch = 1, __VA_ARGS__}
 #define PACKED(n_heads, ...) OPTIONS(n_heads, .has_layout = 1, __VA_ARGS__)
@@ -13,7 +13,7 @@ static const size_t VECTORS[] = {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 0}
 static const size_t TILES[]   = {1,  2,  4,  5,  6,  7,  8,  9,  12, 13, 15, 16, 17, 23,
                                  24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 97, 0};
 /* Attention takes 32 queries at a time. */
-static const size_t WINDOWS[] = {1, 2, 15, 31, 32, 33, 65, 0};
+static const size_t SEQUENCES[] = {1, 2, 15, 31, 32, 33, 65, 0};
 
 const op_case CASES[] = {
     {OP(INPUT, "> (3,n)"), .sweep = VECTORS},
@@ -120,7 +120,7 @@ const op_case CASES[] = {
     {OP(LINEAR, "(24,n) (n,17)"), .sweep = VECTORS},
     {OP(LINEAR, "(9,n) (n,1)"), .sweep = VECTORS},
     {OP(LINEAR, "(70,n) (n,1)"), SIZES(513)},             /* one token, in several tasks */
-    {OP(LINEAR, "(8,n) (n,3)"), SIZES(1280, 1281, 2561)}, /* k goes in pieces, in fp32 and in bf16 */
+    {OP(LINEAR, "(8,n) (n,3)"), SIZES(1280, 1281, 2561)}, /* k goes in blocks, in fp32 and in bf16 */
     {OP(LINEAR, "(33,n) (n,2)"), SIZES(1281)},
     {OP(LINEAR, "(3,2) (2,n)"), SIZES(575, 576, 1025)}, /* each thread gets its own tokens */
     {OP(LINEAR, "(2,1024) (1024,n)"), SIZES(129)},      /* more than one block of packed columns */
@@ -155,14 +155,14 @@ const op_case CASES[] = {
     {OP(ROPE, "(4n,1) (n,1) (n,1)"), .attrs.number = -1, .sweep = VECTORS},
     {OP(ROPE, "(4,n) (1,n) (1,n)"), .attrs.number = 1, SIZES(577)},
 
-    {OP(ATTENTION, "(12,2n) (6,2n) (6,2n)"), HEADS(4, 2), .sweep = WINDOWS},
+    {OP(ATTENTION, "(12,2n) (6,2n) (6,2n)"), HEADS(4, 2), .sweep = SEQUENCES},
     {OP(ATTENTION, "(n,9) (n,9) (n,9)"), HEADS(1, 1), SIZES(1, 2, 7, 16, 33, 64)},
     {OP(ATTENTION, "(12,9)= (4,9)+ (4,9)*"), HEADS(3, 1)},
-    {OP(ATTENTION_DQ, "(12,2n) (6,2n) (6,2n) (12,2n)"), HEADS(4, 2), .sweep = WINDOWS},
+    {OP(ATTENTION_DQ, "(12,2n) (6,2n) (6,2n) (12,2n)"), HEADS(4, 2), .sweep = SEQUENCES},
     {OP(ATTENTION_DQ, "(n,9) (n,9) (n,9) (n,9)"), HEADS(1, 1), SIZES(1, 2, 7, 16, 33, 64)},
-    {OP(ATTENTION_DK, "(12,2n) (6,2n) (6,2n) (12,2n)"), HEADS(4, 2), .sweep = WINDOWS},
+    {OP(ATTENTION_DK, "(12,2n) (6,2n) (6,2n) (12,2n)"), HEADS(4, 2), .sweep = SEQUENCES},
     {OP(ATTENTION_DK, "(n,9) (n,9) (n,9) (n,9)"), HEADS(1, 1), SIZES(1, 2, 7, 16, 33, 64)},
-    {OP(ATTENTION_DV, "(18,2n) (6,2n) (6,2n) (18,2n)"), HEADS(6, 2), .sweep = WINDOWS},
+    {OP(ATTENTION_DV, "(18,2n) (6,2n) (6,2n) (18,2n)"), HEADS(6, 2), .sweep = SEQUENCES},
     {OP(ATTENTION_DV, "(n,9) (n,9) (n,9) (n,9)"), HEADS(1, 1), SIZES(1, 2, 7, 16, 33, 64)},
     {OP(ATTENTION, "(12,n) (6,n) (6,n)"), OPTIONS(4, .window = 19, .number = 0.7, .soft_cap = 2),
      SIZES(18, 20, 97)},
@@ -177,7 +177,7 @@ const op_case CASES[] = {
      SIZES(33, 150)},
     {OP(ATTENTION_DV, "(12,n) (6,n) (6,n) (12,n) (4,n)p"), PACKED(4, .window = 0), SIZES(33, 150)},
     {OP(CACHED_ATTENTION, "(12,n) (6,n) (6,n) (6,120) (6,120) (4,n)d"), PACKED(4, .capacity = 40),
-     .sweep = WINDOWS, .limit = 33},
+     .sweep = SEQUENCES, .limit = 33},
     {OP(CACHED_ATTENTION, "(17,n) (17,n) (17,n) (17,24) (17,24) (4,n)d"), PACKED(1, .capacity = 8),
      SIZES(1, 5), .limit = 0},
     {OP(CACHED_ATTENTION, "(17,n) (17,n) (17,n) (17,24) (17,24) (4,n)d"), PACKED(1, .capacity = 8),
@@ -254,7 +254,7 @@ tolerance tolerance_of(ag__opcode code, ag__cpu_mode mode) {
     case AG__OP_LINEAR:
     case AG__OP_LINEAR_DX:
     case AG__OP_LINEAR_DW: t.relative = 1e-5 + 3 * stored; break;
-    case AG__OP_ATTENTION: /* two or three such products, with an exponential between them */
+    case AG__OP_ATTENTION: /* two or three such matmuls, with an exponential between them */
     case AG__OP_ATTENTION_DQ:
     case AG__OP_ATTENTION_DK:
     case AG__OP_ATTENTION_DV:

@@ -149,7 +149,7 @@ static ag_val detour(draft *d, ag_val x) {
     return counted(d, 3, ag_reshape(d->b, y, 1, count, 1, n_tokens));
 }
 
-/* A linear layer spelt out, on a weight that may be transformed first. */
+/* A linear layer decomposed, on a weight that may be transformed first. */
 static ag_val matmul(draft *d, ag_val x) {
     size_t count = channels(d, x), n_tokens = ag_dim(d->b, x, 3);
     ag_val w = ag_param(d->b, name_of("linear", WIDE, count, ".weight").text);

@@ -234,8 +234,8 @@ typedef struct lowering {
 static const lowering LOWERINGS[] = {
     {"plain", "fp32", {.precision = AG__F32, .accumulates = true}, 1e-4},
     {"queued", "fp32", {.host_norm = true, .host_dw = true}, 1e-4},
-    {"narrow", "fp32", {AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 1e-4},
-    {"narrow and baked", "fp32", {AG__ANE_LIMITS, .bake = true}, 1e-4},
+    {"the ANE's limits", "fp32", {AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 1e-4},
+    {"the same, baked", "fp32", {AG__ANE_LIMITS, .bake = true}, 1e-4},
     {"bf16", "bf16", {.precision = AG__BF16, .accumulates = true}, 0.25},
     {"fp16", "fp16", {AG__F16, AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 0.03},
 };

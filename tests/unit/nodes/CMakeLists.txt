@@ -1,4 +1,5 @@
-set(nodes samples.c fixture.c "${PROJECT_SOURCE_DIR}/examples/custom_kernel/geglu.c")
+# The first release wrote GeGLU in primitive ops, which gives autodiff and fusion more to do.
+set(nodes samples.c fixture.c "${PROJECT_SOURCE_DIR}/tests/fixtures/release-0.1.0/geglu.c")
 anegrad_add_test(node_graphs test_graphs.c ${nodes})
 anegrad_add_test(node_training test_training.c ${nodes})
 anegrad_add_test(node_check test_check.c ${nodes})

@@ -32,8 +32,8 @@ ag_registry *register_samples(void) {
     return registry;
 }
 
-rig open_rig(const char *config, setting how) {
-    rig          self     = {.device = open_device(how.device)};
+test_model open_model(const char *config, setting how) {
+    test_model   self     = {.device = open_device(how.device)};
     ag_registry *registry = register_samples();
     how.model.size        = sizeof how.model;
     if (!how.model.registry) how.model.registry = registry;
@@ -49,13 +49,13 @@ rig open_rig(const char *config, setting how) {
     return self;
 }
 
-void close_rig(rig *self) {
+void close_model(test_model *self) {
     ag_trainer_destroy(self->trainer);
     ag_model_destroy(self->model);
     ag_device_destroy(self->device);
 }
 
-double take_steps(const rig *self, size_t n_steps) {
+double take_steps(const test_model *self, size_t n_steps) {
     ag_step_result result = AG_INIT(ag_step_result);
     for (size_t i = 0; i < n_steps; i++) {
         assert_ok(ag_trainer_step(self->trainer, BATCH, TOKENS, TOKENS + 1, &result));
@@ -86,7 +86,7 @@ double weight_error(const ag_model *actual, const ag_model *expected) {
     return worst;
 }
 
-double gradient_error(const rig *actual, const rig *expected) {
+double gradient_error(const test_model *actual, const test_model *expected) {
     double      worst      = 0;
     size_t      n_compared = 0;
     const char *name;

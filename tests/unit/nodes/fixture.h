@@ -25,25 +25,25 @@ typedef struct setting {
     size_t            recompute;
 } setting;
 
-typedef struct rig {
+typedef struct test_model {
     ag_device  *device;
     ag_model   *model;
     ag_trainer *trainer;
-} rig;
+} test_model;
 
 extern const int32_t *const TOKENS; /* N_TOKENS + 1 of them */
 
 ag_device   *open_device(ag_device_options options);
 ag_registry *register_samples(void);
-rig          open_rig(const char *config, setting how);
-void         close_rig(rig *self);
+test_model   open_model(const char *config, setting how);
+void         close_model(test_model *self);
 
 /* Returns the last step's loss. */
-double take_steps(const rig *self, size_t n_steps);
+double take_steps(const test_model *self, size_t n_steps);
 /* The largest relative error of a tensor, between models that have the same parameters. */
 double weight_error(const ag_model *actual, const ag_model *expected);
-double gradient_error(const rig *actual, const rig *expected);
-/* Of the second window's losses, token by token through a decoder, against scoring. */
+double gradient_error(const test_model *actual, const test_model *expected);
+/* Of the second sequence's losses, token by token through a decoder, against scoring. */
 double decoding_error(ag_model *decoded, ag_model *scored);
 
 #endif

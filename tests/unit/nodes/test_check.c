@@ -164,11 +164,11 @@ static void training_in_fp16_gives_the_same_refusal(void **state) {
     ag_registry *registry;
     assert_ok(ag_registry_create(&registry));
     assert_ok(ag_registry_add(registry, &(ag_node_type){sizeof(ag_node_type), "faulty", .forward = stretch}));
-    rig self = open_rig(CONFIG_WITH("\"layers\": [\"faulty\"]"),
-                        (setting){.device.precision = "fp16", .model.registry = registry});
+    test_model self = open_model(CONFIG_WITH("\"layers\": [\"faulty\"]"),
+                                 (setting){.device.precision = "fp16", .model.registry = registry});
     assert_fails(ag_trainer_step(self.trainer, BATCH, TOKENS, TOKENS + 1, NULL), AG_ERR_UNSUPPORTED,
                  "faulty_forward", "reshape", "[1,1,1,165888]", "[max-extent]");
-    close_rig(&self);
+    close_model(&self);
     ag_registry_destroy(registry);
 }
 

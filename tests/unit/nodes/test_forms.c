@@ -140,8 +140,8 @@ static void each_form_passes_its_check(void **state) {
 static void a_node_that_stands_twice_in_a_layer_shares_its_weights(void **state) {
     (void)state;
     const char *derived = CONFIG_WITH("\"layers\": [\"derived\", \"derived\"]");
-    rig         self    = open_rig(derived, (setting){0}),
-        mixed           = open_rig(CONFIG_WITH("\"layers\": [\"written\", \"derived\"]"), (setting){0});
+    test_model  self    = open_model(derived, (setting){0}),
+               mixed    = open_model(CONFIG_WITH("\"layers\": [\"written\", \"derived\"]"), (setting){0});
     float       gain[36], gradient[36], losses[N_TOKENS];
     const char *name = "model.layers.0.gain";
     assert_ok(ag_model_read_param(self.model, name, gain, 36));
@@ -156,8 +156,8 @@ static void a_node_that_stands_twice_in_a_layer_shares_its_weights(void **state)
     take_steps(&mixed, 1);
     assert_ok(ag_trainer_read_gradient(mixed.trainer, name, gradient, 36));
     assert_true(fabs(gradient[5] / slope - 1) < 1e-2);
-    close_rig(&self);
-    close_rig(&mixed);
+    close_model(&self);
+    close_model(&mixed);
 }
 
 /* ---- fp16's limits ---- */
@@ -166,7 +166,7 @@ static void declare_wide(ag_builder *b) {
     ag_declare_linear(b, "wide", 20000, ag_config_size(b, "hidden_size"), 1);
 }
 
-/* Too tall for one product of the ANE's. */
+/* Too tall for one matmul of the ANE's. */
 static void wide(ag_builder *b) {
     ag_val h = ag_linear(b, "wide", input(b));
     ag_output(b, "y", ag_mul(b, ag_slice(b, h, 1, 19000, 36), ag_tanh(b, ag_slice(b, h, 1, 7, 36))));

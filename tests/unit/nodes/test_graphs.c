@@ -30,20 +30,20 @@ static void assert_saved_type(const ag_model *model, const char *model_type, con
 
 static void a_layers_number_overrides_the_common_list(void **state) {
     (void)state;
-    rig self =
-        open_rig(CONFIG_WITH("\"layers\": [\"experts\"], \"1\": [\"attention\", \"derived\"]"), (setting){0});
+    test_model self = open_model(
+        CONFIG_WITH("\"layers\": [\"experts\"], \"1\": [\"attention\", \"derived\"]"), (setting){0});
     assert_int_equal(ag_model_param_size(self.model, "model.layers.0.experts.gain"), 36);
     assert_int_equal(ag_model_param_size(self.model, "model.layers.0.self_attn.q_proj.weight"), 0);
     assert_int_equal(ag_model_param_size(self.model, "model.layers.1.experts.gain"), 0);
     assert_int_equal(ag_model_param_size(self.model, "model.layers.1.gate.weight"), 36 * 36);
-    close_rig(&self);
+    close_model(&self);
 }
 
 static void parameters_start_as_declared(void **state) {
     (void)state;
-    rig self =
-        open_rig(CONFIG_AND("\"expert_scale\": 0.3, \"graph_nodes\": {\"1\": [\"experts\"]}"), (setting){0});
-    float scale, bias[2], weights[3600];
+    test_model self = open_model(CONFIG_AND("\"expert_scale\": 0.3, \"graph_nodes\": {\"1\": [\"experts\"]}"),
+                                 (setting){0});
+    float      scale, bias[2], weights[3600];
     assert_ok(ag_model_read_param(self.model, "model.layers.1.experts.scale", &scale, 1));
     assert_ok(ag_model_read_param(self.model, "model.layers.1.experts.router.bias", bias, 2));
     assert_ok(ag_model_read_param(self.model, "model.layers.1.experts.up.weight", weights, 3600));
@@ -53,7 +53,7 @@ static void parameters_start_as_declared(void **state) {
     assert_true(scale == 0.3f && bias[0] == 0 && bias[1] == 0);
     assert_float_equal(squares / 3600, 0.2 * 0.2, 0.004);
     assert_int_equal(ag_model_param_size(self.model, "model.layers.0.mlp.up_proj.weight"), 36 * 50);
-    close_rig(&self);
+    close_model(&self);
 }
 
 static ag_graph *every_sample_in_c(void) {
@@ -71,9 +71,9 @@ static ag_graph *every_sample_in_c(void) {
 
 static void a_graph_built_in_c_trains_saves_and_loads_like_a_config(void **state) {
     (void)state;
-    ag_graph *graph = every_sample_in_c();
-    rig       built = open_rig(CONFIG_WITH("\"layers\": []"), (setting){.model.graph = graph});
-    rig       named = open_rig(EVERY_SAMPLE, (setting){0});
+    ag_graph  *graph = every_sample_in_c();
+    test_model built = open_model(CONFIG_WITH("\"layers\": []"), (setting){.model.graph = graph});
+    test_model named = open_model(EVERY_SAMPLE, (setting){0});
     ag_graph_destroy(graph);
     assert_true(take_steps(&built, 3) == take_steps(&named, 3));
     assert_saved_type(built.model, "anegrad", "AnegradForCausalLM");
@@ -86,32 +86,32 @@ static void a_graph_built_in_c_trains_saves_and_loads_like_a_config(void **state
     assert_true(decoding_error(loaded, named.model) < 1e-5);
     ag_model_destroy(loaded);
     ag_registry_destroy(registry);
-    close_rig(&built);
-    close_rig(&named);
+    close_model(&built);
+    close_model(&named);
 }
 
 static void loading_without_the_node_names_it(void **state) {
     (void)state;
-    rig       self = open_rig(CONFIG_WITH("\"1\": [\"attention\", \"geglu\"]"), (setting){0});
-    ag_model *loaded;
+    test_model self = open_model(CONFIG_WITH("\"1\": [\"attention\", \"geglu\"]"), (setting){0});
+    ag_model  *loaded;
     assert_saved_type(self.model, "anegrad", "AnegradForCausalLM");
     assert_fails(ag_model_load(self.device, scratch_path("saved"), NULL, &loaded), AG_ERR_UNSUPPORTED,
                  "node type \"geglu\"", "not registered");
-    close_rig(&self);
+    close_model(&self);
 }
 
 static void only_the_stock_order_is_saved_as_a_stock_model(void **state) {
     (void)state;
-    rig stock =
-        open_rig(CONFIG_WITH("\"layers\": [\"attention\", \"ffn\"], \"head\": \"head\""), (setting){0});
-    rig swapped = open_rig(CONFIG_WITH("\"0\": [\"ffn\", \"attention\"]"), (setting){0});
-    rig capped  = open_rig(CONFIG_WITH("\"head\": \"capped_head\""), (setting){0});
+    test_model stock =
+        open_model(CONFIG_WITH("\"layers\": [\"attention\", \"ffn\"], \"head\": \"head\""), (setting){0});
+    test_model swapped = open_model(CONFIG_WITH("\"0\": [\"ffn\", \"attention\"]"), (setting){0});
+    test_model capped  = open_model(CONFIG_WITH("\"head\": \"capped_head\""), (setting){0});
     assert_saved_type(stock.model, "llama", "LlamaForCausalLM");
     assert_saved_type(swapped.model, "anegrad", "AnegradForCausalLM");
     assert_saved_type(capped.model, "anegrad", "AnegradForCausalLM");
-    close_rig(&stock);
-    close_rig(&swapped);
-    close_rig(&capped);
+    close_model(&stock);
+    close_model(&swapped);
+    close_model(&capped);
 }
 
 static void a_bad_list_is_refused_by_name(void **state) {
@@ -149,9 +149,9 @@ static void a_graph_has_no_gaps_and_one_of_each_end(void **state) {
     assert_fails(ag_graph_add(graph, AG_HEAD, "capped_head"), AG_ERR_INVALID, "already has its head");
     for (int layer = 0; layer < 3; layer++)
         assert_ok(ag_graph_add(graph, layer, "derived"));
-    rig self = open_rig(CONFIG_WITH(""), (setting){.model.graph = graph});
+    test_model self = open_model(CONFIG_WITH(""), (setting){.model.graph = graph});
     assert_int_equal(ag_model_param_size(self.model, "model.layers.2.gain"), 36);
-    close_rig(&self);
+    close_model(&self);
     ag_graph_destroy(graph);
 }
 
@@ -178,29 +178,31 @@ static void list_task(void *user, const ag_task *task) {
 
 static void a_custom_node_gets_fused_kernels_and_dw_on_the_host(void **state) {
     (void)state;
-    rig self = open_rig(CONFIG_WITH("\"0\": [], \"1\": [\"geglu\"]"), (setting){.device.dw = "cblas"});
+    test_model self =
+        open_model(CONFIG_WITH("\"0\": [], \"1\": [\"geglu\"]"), (setting){.device.dw = "cblas"});
     ag_trainer_options options   = {.size = sizeof options, .seq = SEQ, .batch = BATCH};
     char               text[256] = "";
     assert_ok(ag_trainer_plan(self.model, &options, list_task, text));
     assert_string_equal(text, "geglu_forward device 3;geglu_backward device 3;dW_2 host 3;");
-    close_rig(&self);
+    close_model(&self);
 }
 
 static void count_ports(void *user, const ag_task *task) {
     if (strcmp(task->lane, "device") == 0) *(size_t *)user += task->n_inputs + task->n_outputs;
 }
 
-static void primitive_ops_cost_no_more_taps_than_the_built_in_node_has(void **state) {
+static void primitive_ops_save_no_more_activations_than_the_built_in_node(void **state) {
     (void)state;
-    rig    ffn      = open_rig(CONFIG_WITH("\"layers\": [\"ffn\"]"), (setting){.device.precision = "fp16"});
-    rig    geglu    = open_rig(CONFIG_WITH("\"layers\": [\"geglu\"]"), (setting){.device.precision = "fp16"});
+    test_model ffn = open_model(CONFIG_WITH("\"layers\": [\"ffn\"]"), (setting){.device.precision = "fp16"});
+    test_model geglu =
+        open_model(CONFIG_WITH("\"layers\": [\"geglu\"]"), (setting){.device.precision = "fp16"});
     size_t expected = 0, actual = 0;
     assert_ok(ag_trainer_plan(ffn.model, NULL, count_ports, &expected));
     assert_ok(ag_trainer_plan(geglu.model, NULL, count_ports, &actual));
     assert_true(expected > 0);
     assert_int_equal(actual, expected);
-    close_rig(&ffn);
-    close_rig(&geglu);
+    close_model(&ffn);
+    close_model(&geglu);
 }
 
 int main(void) {
@@ -215,7 +217,7 @@ int main(void) {
         cmocka_unit_test(a_graph_has_no_gaps_and_one_of_each_end),
         cmocka_unit_test(registries_are_separate_and_refuse_bad_types),
         cmocka_unit_test(a_custom_node_gets_fused_kernels_and_dw_on_the_host),
-        cmocka_unit_test(primitive_ops_cost_no_more_taps_than_the_built_in_node_has),
+        cmocka_unit_test(primitive_ops_save_no_more_activations_than_the_built_in_node),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -81,11 +81,12 @@ static void host_ops_train_in_every_fp16_plan(void **state) {
     for (size_t i = 0; i < AG__COUNT(plans); i++) {
         setting how        = plans[i];
         how.model.registry = registry;
-        rig exact = open_rig(CONFIG, (setting){.model = how.model}), tested = open_rig(CONFIG, how);
+        test_model exact   = open_model(CONFIG, (setting){.model = how.model}),
+                   tested  = open_model(CONFIG, how);
         REQUIRE(fabs(take_steps(&tested, 1) / take_steps(&exact, 1) - 1) < 1e-3);
         REQUIRE(gradient_error(&tested, &exact) < 1e-2);
-        close_rig(&tested);
-        close_rig(&exact);
+        close_model(&tested);
+        close_model(&exact);
     }
     ag_registry_destroy(registry);
 }
@@ -147,10 +148,10 @@ static float gradient_at_the_corner(const char *name) {
     assert_ok(ag_registry_create(&registry));
     assert_ok(ag_registry_add(registry, &(ag_node_type){sizeof(ag_node_type), "corner", declare_points,
                                                         at_a_corner, .user = (void *)name}));
-    rig self = open_rig(CONFIG_WITH("\"0\": [\"corner\"]"), (setting){.model.registry = registry});
+    test_model self = open_model(CONFIG_WITH("\"0\": [\"corner\"]"), (setting){.model.registry = registry});
     take_steps(&self, 1);
     assert_ok(ag_trainer_read_gradient(self.trainer, "model.layers.0.at", gradient, AG__COUNT(gradient)));
-    close_rig(&self);
+    close_model(&self);
     ag_registry_destroy(registry);
     return gradient[5];
 }
@@ -188,14 +189,15 @@ static void a_node_knows_its_layer_and_reads_lists(void **state) {
     assert_ok(ag_registry_create(&registry));
     assert_ok(ag_registry_add(registry, &(ag_node_type){sizeof(ag_node_type), "reader", read_the_config,
                                                         pass_through, .user = &n_calls}));
-    rig self = open_rig(CONFIG_AND("\"mine\": {\"kinds\": [\"a\", \"b\"], \"empty\": null}, \"a.dotted\": 7,"
-                                   " \"graph_nodes\": {\"layers\": [\"reader\"]}"),
-                        (setting){.model.registry = registry});
+    test_model self =
+        open_model(CONFIG_AND("\"mine\": {\"kinds\": [\"a\", \"b\"], \"empty\": null}, \"a.dotted\": 7,"
+                              " \"graph_nodes\": {\"layers\": [\"reader\"]}"),
+                   (setting){.model.registry = registry});
     assert_int_equal(n_calls, 2);
     assert_string_equal(ag_model_config_string(self.model, "mine.kinds.1"), "b");
     REQUIRE(ag_model_config_number(self.model, "head_dim", 0) == 18);
     REQUIRE(ag_model_config_number(self.model, "mine.kinds", -1) == -1);
-    close_rig(&self);
+    close_model(&self);
     ag_registry_destroy(registry);
 }
 

@@ -7,8 +7,9 @@
 
 static void train_beside_the_cpu(const char *config) {
     standin_configure("");
-    rig    ane = open_rig(config, (setting){.device.name = "ane"}), cpu = open_rig(config, (setting){0});
-    double first = take_steps(&ane, 1);
+    test_model ane = open_model(config, (setting){.device.name = "ane"}),
+               cpu = open_model(config, (setting){0});
+    double first   = take_steps(&ane, 1);
     take_steps(&cpu, 1);
     assert_true(gradient_error(&ane, &cpu) < 2e-2);
     long   n_compiles = standin_count("compiles"), n_evaluations = standin_count("evaluations");
@@ -19,8 +20,8 @@ static void train_beside_the_cpu(const char *config) {
     assert_true(standin_count("evaluations") > n_evaluations);
     assert_true(decoding_error(ane.model, ane.model) < 1e-2);
     assert_string_equal(ag_device_name(ane.device), "ane (stand-in)");
-    close_rig(&ane);
-    close_rig(&cpu);
+    close_model(&ane);
+    close_model(&cpu);
 }
 
 static void geglu_trains(void **state) {
@@ -52,17 +53,17 @@ static void an_op_without_a_proven_form_runs_on_the_host(void **state) {
     assert_ok(ag_registry_create(&registry));
     assert_ok(
         ag_registry_add(registry, &(ag_node_type){sizeof(ag_node_type), "raise", .forward = exponentiate}));
-    rig            self   = open_rig(CONFIG_WITH("\"0\": [\"raise\"]"),
-                                     (setting){.device.name = "ane", .model.registry = registry});
-    rig            exact  = open_rig(CONFIG_WITH("\"0\": [\"raise\"]"),
-                                     (setting){.device.precision = "fp32", .model.registry = registry});
+    test_model     self   = open_model(CONFIG_WITH("\"0\": [\"raise\"]"),
+                                       (setting){.device.name = "ane", .model.registry = registry});
+    test_model     exact  = open_model(CONFIG_WITH("\"0\": [\"raise\"]"),
+                                       (setting){.device.precision = "fp32", .model.registry = registry});
     ag_step_result result = AG_INIT(ag_step_result), expected = result;
     assert_ok(ag_trainer_step(self.trainer, BATCH, TOKENS, TOKENS + 1, &result));
     assert_ok(ag_trainer_step(exact.trainer, BATCH, TOKENS, TOKENS + 1, &expected));
     assert_float_equal(result.loss, expected.loss, 0.01);
     assert_float_equal(result.gradient_norm / expected.gradient_norm, 1, 0.02);
-    close_rig(&exact);
-    close_rig(&self);
+    close_model(&exact);
+    close_model(&self);
     ag_registry_destroy(registry);
 }
 

@@ -20,46 +20,47 @@ static const struct {
     {{.precision = "fp16", .weights = "baked"}, 2e-2},
 };
 
-static void assert_gradients_agree(const char *config, setting how, const rig *expected, double bound) {
-    rig actual = open_rig(config, how);
+static void assert_gradients_agree(const char *config, setting how, const test_model *expected,
+                                   double bound) {
+    test_model actual = open_model(config, how);
     take_steps(&actual, 1);
     double error = gradient_error(&actual, expected);
     if (!(error <= bound))
         FAIL("%s: the error is %g, above %g", ag_device_precision(actual.device), error, bound);
-    close_rig(&actual);
+    close_model(&actual);
 }
 
 static void every_device_setting_gives_the_same_gradients(void **state) {
     (void)state;
-    rig exact = open_rig(EVERY_SAMPLE, (setting){0});
+    test_model exact = open_model(EVERY_SAMPLE, (setting){0});
     take_steps(&exact, 1);
     for (size_t i = 0; i < AG__COUNT(DEVICES); i++)
         assert_gradients_agree(EVERY_SAMPLE, (setting){.device = DEVICES[i].device}, &exact,
                                DEVICES[i].bound);
-    close_rig(&exact);
+    close_model(&exact);
 }
 
 static void a_written_backward_pass_equals_the_derived_one(void **state) {
     (void)state;
-    rig derived = open_rig(CONFIG_WITH("\"layers\": [\"derived\", \"ffn\"]"), (setting){0});
+    test_model derived = open_model(CONFIG_WITH("\"layers\": [\"derived\", \"ffn\"]"), (setting){0});
     take_steps(&derived, 1);
     for (size_t i = 0; i < AG__COUNT(DEVICES); i++)
         assert_gradients_agree(CONFIG_WITH("\"layers\": [\"written\", \"ffn\"]"),
                                (setting){.device = DEVICES[i].device, .recompute = i % 2}, &derived,
                                DEVICES[i].bound);
-    close_rig(&derived);
+    close_model(&derived);
 }
 
 static void every_parameter_is_trained(void **state) {
     (void)state;
-    rig   self = open_rig(EVERY_SAMPLE, (setting){0});
-    float before, after;
+    test_model self = open_model(EVERY_SAMPLE, (setting){0});
+    float      before, after;
     assert_ok(ag_model_read_param(self.model, "model.layers.1.experts.scale", &before, 1));
     double first = take_steps(&self, 1), last = take_steps(&self, 40);
     assert_ok(ag_model_read_param(self.model, "model.layers.1.experts.scale", &after, 1));
     assert_true(last < first / 3);
     assert_true(fabsf(after - before) > 1e-3f);
-    close_rig(&self);
+    close_model(&self);
 }
 
 static void recomputing_changes_no_gradient(void **state) {
@@ -68,20 +69,21 @@ static void recomputing_changes_no_gradient(void **state) {
     const char              *config =
         CONFIG_WITH("\"0\": [\"gated_heads\", \"geglu\"], \"1\": [\"experts\", \"written\"]");
     for (size_t i = 0; i < AG__COUNT(precisions); i++) {
-        rig kept = open_rig(config, (setting){.device.precision = precisions[i]});
+        test_model kept = open_model(config, (setting){.device.precision = precisions[i]});
         take_steps(&kept, 1);
         assert_gradients_agree(config, (setting){.device.precision = precisions[i], .recompute = 1}, &kept,
                                0);
-        close_rig(&kept);
+        close_model(&kept);
     }
 }
 
 static void a_checkpoint_resumes_exactly_and_only_into_the_same_graph(void **state) {
     (void)state;
-    const char *path   = scratch_path("custom.checkpoint");
-    const char *config = CONFIG_WITH("\"layers\": [\"experts\", \"geglu\"]");
-    rig unbroken = open_rig(config, (setting){0}), resumed = open_rig(config, (setting){.model.seed = 9});
-    rig other = open_rig(CONFIG_WITH("\"layers\": [\"experts\", \"ffn\"]"), (setting){0});
+    const char *path     = scratch_path("custom.checkpoint");
+    const char *config   = CONFIG_WITH("\"layers\": [\"experts\", \"geglu\"]");
+    test_model  unbroken = open_model(config, (setting){0}),
+               resumed   = open_model(config, (setting){.model.seed = 9});
+    test_model other     = open_model(CONFIG_WITH("\"layers\": [\"experts\", \"ffn\"]"), (setting){0});
     take_steps(&unbroken, 2);
     assert_ok(ag_checkpoint_save(unbroken.trainer, path, NULL));
     assert_ok(ag_checkpoint_load(resumed.trainer, path));
@@ -89,20 +91,20 @@ static void a_checkpoint_resumes_exactly_and_only_into_the_same_graph(void **sta
     assert_true(weight_error(resumed.model, unbroken.model) == 0);
     /* Its parameters have the same names and shapes. */
     assert_fails(ag_checkpoint_load(other.trainer, path), AG_ERR_INVALID, "graph_nodes");
-    close_rig(&unbroken);
-    close_rig(&resumed);
-    close_rig(&other);
+    close_model(&unbroken);
+    close_model(&resumed);
+    close_model(&other);
 }
 
 static void decoding_agrees_with_scoring(void **state) {
     (void)state;
-    rig exact = open_rig(EVERY_SAMPLE, (setting){0});
+    test_model exact = open_model(EVERY_SAMPLE, (setting){0});
     for (size_t i = 0; i < AG__COUNT(DEVICES); i++) {
-        rig self = open_rig(EVERY_SAMPLE, (setting){.device = DEVICES[i].device});
+        test_model self = open_model(EVERY_SAMPLE, (setting){.device = DEVICES[i].device});
         assert_true(decoding_error(self.model, exact.model) < DEVICES[i].bound);
-        close_rig(&self);
+        close_model(&self);
     }
-    close_rig(&exact);
+    close_model(&exact);
 }
 
 /* ---- LoRA ---- */
@@ -110,7 +112,8 @@ static void decoding_agrees_with_scoring(void **state) {
 static void an_adapter_trains_merges_and_reloads(void **state) {
     (void)state;
     const char *config = CONFIG_WITH("\"layers\": [\"gated_heads\", \"geglu\", \"written\"]");
-    rig base = open_rig(config, (setting){0}), tuned = open_rig(config, (setting){.model.lora_rank = 3});
+    test_model  base   = open_model(config, (setting){0}),
+               tuned   = open_model(config, (setting){.model.lora_rank = 3});
     assert_int_equal(ag_model_param_size(tuned.model, "model.layers.1.gate.lora_A.weight"), 3 * 36);
     double first = take_steps(&tuned, 1), last = take_steps(&tuned, 20);
     assert_true(last < 0.8 * first);
@@ -130,8 +133,8 @@ static void an_adapter_trains_merges_and_reloads(void **state) {
     ag_model_destroy(merged);
     ag_model_destroy(stacked);
     ag_registry_destroy(registry);
-    close_rig(&base);
-    close_rig(&tuned);
+    close_model(&base);
+    close_model(&tuned);
 }
 
 /* With adapters the written pass gives way to the derived one; without, it carries the gradient through. */
@@ -139,14 +142,14 @@ static void a_written_node_gives_the_derived_gradients_under_lora(void **state) 
     (void)state;
     static const char *const targets[] = {NULL, "up_proj"};
     for (size_t i = 0; i < AG__COUNT(targets); i++) {
-        setting how     = {.model = {.lora_rank = 3, .lora_targets = targets[i]}};
-        rig     derived = open_rig(CONFIG_WITH("\"layers\": [\"geglu\", \"derived\"]"), how);
-        rig     written = open_rig(CONFIG_WITH("\"layers\": [\"geglu\", \"written\"]"), how);
+        setting    how     = {.model = {.lora_rank = 3, .lora_targets = targets[i]}};
+        test_model derived = open_model(CONFIG_WITH("\"layers\": [\"geglu\", \"derived\"]"), how);
+        test_model written = open_model(CONFIG_WITH("\"layers\": [\"geglu\", \"written\"]"), how);
         take_steps(&derived, 3);
         take_steps(&written, 3);
         assert_true(gradient_error(&written, &derived) < 1e-4);
-        close_rig(&derived);
-        close_rig(&written);
+        close_model(&derived);
+        close_model(&written);
     }
 }
 
@@ -165,7 +168,7 @@ static void a_decimal_comma_changes_nothing(void **state) {
                  "head_dim");
     assert_ok(ag_node_check(device, &geglu_node,
                             &(ag_check_options){sizeof(ag_check_options), config, .seq = SEQ}));
-    rig comma = open_rig(config, how);
+    test_model comma = open_model(config, how);
     take_steps(&comma, 1);
     assert_ok(ag_model_save(comma.model, scratch_path("comma")));
     setlocale(LC_ALL, "C");
@@ -180,7 +183,7 @@ static void a_decimal_comma_changes_nothing(void **state) {
     ag_model_destroy(model);
     ag_registry_destroy(registry);
     ag_device_destroy(device);
-    close_rig(&comma);
+    close_model(&comma);
 }
 
 int main(void) {

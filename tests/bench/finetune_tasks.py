@@ -4,15 +4,18 @@ usage: finetune_tasks.py FOLDER
 Each task gets FOLDER/TASK/train.jsonl, with 200 rows, and test.jsonl, with 40 other prompts.
 """
 
+import calendar
 import json
 import random
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-NAMES = "Ada Boris Chen Dara Emil Farah Gus Hana Ivo June Kofi Lena Milo Nora Omar Pia".split()
-CITIES = "Oslo Lima Cairo Perth Quito Riga Seoul Turin Delhi Porto Accra Bern".split()
-MONTHS = "January February March April May June July August September October November December".split()
+NAMES = ["Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana"]
+NAMES += ["Ivo", "June", "Kofi", "Lena", "Milo", "Nora", "Omar", "Pia"]
+CITIES = ["Oslo", "Lima", "Cairo", "Perth", "Quito", "Riga"]
+CITIES += ["Seoul", "Turin", "Delhi", "Porto", "Accra", "Bern"]
+MONTHS = calendar.month_name[1:]
 TEAMS = {
     "billing": ["invoice", "refund", "receipt", "payment"],
     "access": ["password", "login", "account", "passkey"],

@@ -199,7 +199,20 @@ static ag_status visit_inputs(search *s, ag__inputs inputs) {
     return AG_OK;
 }
 
+/* A file is written beside its place and then renamed, which would replace a pipe or a device. */
+static ag_status check_place(const char *output) {
+    struct stat info;
+    if (stat(output, &info) == 0 && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode))
+        return AG__FAIL(AG_ERR_INVALID, "%s is a pipe or a device: name a file or a folder to write", output);
+    if (strcmp(last_name(output), AG__RUN_BEST) == 0 && has_entry(parent_of(output).text, AG__RUN_METRICS) &&
+        has_entry(parent_of(output).text, AG__RUN_LOCK))
+        return AG__FAIL(AG_ERR_INVALID,
+                        "%s is where a training run keeps its best model: choose another place", output);
+    return AG_OK;
+}
+
 static ag_status check(const char *output, bool is_run, const char *gaining_folder, ag__inputs inputs) {
+    AG__TRY(check_place(output));
     search    s      = {.output = output, .is_run = is_run};
     ag_status status = add_output(&s);
     if (status == AG_OK && gaining_folder && !s.targets.count)

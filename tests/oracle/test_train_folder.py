@@ -94,10 +94,10 @@ def test_a_run_that_starts_at_step_0_inherits_nothing(job, steps):
 
 
 def test_the_best_model_of_steps_that_were_lost_is_not_reported(job):
-    job.flags |= {"steps": 210, "save_every": 150, "val_fraction": 0.04}
+    job.flags |= {"steps": 210, "save_every": 100, "val_fraction": 0.04}
     job.run()
-    job.rewind(150)
-    result = job.run(resume=True, steps=160, lr=0.1, warmup=0)
+    job.rewind(100)
+    result = job.run(resume=True, steps=101, lr=0)
     (reported,) = (line for line in job.metrics("val_loss")[:-1] if line["step"] == result["best_step"])
     assert held_out_loss(job, job.out / "best") == pytest.approx(reported["val_loss"], rel=1e-3)
 
@@ -151,11 +151,15 @@ def test_the_other_commands_make_the_same_check(job):
     shutil.copy(job.data, notes)
     stop(job, signal.SIGKILL, job.metrics, **ENDLESS)
     model = job.run(steps=0, out=job.folder / "model")["out"]
+    os.mkfifo(job.folder / "pipe")
     before = files_of(job.folder)
     for words, reason in [
         (("tokenizer", "train", "--data", notes, "--out", notes), "also the input"),
         (("tokenizer", "train", "--data", notes, "--out", job.out), "holds a training run"),
         (("export", "--model", model, "--out", job.out), "holds a training run"),
+        (("export", "--model", model, "--out", job.out / "best"), "keeps its best model"),
+        (("data", "--data", notes, "--out", job.folder / "pipe"), "a pipe or a device"),
+        (job.words(out=job.folder / "new", trace=job.folder / "pipe"), "a pipe or a device"),
         (("data", "--data", notes, "--out", notes / "text.txt"), "would replace the input"),
         (
             ("data", "--data", notes, "--model", model, "--out", f"{model}/config.json"),

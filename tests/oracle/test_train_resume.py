@@ -222,7 +222,10 @@ def test_a_step_with_an_infinite_gradient_is_skipped(job):
     job.write_config(tie_word_embeddings=False)
     job.run(steps=0, out=base)
     weights = load_file(base / "model.safetensors")
-    weights["model.embed_tokens.weight"][ord("#")] = float("inf")
+    # Every weight is finite. Only "#" has a value in channel 0, whose gain then overflows.
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.embed_tokens.weight"][ord("#"), 0] = 1
+    weights["model.layers.0.input_layernorm.weight"][0] = 3e38
     save_file(weights, base / "model.safetensors")
     job.data.write_text(prose(10) + "#" + prose(30))
     result = job.run(config=None, model=base, lora_rank=2, save_every=1, keep=99)

@@ -65,7 +65,7 @@ ag__value ag__value_split(ag__jinja *jinja, ag__span text, ag__value separator, 
 ag__value ag__value_split_lines(ag__jinja *jinja, ag__span text, bool keeps_ends);
 ag__value ag__value_replace(ag__jinja *jinja, ag__span text, ag__span old, ag__span replacement,
                             int64_t most);
-ag__value ag__value_change_case(ag__jinja *jinja, ag__value text, ag__letter_case letter_case);
+ag__value ag__value_change_case(ag__jinja *jinja, ag__value value, ag__letter_case letter_case);
 /* ag__span_find, or ag__span_find_last before `from`, with the cost paid. */
 size_t ag__jinja_find(ag__jinja *jinja, ag__span text, size_t from, ag__span needle, bool is_backward);
 /* Whether the text has cased letters, and all of them are in this case: lower or upper. */

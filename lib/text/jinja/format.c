@@ -39,12 +39,13 @@ static field read_field(ag__span text, size_t *at, int align) {
 static bool write_field(ag__jinja *jinja, field f, ag__value value) {
     size_t start     = jinja->out.length;
     bool   is_number = ag__value_is_number(value) && f.type != 's' && f.type != 'r';
-    if (is_number && (f.type == 'f' || f.type == 'e' || f.type == 'g'))
+    bool   is_float  = is_number && (f.type == 'f' || f.type == 'e' || f.type == 'g');
+    if ((f.precision >= 0 && !is_float) || (f.pads_with_zeros && (!is_number || f.align == '<')))
+        return false;
+    if (is_float)
         ag__jinja_write_float(jinja, (char)f.type,
                               f.precision < 0 ? 6 : (int)ag__min((size_t)f.precision, 999),
                               ag__value_real(value));
-    else if (f.precision >= 0 || (f.pads_with_zeros && (!is_number || f.align == '<')))
-        return false;
     else if (f.type == 'r')
         ag__value_write_repr(jinja, value);
     else if (f.type == 's' || (f.type == 0 && (f.width < 0 || !AG__IS(value, BOOLEAN))))

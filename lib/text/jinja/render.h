@@ -24,7 +24,7 @@ ag__value     ag__jinja_call(ag__jinja *jinja, ag__value callee, ag__arguments a
 
 /* loop.c */
 ag__flow  ag__jinja_run_loop(ag__jinja *jinja, ag__variables *scope, const ag__syntax *statement);
-ag__value ag__jinja_loop_attribute(ag__jinja *jinja, ag__value loop, ag__span name);
+ag__value ag__jinja_loop_attribute(ag__jinja *jinja, ag__value value, ag__span name);
 extern const ag__builtin ag__loop_methods[];
 
 #endif

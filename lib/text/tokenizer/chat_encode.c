@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 static ag_status parse_json(const char *name, const char *text, cJSON **out) {
+    if (strncmp(text, "\xEF\xBB\xBF", 3) == 0) text += 3; /* a BOM, as Windows editors write */
     const ag__json_source source = {.name = name, .allow_nul = true, .keep_number_text = true};
     ag_status             status = ag__json_parse(&source, text, strlen(text), out);
     return status == AG_ERR_FILE ? AG_ERR_INVALID : status;

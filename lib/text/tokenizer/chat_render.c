@@ -70,10 +70,12 @@ ag_status ag__chat_renderer_start(ag__chat_renderer *r, const ag_tokenizer *toke
 }
 
 /* Templates pass over a role that they do not know, so a misspelt one would vanish. */
-static ag_status check_role(ag__chat_renderer *r, ag__value message, size_t index) {
+static ag_status check_message(ag__chat_renderer *r, ag__value message, size_t index) {
     static const char *const usual[] = {"system", "user", "assistant", "tool"};
     static const char *const rare[]  = {"developer", "function", "ipython", "observation"};
     ag__span                 role    = ag__chat_member_text(r, message, "role");
+    if (ag__span_is(role, "user") && ag__chat_member(r, message, "content").kind <= AG__VALUE_NONE)
+        return AG__FAIL(AG_ERR_INVALID, "message %zu has no \"content\"", index + 1);
     for (size_t i = 0; i < AG__COUNT(usual); i++)
         if (ag__span_is(role, usual[i])) return AG_OK;
     for (size_t i = 0; i < AG__COUNT(rare); i++)
@@ -103,7 +105,7 @@ ag_status ag__chat_renderer_set_messages(ag__chat_renderer *r, ag__value message
     if (!AG__IS(messages, LIST)) return AG__FAIL(AG_ERR_INVALID, "the messages must be an array");
     if (messages.count == 0) return AG__FAIL(AG_ERR_INVALID, "the conversation has no messages");
     for (size_t i = 0; i < messages.count; i++)
-        AG__TRY(check_role(r, messages.items[i], i));
+        AG__TRY(check_message(r, messages.items[i], i));
     r->messages = messages;
     r->budget   = budget_for(messages.count, size_of(messages) + size_of(r->variables));
     return AG_OK;
@@ -127,7 +129,7 @@ ag__value ag__chat_plain_messages(ag__chat_renderer *r, const ag__message *messa
  * seconds of it, on top of what one rendering may take. */
 ag_status ag__chat_spend(ag__chat_renderer *r, size_t cost) {
     r->spent += cost;
-    if (r->spent <= ((size_t)1 << 31) + 4 * r->budget) return AG_OK;
+    if (r->spent <= ((size_t)1 << 30) + 2 * r->budget) return AG_OK;
     return AG__FAIL(AG_ERR_INVALID,
                     "with %zu messages, finding the replies takes too long: split the conversation",
                     r->messages.count);

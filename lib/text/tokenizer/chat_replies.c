@@ -135,7 +135,7 @@ static ag_status find_rewritten_end(ag__reply_finder *f, rendering whole, render
     size_t end         = end_of_next(whole.text, start, f->renderer->tokenizer->chat.history_end);
     if (ag__span_ends_with(reply, ag__span_of(">")))
         end = ag__min(end, end_of_next(whole.text, start, ag__span_from(reply, last_marker)));
-    if (in_own <= f->in_own.end) {
+    if (own.text.data && in_own <= f->in_own.end) {
         ag__span tail = ag__span_slice(own.text, in_own, f->in_own.end);
         if (end == SIZE_MAX || ag__span_starts_with(ag__span_from(whole.text, at), tail))
             end = follow(whole.text, at, tail);

@@ -128,7 +128,7 @@ static ag_status merge_token(merger *m, const char *text, const cJSON *given, bo
     if (!text || !*text) return AG_OK;
     const ag__entry *entry = ag__dictionary_find(&m->by_text, ag__span_of(text));
     if (entry && !overrides) return AG_OK;
-    cJSON *token = entry ? m->tokens.items[entry->value - 1] : cJSON_CreateObject();
+    cJSON *token = entry && m->tokens.items ? m->tokens.items[entry->value - 1] : cJSON_CreateObject();
     if (!entry) {
         if (!cJSON_AddItemToArray(m->list, token)) return AG__NO_MEMORY();
         AG__TRY(ag__json_set(token, "content", cJSON_CreateString(text)));

@@ -195,9 +195,9 @@ static void the_public_call_gives_ids_and_a_mask(void **state) {
     (void)state;
     ag_tokenizer *tokenizer =
         load_tokenizer(write_chat_folder("public", "{{ tools[0] }}{{ x }}" TURNS("{{ m.content }}", "")));
-    ag_chat_tokens  tokens   = AG_INIT(ag_chat_tokens);
-    ag_chat_options options  = {sizeof options, .tools = "[7]", .template_args = (const char *[]){"x=8"},
-                                .n_template_args = 1};
+    ag_chat_tokens  tokens  = AG_INIT(ag_chat_tokens);
+    ag_chat_options options = {sizeof options, .tools = "\uFEFF[7]", .template_args = (const char *[]){"x=8"},
+                               .n_template_args = 1};
     const char     *messages = "[{\"role\": \"assistant\", \"content\": \"\", \"weight\": 0}, {\"role\": "
                                "\"assistant\", \"content\": \"low\"}]";
     const int32_t   ids[]    = {'7', '8', TURN_START, 'a',      ':',        TURN_END, TURN_START,
@@ -216,8 +216,11 @@ static void the_public_call_gives_ids_and_a_mask(void **state) {
     assert_int_equal(ag_tokenizer_turn_end_id(tokenizer), TURN_END);
     assert_int_equal(ag__chat_open_turn_end(tokenizer, ids, 14), TURN_END);
     assert_int_equal(ag__chat_open_turn_end(tokenizer, ids, 11), AG__NO_TOKEN);
-    static const char *const bad[][2] = {
-        {"[", "messages:1:2"}, {"{}", "an array"}, {"[]", "no messages"}, {"[1]", "message 1 must be"}};
+    static const char *const bad[][2] = {{"[", "messages:1:2"},
+                                         {"{}", "an array"},
+                                         {"[]", "no messages"},
+                                         {"[1]", "message 1 must be"},
+                                         {"[{\"role\": \"user\"}]", "has no \"content\""}};
     for (size_t i = 0; i < AG__COUNT(bad); i++)
         assert_fails(ag_tokenizer_encode_messages(tokenizer, bad[i][0], NULL, &tokens), AG_ERR_INVALID,
                      bad[i][1]);

@@ -67,9 +67,8 @@ static ag__id as_row(ag__func *to, ag__id scalar, size_t width) {
     ag__id row = ag__reshape(to, scalar, ag__shape4(1, 1, 1, 1));
     for (size_t filled = 1, n_copies; filled < width; filled *= n_copies) {
         ag__id copies[AG__MAX_OPERANDS];
-        n_copies = ag__min(AG__MAX_OPERANDS, ag__ceil_div(width, filled));
-        for (size_t i = 0; i < n_copies; i++)
-            copies[i] = row;
+        for (n_copies = 0; n_copies < AG__MAX_OPERANDS && n_copies * filled < width; n_copies++)
+            copies[n_copies] = row;
         row = ag__concat(to, copies, n_copies, 3);
     }
     return ag__slice(to, row, 3, 0, width);

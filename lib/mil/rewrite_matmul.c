@@ -153,7 +153,7 @@ static ag__id avoid_notch(ag__rewriter *self, matmul m) {
 /* Terms [first, first + count) of the sums. The pieces are added in a tree, which rounds least. */
 static ag__id sum_in_pieces(ag__rewriter *self, matmul m, size_t first, size_t count) {
     size_t n_pieces = ag__ceil_div(count, PIECE_TERMS);
-    if (n_pieces == 1) {
+    if (n_pieces <= 1) {
         m.left  = part_of(self, m.left, true, first, count);
         m.right = part_of(self, m.right, true, first, count);
         return avoid_notch(self, m);

@@ -196,7 +196,7 @@ def test_the_cost_of_a_step(build, root):
     count_step = Command(build / "tests" / "standin" / "count_step")
     config = root / "examples" / "configs" / "stories110m.json"
     # A weight has at least 768 x 768 elements. Of the host's activations, only the head's are as large.
-    step = json.loads(count_step(config, 1, 256, **machine(f"large={2 * 768 * 768}")).stdout)
+    step = json.loads(count_step(config, 1, 256, **machine(f"modelled_time,large={2 * 768 * 768}")).stdout)
     print(step)
     layers, head_pieces = 12, 2
     assert step["evaluations"] <= 4 * layers + 2

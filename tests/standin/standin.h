@@ -29,7 +29,7 @@ void standin_end_hang(void);
 
 /* What an embedder would get from IOSurface and Metal. */
 void    *standin_surface_create(size_t size_bytes, void **address);
-void     standin_surface_release(void *surface);
+void     standin_surface_release(void *object);
 void    *standin_event_create(void);
 void     standin_event_set(void *event, uint64_t value);
 uint64_t standin_event_value(void *event);

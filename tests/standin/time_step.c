@@ -1,11 +1,10 @@
 /* Times training steps on a stand-in that sleeps for the cost model's time in place of computing, and prints
  * them as JSON beside the schedule that the model predicts for this host.
  *
- * usage: time_step CONFIG BATCH SEQ ACCUM [TRACE]
- * The prediction takes the engine's times from the model. It takes the host's from steps that run with no
- * overlap, so the overlapped steps that are timed have no part in it. */
+ * usage: ANEGRAD_STANDIN=modelled_time time_step CONFIG BATCH SEQ ACCUM [TRACE]
+ * The prediction takes the engine's times from the model. It takes each host task's time from earlier
+ * steps than those that are timed, run in the same order, since the order decides what is in the caches. */
 #include "lower/estimate.h"
-#include "standin/standin.h"
 #include "train/trainer.h"
 
 #include <stdio.h>
@@ -46,9 +45,41 @@ static void add_host_times(const ag_trainer *trainer, size_t n_passes, size_t n_
     }
 }
 
+typedef struct outcome {
+    double         ms;
+    ag__lane_times predicted;
+} outcome;
+
+static outcome time_steps(const job *self, size_t n_passes, bool overlaps) {
+    const ag_model *model     = self->trainer->model;
+    const ag__plan *plan      = self->trainer->exe->bound.plan;
+    size_t          n_trained = 0;
+    for (size_t i = 0; i < model->graph->params.count; i++)
+        n_trained += ag__param_size(&model->graph->params.items[i]);
+    ag__task_times times;
+    check(ag__model_task_times(plan, &times));
+    times.norm_ms = times.update_ms = 0;
+    for (size_t i = 0; i < plan->tasks.count; i++)
+        if (ag__task_lane(plan, i) != AG__LANE_DEVICE) times.task_ms[i] = 0;
+
+    model->device->traits.overlaps = overlaps;
+    step_ms(self);
+    for (int i = 0; i < N_STEPS; i++) {
+        step_ms(self);
+        add_host_times(self->trainer, n_passes, n_trained, &times);
+    }
+    outcome out = {0};
+    check(ag__simulate_step(model->graph, plan, &times, (ag__step_shape){n_passes, overlaps, true},
+                            &out.predicted));
+    for (int i = 0; i < N_STEPS; i++)
+        out.ms += step_ms(self) / N_STEPS;
+    ag__task_times_free(&times);
+    return out;
+}
+
 int main(int argc, char **argv) {
     if (argc < 5) return 2;
-    size_t             accum = strtoul(argv[4], NULL, 10), n_trained = 0;
+    size_t             accum   = strtoul(argv[4], NULL, 10);
     ag_device_options  on      = {.size = sizeof on, .name = "ane", .threads = 1};
     ag_trainer_options options = {
         .size = sizeof options, .batch = strtoul(argv[2], NULL, 10), .seq = strtoul(argv[3], NULL, 10)};
@@ -59,41 +90,17 @@ int main(int argc, char **argv) {
         self.tokens[i] = (int32_t)(i * i % 251);
     ag_device *device;
     ag_model  *model;
-    standin_configure("modelled_time");
     check(ag_device_create(&on, &device));
     check(ag_model_create(device, argv[1], NULL, &model));
     check(ag_trainer_create(model, &options, &self.trainer));
-    for (size_t i = 0; i < model->graph->params.count; i++)
-        n_trained += ag__param_size(&model->graph->params.items[i]);
     step_ms(&self); /* it computes, and is checked against the CPU */
 
-    const ag__plan *plan = self.trainer->exe->bound.plan;
-    ag__task_times  times;
-    check(ag__model_task_times(plan, &times));
-    times.norm_ms = times.update_ms = 0;
-    for (size_t i = 0; i < plan->tasks.count; i++)
-        if (ag__task_lane(plan, i) != AG__LANE_DEVICE) times.task_ms[i] = 0;
-    double serial_ms = 0, overlapped_ms = 0;
-    device->traits.overlaps = false;
-    step_ms(&self);
-    for (int i = 0; i < N_STEPS; i++) {
-        serial_ms += step_ms(&self) / N_STEPS;
-        add_host_times(self.trainer, accum, n_trained, &times);
-    }
-    device->traits.overlaps = true;
-    step_ms(&self);
-    for (int i = 0; i < N_STEPS; i++)
-        overlapped_ms += step_ms(&self) / N_STEPS;
+    outcome serial = time_steps(&self, accum, false), overlapped = time_steps(&self, accum, true);
     if (argc > 5) check(ag_trainer_write_trace(self.trainer, argv[5]));
-
-    ag__lane_times serial, overlapped;
-    check(ag__simulate_step(model->graph, plan, &times, (ag__step_shape){accum, false, true}, &serial));
-    check(ag__simulate_step(model->graph, plan, &times, (ag__step_shape){accum, true, true}, &overlapped));
     printf("{\"source\": \"stand-in\", \"ms\": %.1f, \"predicted_ms\": %.1f, \"serial_ms\": %.1f, "
            "\"predicted_serial_ms\": %.1f, \"engine_ms\": %.1f, \"host_ms\": %.1f, \"queue_ms\": %.1f}\n",
-           overlapped_ms, overlapped.total_ms, serial_ms, serial.total_ms, overlapped.device_ms,
-           overlapped.host_ms, overlapped.queue_ms);
-    ag__task_times_free(&times);
+           overlapped.ms, overlapped.predicted.total_ms, serial.ms, serial.predicted.total_ms,
+           overlapped.predicted.device_ms, overlapped.predicted.host_ms, overlapped.predicted.queue_ms);
     ag_trainer_destroy(self.trainer);
     ag_model_destroy(model);
     ag_device_destroy(device);

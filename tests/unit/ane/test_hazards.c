@@ -89,8 +89,10 @@ static void real_data_shows_what_seeded_inputs_do_not(void **state) {
     assert_ok(fixture_open(&f, "corrupt_large=100", true));
     assert_ok(fixture_compile(&f, 1, 1));
     static float w[CHANNELS * PITCH], x[INNER * TOKENS];
-    for (size_t i = 0; i < AG__COUNT(w); i++)
-        w[i] = 1e-5f * (float)(i * 7 % 13 * (i / PITCH));
+    for (size_t i = 0; i < AG__COUNT(w); i++) {
+        size_t row = i / PITCH;
+        w[i]       = 1e-5f * (float)(i * 7 % 13 * row);
+    }
     for (size_t i = 0; i < AG__COUNT(x); i++)
         x[i] = i % TOKENS == 1 ? 200 : (float)(i % 5) - 2;
     for (int step = 0; step < 3; step++) { /* right at once, then with other ops, then on the CPU */
@@ -174,6 +176,7 @@ static void every_fast_level_of_cores_counts(void **state) {
     assert_int_equal(ag__count_fast_cores(read_levels), 8);
     levels = (const char *[]){NULL};
     assert_int_equal(ag__count_fast_cores(read_levels), 0);
+    levels = NULL;
 }
 
 int main(void) {

@@ -11,13 +11,13 @@ static ag_status attempt(void *user) {
     ag_device_options options = {.size = sizeof options, .threads = 1};
     ag_device        *device;
     AG__TRY(ag_device_create(&options, &device));
-    ag__microbenchmark rig;
+    ag__microbenchmark benchmark;
     double             call_s;
     ag_status          status = ag__microbenchmark_make(
-                 device, (ag__matmul_chain){.channels = 64, .width = 64, .depth = 1, .baked = true}, &rig);
+                 device, (ag__matmul_chain){.channels = 64, .width = 64, .depth = 1, .baked = true}, &benchmark);
     for (int i = 0; i < 2 && status == AG_OK; i++)
-        status = ag__microbenchmark_time(&rig, 2, 0, &call_s);
-    ag__microbenchmark_free(&rig);
+        status = ag__microbenchmark_time(&benchmark, 2, 0, &call_s);
+    ag__microbenchmark_free(&benchmark);
     ag_device_destroy(device);
     assert_int_equal(standin_count("programs") + standin_count("objects") + standin_count("surfaces"), 0);
     return status;

@@ -75,9 +75,9 @@ static void activations_on_the_cpu_grow_linearly_with_the_sequence(void **state)
 static void recomputing_trades_arithmetic_for_memory(void **state) {
     (void)state;
     small_setup setup = {.n_layers = 16};
-    ag_estimate kept = estimate(&setup, 1024, false), remade = estimate(&setup, 1024, true);
-    assert_true(remade.activation_bytes < kept.activation_bytes / 2);
-    assert_true(remade.flops > kept.flops && remade.flops < kept.flops * 4 / 3);
+    ag_estimate kept = estimate(&setup, 1024, false), recomputed = estimate(&setup, 1024, true);
+    assert_true(recomputed.activation_bytes < kept.activation_bytes / 2);
+    assert_true(recomputed.flops > kept.flops && recomputed.flops < kept.flops * 4 / 3);
 }
 
 static size_t buffer_bytes(const small_setup *setup) {

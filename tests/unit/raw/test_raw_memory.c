@@ -25,7 +25,7 @@ static ag_status load_check_and_run(void *path) {
     ag_status status = ag_mil_load(path, &mil);
     if (status == AG_OK) status = ag_mil_format(mil, &printed);
     if (status == AG_OK) status = ag_mil_check(mil, NULL, NULL, NULL);
-    if (status == AG_ERR_UNSUPPORTED) status = ag_device_create(&options, &device); /* the ports are narrow */
+    if (status == AG_ERR_UNSUPPORTED) status = ag_device_create(&options, &device); /* the ports are fp16 */
     if (status == AG_OK) status = ag_kernel_create_from_mil(device, mil, NULL, &kernel);
     if (status == AG_OK) status = ag_kernel_bind_input(kernel, "x", x, 6);
     if (status == AG_OK) status = ag_kernel_bind_output(kernel, "y", y, 12);

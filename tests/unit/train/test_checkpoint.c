@@ -114,18 +114,18 @@ static void resuming_gives_the_bytes_of_an_unbroken_run(void **state) {
 
 static void the_state_moves_between_precisions(void **state) {
     (void)state;
-    session narrow = start((recipe){.precision = "fp16"}), wide = start((recipe){.seed = 9});
-    train(&narrow, 5);
-    narrow.model->graph->nodes[2].range_shift = 3;
-    narrow.trainer->progress.loss_scale       = 32;
-    assert_ok(ag_checkpoint_save(narrow.trainer, scratch_path("moved"), NULL));
+    session half = start((recipe){.precision = "fp16"}), wide = start((recipe){.seed = 9});
+    train(&half, 5);
+    half.model->graph->nodes[2].range_shift = 3;
+    half.trainer->progress.loss_scale       = 32;
+    assert_ok(ag_checkpoint_save(half.trainer, scratch_path("moved"), NULL));
     assert_ok(ag_checkpoint_load(wide.trainer, scratch_path("moved")));
-    assert_int_equal(fingerprint(&wide), fingerprint(&narrow));
+    assert_int_equal(fingerprint(&wide), fingerprint(&half));
     assert_int_equal(wide.model->graph->nodes[2].range_shift, 3);
-    assert_memory_equal(&wide.trainer->progress, &narrow.trainer->progress, sizeof(ag__progress));
-    assert_float_equal(step(&wide, false).loss, step(&narrow, false).loss, 0.01);
+    assert_memory_equal(&wide.trainer->progress, &half.trainer->progress, sizeof(ag__progress));
+    assert_float_equal(step(&wide, false).loss, step(&half, false).loss, 0.01);
     stop(&wide);
-    stop(&narrow);
+    stop(&half);
 }
 
 static void the_note_comes_back_as_it_was(void **state) {

@@ -60,42 +60,42 @@ static void finish(run *r) {
 static void every_layers_gradient_agrees_with_fp32(void **state) {
     (void)state;
     static float expected[LARGEST_PARAM], actual[LARGEST_PARAM];
-    run          exact, narrow;
+    run          exact, half;
     start(&exact, "fp32");
-    start(&narrow, "fp16");
+    start(&half, "fp16");
     take_gradient(&exact);
-    take_gradient(&narrow);
-    assert_true(narrow.result.loss_scale > 1);
+    take_gradient(&half);
+    assert_true(half.result.loss_scale > 1);
     const char *name;
     double      worst = 0;
     for (size_t i = 0; (name = ag_model_param_name(exact.model, i)); i++) {
         size_t count = ag_model_param_size(exact.model, name);
         REQUIRE(count <= LARGEST_PARAM);
         assert_ok(ag_trainer_read_gradient(exact.trainer, name, expected, count));
-        assert_ok(ag_trainer_read_gradient(narrow.trainer, name, actual, count));
+        assert_ok(ag_trainer_read_gradient(half.trainer, name, actual, count));
         double error = relative_error(actual, expected, count);
         if (error > 0.02)
-            FAIL("%s is off by %g, at a loss scale of %g", name, error, narrow.result.loss_scale);
+            FAIL("%s is off by %g, at a loss scale of %g", name, error, half.result.loss_scale);
         worst = fmax(worst, error);
     }
     print_message("the largest relative error is %.2g\n", worst);
-    assert_string_equal(narrow.notices, "");
+    assert_string_equal(half.notices, "");
     finish(&exact);
-    finish(&narrow);
+    finish(&half);
 }
 
 /* What flows back through a down_proj this small is flushed at any loss scale that the head allows. */
 static void a_gradient_that_is_all_zero_is_reported(void **state) {
     (void)state;
     static float weights[64 * 96];
-    run          narrow;
-    start(&narrow, "fp16");
+    run          half;
+    start(&half, "fp16");
     for (size_t i = 0; i < 64 * 96; i++)
         weights[i] = 1e-20f;
-    assert_ok(ag_model_write_param(narrow.model, "model.layers.5.mlp.down_proj.weight", weights, 64 * 96));
-    take_gradient(&narrow);
-    if (!strstr(narrow.notices, "model.layers.5.")) FAIL("the notices are \"%s\"", narrow.notices);
-    finish(&narrow);
+    assert_ok(ag_model_write_param(half.model, "model.layers.5.mlp.down_proj.weight", weights, 64 * 96));
+    take_gradient(&half);
+    if (!strstr(half.notices, "model.layers.5.")) FAIL("the notices are \"%s\"", half.notices);
+    finish(&half);
 }
 
 int main(void) {

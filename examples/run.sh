@@ -2,14 +2,17 @@
 # Installs what is missing, builds, trains a small model for about a minute and prints a sample.
 #
 # Usage: examples/run.sh [TEXT...]
+#        examples/run.sh --finetune [MODEL_FOLDER]
 #
 # TEXT is files or folders of text; by default, this project's own docs and source.
 # TRAIN_TIME (such as 10s or 1h) changes how long it trains, and OUT where the model goes.
+# --finetune follows docs/tutorial.md instead. By default it downloads SmolLM2-135M-Instruct (270 MB).
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../cmake/setup.sh"
 
 case ${1:-} in -h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "$0" && exit ;; esac
+if [ "${1:-}" = --finetune ]; then exec "$ANEGRAD_ROOT/examples/finetune.sh" "${@:2}"; fi
 for path in "$@"; do
     [ -e "$path" ] || { say "$path: no such file or folder" && exit 1; }
 done

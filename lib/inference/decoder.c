@@ -43,7 +43,7 @@ struct ag_decoder {
 /* One report says that the ANE fails at a softmax whose length is no power of two. Decoding's is over the
  * cache and the new columns, so the cache grows to make it one, if it can. */
 static size_t capacity_for_softmax(const ag__plan_spec *spec) {
-    size_t n_keys = 1, step = spec->n_sequences * spec->traits.row_align;
+    size_t n_keys = 1, step = ag__max(1, spec->n_sequences * spec->traits.row_align);
     while (n_keys < spec->n_sequences * spec->cache_capacity + spec->seq)
         n_keys *= 2;
     bool fits = n_keys <= spec->traits.max_extent && (n_keys - spec->seq) % step == 0;

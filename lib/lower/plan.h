@@ -132,7 +132,7 @@ void      ag__plan_destroy(ag__plan *plan);
 ag_status ag__plan_check(ag__graph *graph, const ag__plan_spec *spec);
 
 /* Lowers as far as the pass of that name, and appends the IR as it then stands to `text`. */
-ag_status ag__plan_print_after(ag__graph *graph, const ag__plan_spec *spec, const char *pass,
+ag_status ag__plan_print_after(ag__graph *graph, const ag__plan_spec *spec, const char *name,
                                ag__string *text);
 
 #endif

@@ -107,7 +107,7 @@ static void backward(const char *folder, ag_model *model, ag_trainer *trainer, w
             if (w.targets[row * w.seq + i] != AG_NO_TARGET) lengths[row] = i + 1;
         memmove(w.tokens + n_tokens, w.tokens + row * w.seq, lengths[row] * sizeof(int32_t));
         memmove(w.targets + n_tokens, w.targets + row * w.seq, lengths[row] * sizeof(int32_t));
-        memmove(w.weights + n_tokens, w.weights + row * w.seq, lengths[row] * sizeof(float));
+        if (w.weights) memmove(w.weights + n_tokens, w.weights + row * w.seq, lengths[row] * sizeof(float));
     }
     ag_batch batch = {sizeof batch, w.n_windows, lengths, w.tokens, w.targets, .weights = w.weights};
     dump_forward(folder, model, &batch, n_tokens);

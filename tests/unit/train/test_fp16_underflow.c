@@ -74,8 +74,7 @@ static void every_layers_gradient_agrees_with_fp32(void **state) {
         assert_ok(ag_trainer_read_gradient(exact.trainer, name, expected, count));
         assert_ok(ag_trainer_read_gradient(half.trainer, name, actual, count));
         double error = relative_error(actual, expected, count);
-        if (error > 0.02)
-            FAIL("%s is off by %g, at a loss scale of %g", name, error, half.result.loss_scale);
+        if (error > 0.02) FAIL("%s is off by %g, at a loss scale of %g", name, error, half.result.loss_scale);
         worst = fmax(worst, error);
     }
     print_message("the largest relative error is %.2g\n", worst);

@@ -138,9 +138,9 @@ int cli_chat(const cli_call *call) {
                              .inference.sampling = {.max_tokens = 2048, .temperature = 0.6}};
     const char    *system = NULL, *question = NULL;
     const cli_flag flags[] = {
-        {"--system", "TEXT", "the system message. Default: the template's own.", .text = &system},
-        {"--prompt", "TEXT", "answer this one message, and do not read standard input", .text = &question},
-        {"--template-arg", "KEY=VALUE", "a variable for the chat template, such as enable_thinking=false",
+        {"--system", "TEXT", "The system message. Default: the template's own.", .text = &system},
+        {"--prompt", "TEXT", "Answer this one message, and do not read standard input.", .text = &question},
+        {"--template-arg", "KEY=VALUE", "A variable for the chat template, such as enable_thinking=false.",
          .list = &c.template_args},
         CLI_SAMPLING_FLAGS(&c.inference, "2048", "0.6"),
         CLI_INFERENCE_FLAGS(&c.inference),

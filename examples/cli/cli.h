@@ -92,31 +92,33 @@ typedef struct cli_flag {
 bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int *exit_status);
 
 /* clang-format off */
-#define CLI_JSON_FLAG(json) {"--json", NULL, "print the result as one JSON object", .on = (json)}
+#define CLI_JSON_FLAG(json) {"--json", NULL, "Print the result as one JSON object.", .on = (json)}
 
 /* Fills an ag_device_options. */
-#define CLI_DEVICE_FLAGS(options)                                                                          \
-    {"--device", "auto|ane|cpu", "where the kernels run", .text = &(options)->name},                       \
-    {"--precision", "auto|fp32|bf16|fp16", "fp16 on the CPU emulates the ANE's arithmetic",                \
-     .text = &(options)->precision},                                                                       \
-    {"--threads", "N", "CPU threads. Default: one for each core.", .size = &(options)->threads, .max = 1024},          \
-    {"--isa", "NAME", "avx512bf16, avx512, avx2, neon or portable. Default: the best here.",               \
-     .text = &(options)->isa},                                                                             \
-    {"--dw", "auto|cblas|device", "where weight gradients are computed", .text = &(options)->dw},          \
-    {"--weights", "auto|inputs|baked", "in fp16, how weights reach the kernels",                           \
-     .text = &(options)->weights},                                                                         \
-    {"--norm", "auto|host|fused", "where a block's first RMSNorm runs", .text = &(options)->norm}
+#define CLI_DEVICE_FLAGS(options)                                                                           \
+    {"--device", "auto|ane|cpu", "Where the kernels run. Default: auto.", .text = &(options)->name},        \
+    {"--precision", "auto|fp32|bf16|fp16", "On the CPU, fp16 emulates the ANE's arithmetic. Default: auto.", \
+     .text = &(options)->precision},                                                                        \
+    {"--threads", "N", "CPU threads. Default: one for each core.", .size = &(options)->threads, .max = 1024}, \
+    {"--isa", "NAME", "avx512bf16, avx512, avx2, neon or portable. Default: the best here.",                \
+     .text = &(options)->isa},                                                                              \
+    {"--dw", "auto|cblas|device", "Where weight gradients are computed. Default: auto.",                   \
+     .text = &(options)->dw},                                                                               \
+    {"--weights", "auto|inputs|baked", "In fp16, whether weights are inputs or constants. Default: auto.",  \
+     .text = &(options)->weights},                                                                          \
+    {"--norm", "auto|host|fused", "Where a block's first RMSNorm runs. Default: auto.",                    \
+     .text = &(options)->norm}
 
 /* These fill a cli_model_source. */
-#define CLI_MODEL_FLAGS(source)                                                                            \
-    {"--model", "DIR", "a Hugging Face model folder", .text = &(source)->folder},                          \
-    {"--adapter", "DIR", "a PEFT LoRA adapter to load on top", .text = &(source)->adapter},                  \
+#define CLI_MODEL_FLAGS(source)                                                                             \
+    {"--model", "DIR", "A Hugging Face model folder.", .text = &(source)->folder},                          \
+    {"--adapter", "DIR", "A LoRA adapter from PEFT or mlx-lm, to load on top.", .text = &(source)->adapter}, \
     CLI_PLUGIN_FLAG(&(source)->plugins)
-#define CLI_PLUGIN_FLAG(plugins)                                                                           \
-    {"--plugin", "FILE", "a shared library that adds node types or model families; it can be repeated",    \
+#define CLI_PLUGIN_FLAG(plugins)                                                                            \
+    {"--plugin", "FILE", "A shared library that adds node types or model families. It can be repeated.",    \
      .list = (plugins)}
 #define CLI_CONFIG_FLAG(source)                                                                            \
-    {"--config", "FILE", "a config.json for a new model, or with --model,"                                 \
+    {"--config", "FILE", "A config.json for a new model, or with --model,"                                 \
      " keys that replace the folder's", .text = &(source)->config}
 /* clang-format on */
 

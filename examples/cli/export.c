@@ -44,10 +44,10 @@ int cli_export(const cli_call *call) {
     bool              as_json   = false;
 
     const cli_flag flags[] = {
-        {"--out", "PATH", "a new folder, or for gguf a new file", .text = &out, .required = true},
+        {"--out", "PATH", "A new folder, or for gguf a new file.", .text = &out, .required = true},
         {"--format", "transformers|gguf|peft|mlx-adapter",
-         "the first two merge the adapter into the model. Default: transformers.", .text = &options.format},
-        {"--dtype", "fp32|bf16|fp16", "how the weights are stored. Default: fp32.", .text = &options.dtype},
+         "The first two merge the adapter into the model. Default: transformers.", .text = &options.format},
+        {"--dtype", "fp32|bf16|fp16", "How the weights are stored. Default: fp32.", .text = &options.dtype},
         CLI_INFERENCE_FLAGS(&inference),
         CLI_JSON_FLAG(&as_json),
     };

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_FLAGS = 128, HELP_COLUMN = 28 };
+enum { MOST_FLAGS = 128, HELP_COLUMN = 28, HELP_WIDTH = 82 };
 
 typedef struct parser {
     const cli_call *call;
@@ -24,6 +24,19 @@ static int print_form(const cli_flag *flag) {
                   flag->value ? flag->value : "", flag->list ? "..." : "");
 }
 
+/* Breaks the text at spaces. Lines after the first start at the help's column. */
+static void print_wrapped(const char *text, int indent) {
+    for (; strlen(text) > HELP_WIDTH; indent = HELP_COLUMN) {
+        int length = HELP_WIDTH;
+        while (length > 0 && text[length] != ' ')
+            length--;
+        if (length == 0) break;
+        printf("%*s%.*s\n", indent, "", length, text);
+        text += length + 1;
+    }
+    printf("%*s%s\n", indent, "", text);
+}
+
 static void print_help(const parser *p) {
     printf("Usage: anegrad %s", p->call->name);
     for (const cli_flag *flag = p->flags; flag < p->flags + p->n_flags; flag++) {
@@ -37,7 +50,7 @@ static void print_help(const parser *p) {
         int width = printf("  ");
         width += print_form(flag);
         if (width + 2 > HELP_COLUMN) width = printf("\n") - 1;
-        printf("%*s%s\n", HELP_COLUMN - width, "", flag->help);
+        print_wrapped(flag->help, HELP_COLUMN - width);
     }
 }
 

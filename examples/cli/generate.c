@@ -64,7 +64,7 @@ int cli_generate(const cli_call *call) {
     const char    *prompt    = "";
     bool           as_json   = false;
     const cli_flag flags[]   = {
-          {"--prompt", "TEXT", "raw text to continue. Default: none, which starts a new document.",
+          {"--prompt", "TEXT", "Raw text to continue. Default: none, which starts a new document.",
            .text = &prompt},
           CLI_SAMPLING_FLAGS(&inference, "256", "0.8"),
           CLI_INFERENCE_FLAGS(&inference),

@@ -22,20 +22,20 @@ typedef struct cli_inference {
     CLI_MODEL_FLAGS(&(inference)->source), CLI_DEVICE_FLAGS(&(inference)->device_options)
 
 /* The defaults are text, for the help. */
-#define CLI_SAMPLING_FLAGS(inference, default_max_tokens, default_temperature)                             \
-    {"--max-tokens", "N", "the most new tokens. Default: " default_max_tokens ".",                         \
-     .size = &(inference)->sampling.max_tokens, .min = 1},                                                 \
-    {"--temperature", "T", "0 is greedy. Default: " default_temperature ".",                               \
-     .number = &(inference)->sampling.temperature},                                                        \
-    {"--top-k", "N", "sample among the N likeliest tokens. Default: all.",                                 \
-     .size = &(inference)->sampling.top_k},                                                                \
-    {"--top-p", "P", "sample among the likeliest tokens whose probabilities sum to P. Default: 1.",        \
-     .number = &(inference)->sampling.top_p, .max = 1, .given = &(inference)->has_top_p},                  \
-    {"--min-p", "P", "drop tokens less likely than P times the likeliest. Default: the model's, or 0.",    \
-     .number = &(inference)->sampling.min_p, .max = 1, .given = &(inference)->has_min_p},                  \
-    {"--repetition-penalty", "R", "above 1, makes tokens seen before less likely. Default: the model's, or 1.", \
-     .number = &(inference)->sampling.repetition_penalty, .min = 1e-3},                                    \
-    {"--seed", "N", "the seed for sampling. Default: 0.", .seed = &(inference)->sampling.seed}
+#define CLI_SAMPLING_FLAGS(inference, default_max_tokens, default_temperature)                              \
+    {"--max-tokens", "N", "The most new tokens. Default: " default_max_tokens ".",                          \
+     .size = &(inference)->sampling.max_tokens, .min = 1},                                                  \
+    {"--temperature", "T", "The temperature; 0 is greedy. Default: " default_temperature ".",               \
+     .number = &(inference)->sampling.temperature},                                                         \
+    {"--top-k", "N", "Sample among the N likeliest tokens. Default: all.",                                  \
+     .size = &(inference)->sampling.top_k},                                                                 \
+    {"--top-p", "P", "Sample among the likeliest tokens whose probabilities sum to P. Default: 1.",         \
+     .number = &(inference)->sampling.top_p, .max = 1, .given = &(inference)->has_top_p},                   \
+    {"--min-p", "P", "Drop tokens less likely than P times the likeliest. Default: the model's, or 0.",     \
+     .number = &(inference)->sampling.min_p, .max = 1, .given = &(inference)->has_min_p},                   \
+    {"--repetition-penalty", "R", "Above 1, discourages repeated tokens. Default: the model's, or 1.",      \
+     .number = &(inference)->sampling.repetition_penalty, .min = 1e-3},                                     \
+    {"--seed", "N", "The seed for sampling. Default: 0.", .seed = &(inference)->sampling.seed}
 /* clang-format on */
 
 /* Opens the device, the model and its tokenizer. Returns an exit status; close it whatever that is. */

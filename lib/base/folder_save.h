@@ -53,9 +53,9 @@ void        ag__folder_save_end(ag__folder_save *save);
 
 /* Finishes a save that was killed while it moved its files. Until then the folder has no config, so no
  * program takes it for a model. Call it before reading a folder. */
-void ag__folder_save_recover(const char *folder);
+void ag__folder_save_recover(const char *path);
 
 /* Deletes a folder's model files, and the folder if that empties it. A missing folder is no error. */
-ag_status ag__saved_model_remove(const char *folder);
+ag_status ag__saved_model_remove(const char *path);
 
 #endif

@@ -46,8 +46,8 @@ static ag_status check_required(const ag__gguf_export *job, const cJSON *allowed
 static ag_status check_assumptions(const ag__gguf_export *job) {
     const ag__config *config   = job->layout.config;
     const cJSON      *required = ag__json_get(job->layout.json, "requires"), *allowed;
-    cJSON_ArrayForEach (allowed, (cJSON_IsObject(required) ? required : NULL)) {
-        AG__TRY(check_required(job, allowed));
+    cJSON_ArrayForEach (allowed, required) {
+        if (allowed->string) AG__TRY(check_required(job, allowed));
     }
     const char *activation = cJSON_GetStringValue(setting(job, "hidden_act"));
     if (activation && !ag__json_get(required, "hidden_act") && strcmp(activation, "silu") != 0 &&
@@ -173,8 +173,8 @@ ag_status ag__gguf_describe_model(ag__gguf_export *job) {
     set(job, "context_length", AG__GGUF_U32, context_length(job));
     if (!ag__json_get(extras, "attention.layer_norm_epsilon"))
         set(job, "attention.layer_norm_rms_epsilon", AG__GGUF_F32, number(job, "rms_norm_eps"));
-    cJSON_ArrayForEach (extra, (cJSON_IsObject(extras) ? extras : NULL)) {
-        if (cJSON_IsString(extra) && setting(job, extra->valuestring))
+    cJSON_ArrayForEach (extra, extras) {
+        if (extra->string && cJSON_IsString(extra) && setting(job, extra->valuestring))
             set(job, extra->string, AG__GGUF_F32, number(job, extra->valuestring));
     }
     if (job->layout.config->max_positions) return AG_OK; /* learnt positions */

@@ -164,8 +164,10 @@ static ag_status list_added_tokens(vocabulary *v) {
     const cJSON *entry;
     cJSON_ArrayForEach (entry, ag__json_get(v->json, "added_tokens")) {
         const char *content = cJSON_GetStringValue(ag__json_get(entry, "content"));
-        size_t      id;
-        if (!content || !ag__json_as_size(ag__json_get(entry, "id"), &id) || id >= v->count) continue;
+        if (!content) continue;
+        size_t id =
+            (size_t)ag__added_token_id(v->tokenizer, content); /* not found if normalizing changed it */
+        if (id >= v->count && (!ag__json_as_size(ag__json_get(entry, "id"), &id) || id >= v->count)) continue;
         token *own = &v->tokens[id];
         v->strips_spaces |=
             cJSON_IsTrue(ag__json_get(entry, "lstrip")) || cJSON_IsTrue(ag__json_get(entry, "rstrip"));

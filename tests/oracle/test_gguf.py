@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from llama_cpp_source import llama_cpp_source  # noqa: F401
 from peft import LoraConfig, get_peft_model
 from surroundings import CHATML, TOOLS, files_of, save_chat_tokenizer
+from test_vocabularies import DIVIDER, our_ids, save_vocabulary
 from text_samples import prose, save_tokenizer
 
 EXACT = ("--device", "cpu", "--precision", "fp32")
@@ -150,7 +152,7 @@ def our_greedy(anegrad, folder, *flags):
     return result["text"]
 
 
-@pytest.mark.parametrize("name", sorted(set(MODELS) - {"gemma3_text"}))
+@pytest.mark.parametrize("name", MODELS)
 def test_each_family_gives_its_logits_and_our_greedy_text(anegrad, llama_cpp, tmp_path, random_model, name):
     (family, config), tokenizer = MODELS[name], save_tokenizer("gpt2", tmp_path)
     model = random_model(tmp_path, family, vocab_size=tokenizer.get_vocab_size() + 3, **config)
@@ -210,6 +212,15 @@ def test_each_tokenizer_gives_our_ids(anegrad, llama_cpp, tmp_path, random_model
         llama_cpp.ids(gguf, text)
         == bos + anegrad.json("tokenize", "--model", tmp_path, "--data", tmp_path / "text")["ids"]
     )
+
+
+def test_llama_2s_real_vocabulary_gives_our_ids(anegrad, llama_cpp, request, tmp_path, random_model):
+    name, source = "llama-spm", request.getfixturevalue("llama_cpp_source")
+    vocab_size = save_vocabulary(name, source, {}, tmp_path)
+    random_model(tmp_path, vocab_size=vocab_size, hidden_size=6, tie_word_embeddings=True)
+    gguf, _ = export(anegrad, tmp_path, "--dtype", "bf16")
+    text = (source / f"models/ggml-vocab-{name}.gguf.inp").read_bytes().decode().replace(DIVIDER, "\n")
+    assert llama_cpp.ids(gguf, text) == our_ids(anegrad, tmp_path, text)
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("bf16", 8), ("fp16", 11)])
@@ -290,3 +301,11 @@ def test_what_llama_cpp_would_run_differently_is_refused(
         "export", "--model", tmp_path, "--format", "gguf", "--out", tmp_path / "out/model.gguf"
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_a_window_that_llama_cpp_lacks_gets_a_notice(anegrad, tmp_path, random_model):
+    random_model(tmp_path, "mistral", sliding_window=9)
+    assert (
+        "first 9 tokens"
+        in anegrad("export", "--model", tmp_path, "--format", "gguf", "--out", tmp_path / "m.gguf").stderr
+    )

@@ -39,7 +39,7 @@ CASES = {
     # mlx-lm rounds the root of the hidden size to bf16.
     "gemma3_text": (
         "gemma3_text",
-        {"hidden_size": 36, "sliding_window": 5, "sliding_window_pattern": 1},
+        {"hidden_size": 36, "sliding_window": 5, "sliding_window_pattern": 2},
         ALL_LINEAR,
         EVERY_LAYER,
     ),

@@ -203,7 +203,9 @@ def test_the_cost_of_a_step(build, root):
     assert step["most_programs"] <= 16
     assert step["compiles"] == step["loads"] == step["surfaces_made"] == 0
     assert step["large_writes"] == 7 * layers + 2 * head_pieces  # each piece's weight and gradient
-    assert step["host_copies"] == 0
+    computed = json.loads(count_step(config.with_name("tiny.json"), 12, 64, **machine("chip=4")).stdout)
+    assert computed["bytes_from_host"] > 0  # a step that only sleeps counts no bytes or copies
+    assert computed["host_copies"] == 0
 
 
 def readings(report, section):

@@ -141,6 +141,7 @@ static ag_status untie_stored_head(ag_model *model, const ag__folder_tensors *te
                "%s: " HEAD
                " differs from the embedding, so it is used although \"tie_word_embeddings\" is set",
                model->folder);
+    model->was_untied = true;
     return ag__config_untie(&model->config);
 }
 

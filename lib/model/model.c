@@ -217,6 +217,33 @@ ag_status ag__model_create_like(const ag_model *model, bool unties_head, ag_mode
     return status;
 }
 
+/* Each parameter of `from` gives its values to its namesake, or frees them. */
+static void move_params(ag__graph *from, ag__graph *to) {
+    for (size_t i = 0; i < from->params.count; i++) {
+        ag__param *param = &from->params.items[i], *namesake = ag__graph_param(to, param->name);
+        if (namesake) {
+            param->name = namesake->name;
+            *namesake   = *param;
+        } else if (!param->is_mapped) {
+            ag__pages_free(param->data);
+        }
+    }
+}
+
+ag_status ag__model_tie_head(ag_model *model) {
+    ag__graph *tied;
+    AG__TRY(ag__json_set(model->config.settings, "tie_word_embeddings", cJSON_CreateTrue()));
+    AG__TRY(create_graph(&model->config, model->registry, model->graph->lora, &tied));
+    ag__runtime_destroy(model->runtime);
+    move_params(model->graph, tied);
+    ag__graph_destroy(model->graph);
+    model->graph          = tied;
+    model->runtime        = NULL;
+    model->config.is_tied = true;
+    model->was_untied     = false;
+    return ag__runtime_create(model->graph, model->device, &model->runtime);
+}
+
 void ag_model_destroy(ag_model *model) {
     if (!model) return;
     ag__runtime_destroy(model->runtime);

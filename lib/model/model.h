@@ -16,6 +16,7 @@ struct ag_model {
     ag__runtime *runtime;
     bool         is_loaded; /* its weights came from a folder */
     bool         has_trainer;
+    bool         was_untied; /* against its config, because its folder has a head of its own */
 
     ag_registry *registry; /* a copy of the one that it was made with, or NULL */
     ag__config   config;
@@ -31,6 +32,9 @@ struct ag_model {
 
 /* A model of the same config on the same device, with no adapter and no values yet. */
 ag_status ag__model_create_like(const ag_model *model, bool unties_head, ag_model **out);
+
+/* Drops the stored head of a model that `was_untied`, which must not have been prepared. */
+ag_status ag__model_tie_head(ag_model *model);
 
 /* Until this is called a parameter has its dtype but may have no `data`: nothing has been drawn or
  * read, so a model larger than memory can be planned. Call it before each use of the weights; after

@@ -1,10 +1,9 @@
 /* Brings a run and its folder to the step that it goes on from: the newest intact checkpoint, or step 0. */
 #include "run/run.h"
 
-#include <anegrad/checkpoint.h>
-
 #include "base/file.h"
 #include "base/folder_save.h"
+#include "train/checkpoint.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -28,9 +27,12 @@ ag_status ag__run_find_origin(const ag_run *run, ag__run_origin *origin) {
     AG__TRY(ag__run_list_checkpoints(&run->folder, &steps));
     ag_status status = AG_ERR_FILE;
     for (size_t i = steps.count; i-- > 0 && status != AG_OK && status != AG_ERR_MEMORY;) {
-        cJSON *json;
-        status = read_metadata(ag__run_checkpoint_path(&run->folder, steps.items[i]).text, &json, origin);
+        ag__path path = ag__run_checkpoint_path(&run->folder, steps.items[i]);
+        cJSON   *json;
+        status = read_metadata(path.text, &json, origin);
         cJSON_Delete(json);
+        if (status == AG_OK && run->model->was_untied)
+            status = ag__checkpoint_is_tied(path.text, &origin->ignores_stored_head);
     }
     free(steps.items);
     origin->has_checkpoint = steps.count > 0;

@@ -207,7 +207,17 @@ static ag_status open_run(ag_run *run, const given *options, ag__run_origin *ori
     return check_model_files(run, origin);
 }
 
+/* Version 0.1.0 kept the head tied whatever the folder held. A prepared model may be in use, so it is left
+ * as it is, and the checkpoint is refused. */
+static ag_status restore_tied_head(ag_run *run, const ag__run_origin *origin) {
+    if (!origin->ignores_stored_head || !run->model->was_untied || run->model->is_prepared) return AG_OK;
+    ag__notice(&run->log, "this run began with the head tied to the embedding, so it stays tied; a new run "
+                          "would use the stored lm_head.weight");
+    return ag__model_tie_head(run->model);
+}
+
 static ag_status plan_run(ag_run *run, const given *options, const ag__run_origin *origin) {
+    AG__TRY(restore_tied_head(run, origin));
     AG__TRY(ag__run_open_data(run, &options->run, origin));
     AG__TRY(check_model_files(run, origin));
     AG__TRY(ag__dpo_choose(run, &options->run));

@@ -147,6 +147,7 @@ double ag__run_elapsed(const ag_run *run); /* by all of the run's processes */
 /* What the next run needs to know before it reads its data. */
 typedef struct ag__run_origin {
     bool          has_checkpoint;
+    bool          ignores_stored_head;
     ag__run_state state;
     size_t        reader_version;   /* 0 without a checkpoint */
     char          prompt_choice[8]; /* empty for none */

@@ -43,4 +43,7 @@ ag_status ag__checkpoint_data_checksum(const ag__safetensors *file, uint64_t *ch
 /* The settings that decide what a model computes, as an object that is freed with cJSON_Delete. */
 ag_status ag__checkpoint_identity(const ag__graph *graph, cJSON **out);
 
+/* Whether the model that wrote a checkpoint had its head tied to its embedding. */
+ag_status ag__checkpoint_is_tied(const char *path, bool *is_tied);
+
 #endif

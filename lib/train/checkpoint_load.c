@@ -105,6 +105,17 @@ static ag_status check_identity(const ag__safetensors *file, const ag__graph *gr
     return status == AG_ERR_INVALID ? AG__CONTEXT(status, "%s", file->path) : status;
 }
 
+ag_status ag__checkpoint_is_tied(const char *path, bool *is_tied) {
+    ag__safetensors file;
+    cJSON          *saved = NULL;
+    AG__TRY(open_checkpoint(path, &file));
+    ag_status status = parse_metadata(&file, "model", &saved);
+    if (status == AG_OK) *is_tied = cJSON_IsTrue(ag__json_get(saved, "tie_word_embeddings"));
+    cJSON_Delete(saved);
+    ag__safetensors_close(&file);
+    return status;
+}
+
 static bool is_listed(const ag__checkpoint_tensors *tensors, const char *name) {
     for (size_t i = 0; i < tensors->count; i++)
         if (strcmp(tensors->items[i].name, name) == 0) return true;

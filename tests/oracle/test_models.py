@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 LOGIT_TOLERANCE = 1e-3
@@ -213,6 +213,25 @@ def test_a_stored_head_outweighs_the_flag_that_ties_it(anegrad, random_model, as
     exported = load(tmp_path / "out")
     assert not exported.config.tie_word_embeddings
     assert torch.equal(peer_logits(exported, TOKENS), peer_logits(untied, TOKENS))
+
+
+@pytest.mark.parametrize("flags", [(), ("--lora-rank", 2)])
+def test_a_run_that_ignored_a_stored_head_resumes_tied(anegrad, random_model, tmp_path, prose, flags):
+    """As a run of 0.1.0 did. Here the head is added to the folder after the run has begun."""
+    folder, out = tmp_path / "model", tmp_path / "out"
+    random_model(folder, tie_word_embeddings=True)
+    train = ("train", "--model", folder, "--data", prose, "--seq", 16, "--steps", 4, "--save-every", 2)
+    train += (*flags, *FP32, "--out", out)
+    anegrad(*train)
+    (result,) = out.glob("*.safetensors")
+    unbroken = result.read_bytes()
+    result.unlink()
+    (out / "checkpoints/step-000000004.safetensors").unlink()
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] + 1
+    save_file(weights, folder / "model.safetensors")
+    assert "it stays tied" in anegrad(*train, "--resume").stderr
+    assert result.read_bytes() == unbroken
 
 
 @pytest.mark.parametrize(

@@ -267,8 +267,8 @@ ag_status ag__folder_save_begin(ag__folder_save *save) {
     size_t n_changed = for_each_entry(folder, find_stale, save) != 0;
     for (size_t i = 0; i < save->files.count; i++)
         n_changed += !is_unchanged(folder, &save->files.items[i]);
-    for (const ag__saved_file *file = save->files.items; file < save->files.items + save->files.count;
-         file++) {
+    for (size_t i = 0; i < save->files.count; i++) {
+        const ag__saved_file *file = &save->files.items[i];
         if (!file->text || (is_unchanged(folder, file) && (n_changed <= 1 || !is_config(file->name))))
             continue;
         const char *path = ag__folder_save_path(save, file->name);

@@ -57,7 +57,7 @@ size_t ag__slab_bytes(const ag__plan *plan) {
 /* The tightest of the pool's buffers that this plan has not taken yet, or else a new one. */
 static ag_status borrow(ag__executable *exe, ag__plan_buffer wanted, ag__buffer *out) {
     ag__pooled_buffer *best = NULL;
-    for (ag__pooled_buffer *old = exe->pool.items; old < exe->pool.items + exe->pool.count; old++)
+    for (ag__pooled_buffer *old = exe->pool.items; old && old < exe->pool.items + exe->pool.count; old++)
         if (!old->is_taken && old->on_device == wanted.on_device &&
             old->buffer.size_bytes >= wanted.size_bytes &&
             (!best || old->buffer.size_bytes < best->buffer.size_bytes))

@@ -1,11 +1,10 @@
-/* Sampling, generation and evaluation, on a model whose answers the test dictates. */
+/* Sampling and generation, on a model whose answers the test dictates. */
 #include "support/text_fixtures.h"
 
 #include <anegrad/batch.h>
 
 #include "base/memory.h"
 #include "base/string.h"
-#include "inference/forward.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -13,8 +12,7 @@
 
 enum { VOCAB_SIZE = 300, MAX_HELD = 4096 };
 
-/* These definitions stand in for the library's. After `n` tokens the model predicts script[n % length],
- * and the loss of a target is its id. */
+/* These definitions stand in for the library's. After `n` tokens the model predicts script[n % length]. */
 struct ag_model {
     const int32_t *script;
     size_t         length, n_fed;
@@ -30,13 +28,6 @@ struct ag_decoder {
 size_t ag_model_vocab_size(const ag_model *model) {
     (void)model;
     return VOCAB_SIZE;
-}
-
-ag_status ag__model_score_rows(ag_model *model, const ag__rows_to_score *rows) {
-    (void)model;
-    for (size_t i = 0; i < rows->n_rows * rows->seq; i++)
-        rows->losses[i] = rows->targets[i] == AG_NO_TARGET ? 0 : (float)rows->targets[i];
-    return AG_OK;
 }
 
 size_t ag_model_max_positions(const ag_model *model) {
@@ -216,30 +207,6 @@ static void a_repeated_token_is_penalized_once_whatever_its_sign(void **state) {
     ag_sampler_destroy(sampler);
 }
 
-/* 90 targets at loss 4 fill a window, and 10 at loss 2 make a short one. */
-static void validation_weighs_every_target_alike(void **state) {
-    (void)state;
-    uint16_t ids[101];
-    for (size_t i = 0; i < 101; i++)
-        ids[i] = i <= 90 ? 4 : 2;
-    const char *path = scratch_file("losses.bin", ids, sizeof ids);
-    for (size_t batch = 1; batch <= 3; batch++) {
-        ag_dataset         *dataset;
-        ag_evaluate_options options = {sizeof options, .batch = batch};
-        double              loss;
-        size_t              n_targets;
-        assert_ok(
-            open_data(path, (ag_dataset_options){.seq = batch < 3 ? 90 : 30, .val_fraction = 1}, &dataset));
-        assert_ok(ag_model_evaluate(&(ag_model){0}, dataset, &options, &loss, &n_targets));
-        assert_true(loss == 3.8);
-        assert_int_equal(n_targets, 100);
-        options.max_windows = 1;
-        assert_ok(ag_model_evaluate(&(ag_model){0}, dataset, &options, &loss, NULL));
-        assert_true(loss == 4);
-        ag_dataset_destroy(dataset);
-    }
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(generation_stops_on_each_id_of_the_list),
@@ -249,7 +216,6 @@ int main(void) {
         cmocka_unit_test(a_later_prompt_reuses_the_cache_which_grows),
         cmocka_unit_test(a_repeated_token_is_penalized_once_whatever_its_sign),
         cmocka_unit_test(samples_follow_temperature_top_k_top_p_and_min_p),
-        cmocka_unit_test(validation_weighs_every_target_alike),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -54,7 +54,7 @@ static int score(request *r) {
 
 int cli_eval(const cli_call *call) {
     request r = {.reading = {sizeof r.reading, .val_fraction = 1, .log = cli_log},
-                 .scoring = {sizeof r.scoring}};
+                 .scoring = {.size = sizeof r.scoring}};
 
     const cli_flag flags[] = {
         CLI_DATA_FLAGS(&r.data, true),

@@ -201,7 +201,8 @@ static ag_status find(const ag_model *model, const char *name, const float *valu
 ag_status ag_model_read_param(const ag_model *model, const char *name, float *values, size_t n_values) {
     ag__param *param;
     AG__TRY(find(model, name, values, n_values, &param));
-    AG__TRY(ag__runtime_finish_update(model->runtime));
+    if (model->runtime)
+        AG__TRY(ag__runtime_finish_update(model->runtime)); /* a model being loaded has none */
     if (param->data)
         copy_out(param, values, AG__F32);
     else if (param->transposed_source)

@@ -1,5 +1,6 @@
 target_sources(anegrad_objects PRIVATE
   blas.c
+  blocks.c
   dtype.c
   encoding.c
   error.c

@@ -5,7 +5,7 @@
 
 #include <anegrad/family.h>
 
-#include "base/dtype.h"
+#include "base/blocks.h"
 #include "base/memory.h"
 #include "graph/rope.h"
 #include "graph/token_use.h"
@@ -31,15 +31,18 @@ typedef struct ag__param {
     ag__init init;
     float    init_value;
 
-    /* Set by the model, which owns the memory: dense, row-major and aligned to an element. */
-    void     *data;
-    ag__dtype dtype;
-    bool      is_mapped;   /* in a read-only file: whoever copies it calls ag__mapped_pages_release */
-    bool      needs_check; /* copied from a file, and not yet found to be finite */
-    bool      is_new;      /* the model was loaded from a folder that has no such parameter */
-    /* For a weight that is stored transposed: its values in the file, until `data` is made from them. */
-    const void *transposed_source;
-    float      *gradient; /* set by the trainer, which owns it */
+    /* Set by the model, which owns the memory: row-major, and aligned to an element or a block. */
+    void            *data;
+    ag__block_format format;      /* of `data`. Only a frozen matrix is in blocks. */
+    ag__dtype        dtype;       /* of the values that are not in blocks, whether in `data` or in `source` */
+    bool             is_mapped;   /* in a read-only file: whoever copies it calls ag__mapped_pages_release */
+    bool             needs_check; /* copied from a file, and not yet found to be finite */
+    bool             is_new;      /* the model was loaded from a folder that has no such parameter */
+    /* For a weight that is stored transposed, or is quantised on loading: its values in the file, until
+     * `data` is made from them. */
+    const void      *source;
+    ag__block_format source_format;
+    float           *gradient; /* set by the trainer, which owns it */
 } ag__param;
 
 typedef struct ag__node_spec {
@@ -127,6 +130,11 @@ static inline ag__param *ag__tied_embedding(const ag__graph *graph) {
 
 static inline size_t ag__param_size(const ag__param *param) {
     return param->rows * param->cols;
+}
+
+/* The bytes of that many of its values in `data`: whole rows, or all of them. */
+static inline size_t ag__param_bytes(const ag__param *param, size_t n_values) {
+    return ag__stored_bytes(param->format, param->dtype, n_values);
 }
 
 #endif

@@ -110,7 +110,8 @@ static bool ports_equal(const ag__ports *a, const ag__ports *b) {
     if (a->count != b->count) return false;
     for (size_t i = 0; i < a->count; i++) {
         const ag__port *x = &a->items[i], *y = &b->items[i];
-        if (x->value != y->value || x->dtype != y->dtype || x->pitch != y->pitch) return false;
+        if (x->value != y->value || x->dtype != y->dtype || x->format != y->format || x->pitch != y->pitch)
+            return false;
     }
     return true;
 }

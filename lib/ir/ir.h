@@ -6,7 +6,7 @@
 #ifndef AG_IR_IR_H
 #define AG_IR_IR_H
 
-#include "base/dtype.h"
+#include "base/blocks.h"
 #include "base/error.h"
 #include "base/memory.h"
 
@@ -75,14 +75,15 @@ typedef struct ag__attrs {
 bool ag__attrs_equal(const ag__attrs *a, const ag__attrs *b);
 
 typedef struct ag__op {
-    ag__opcode  code;
-    size_t      n_operands;
-    ag__id      operands[AG__MAX_OPERANDS];
-    ag__attrs   attrs;
-    ag__shape   shape;
-    const void *data; /* a tensor constant's elements: in the function's arena, or borrowed */
-    ag__dtype   data_dtype;
-    const char *name; /* for messages; may be NULL. In the function's arena, or borrowed */
+    ag__opcode       code;
+    size_t           n_operands;
+    ag__id           operands[AG__MAX_OPERANDS];
+    ag__attrs        attrs;
+    ag__shape        shape;
+    const void      *data; /* a tensor constant's elements: in the function's arena, or borrowed */
+    ag__dtype        data_dtype;
+    ag__block_format data_format; /* of a baked weight that is still in blocks */
+    const char      *name;        /* for messages; may be NULL. In the function's arena, or borrowed */
 } ag__op;
 
 /* The same operation on the same operands, whatever its name. */
@@ -93,12 +94,15 @@ static inline size_t ag__rope_head_dim(const ag__op *op, size_t channels, size_t
     return op->attrs.heads ? channels / op->attrs.heads : 2 * n_pairs;
 }
 
-/* A tensor in memory: ag__shape_rows() rows of ag__shape_width() elements, `pitch` elements apart. */
+/* A tensor in memory: ag__shape_rows() rows of ag__shape_width() elements, `pitch` elements apart.
+ * An input with a block format has no gap between its rows, and its dtype is fp32. Its only users are LINEAR,
+ * LINEAR_DX and GATHER, as their first operand. */
 typedef struct ag__port {
-    char      name[AG__NAME_BYTES];
-    ag__id    value;
-    ag__dtype dtype;
-    size_t    pitch;
+    char             name[AG__NAME_BYTES];
+    ag__id           value;
+    ag__dtype        dtype;
+    ag__block_format format;
+    size_t           pitch;
 } ag__port;
 
 typedef AG__LIST(ag__port) ag__ports;
@@ -145,7 +149,8 @@ static inline const ag__port *ag__port_at(const ag__func *func, size_t index) {
 }
 
 static inline size_t ag__port_bytes(const ag__func *func, const ag__port *port) {
-    return ag__shape_rows(&ag__op_at(func, port->value)->shape) * port->pitch * ag__dtype_bytes(port->dtype);
+    return ag__stored_bytes(port->format, port->dtype,
+                            ag__shape_rows(&ag__op_at(func, port->value)->shape) * port->pitch);
 }
 
 /* Checks an op and appends it. Its shape is inferred, except where ops.def says it is given. */

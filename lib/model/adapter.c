@@ -112,10 +112,10 @@ static ag_status map_tensors(ag_model *model, bool replaces_base) {
             return AG__FAIL(AG_ERR_FILE, "%s: tensor \"%.200s\" has no place in this model",
                             adapter->file.path, tensor->stored->name);
         if (param->data && !param->is_mapped) ag__pages_free(param->data);
-        param->data              = NULL;
-        param->transposed_source = NULL;
-        param->is_mapped         = false;
-        bool is_transposed       = tensor->is_transposed || param->is_stored_transposed;
+        param->data        = NULL;
+        param->source      = NULL;
+        param->is_mapped   = false;
+        bool is_transposed = tensor->is_transposed || param->is_stored_transposed;
         AG__TRY(
             (is_transposed ? read_transposed : ag__param_map)(param, &adapter->file, tensor->stored->name));
     }

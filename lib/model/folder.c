@@ -229,7 +229,7 @@ ag_status ag__model_map_folder(ag_model *model, const ag__folder_tensors *tensor
     AG__TRY(map_tensors(model, tensors, stored_graph));
     for (size_t i = 0; i < model->graph->params.count; i++) {
         ag__param *param = &model->graph->params.items[i];
-        if (param->data || param->transposed_source || param->is_adapter) continue;
+        if (param->data || param->source || param->is_adapter) continue;
         param->is_new = stored_graph && !ag__graph_param(stored_graph, param->name);
         if (!param->is_new)
             return AG__FAIL(AG_ERR_FILE, "%s: tensor \"%s\" is missing%s", model->folder, param->name,

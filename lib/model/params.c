@@ -22,7 +22,7 @@ ag_status ag__param_map(ag__param *param, const ag__safetensors *file, const cha
     AG__TRY(ag__safetensors_expect(file, name, layout.rank, layout.shape, &tensor));
     param->dtype = tensor->dtype;
     if (param->is_stored_transposed) {
-        param->transposed_source = tensor->data;
+        param->source = tensor->data;
     } else {
         param->data      = (void *)tensor->data;
         param->is_mapped = true;
@@ -37,8 +37,8 @@ static void transpose_from_file(const ag__param *param, void *to, ag__dtype dtyp
         for (size_t row = 0; row < param->rows; row++)
             for (size_t col = first; col < ag__min(first + TILE, param->cols); col++)
                 ag__dtype_set(to, dtype, row * param->cols + col,
-                              ag__dtype_get(param->transposed_source, param->dtype, col * param->rows + row));
-    ag__mapped_pages_release(param->transposed_source, ag__param_size(param) * ag__dtype_bytes(param->dtype));
+                              ag__dtype_get(param->source, param->dtype, col * param->rows + row));
+    ag__mapped_pages_release(param->source, ag__param_size(param) * ag__dtype_bytes(param->dtype));
 }
 
 static ag_status allocate(const ag__param *param, ag__dtype dtype, void **memory) {
@@ -50,7 +50,7 @@ static ag_status allocate(const ag__param *param, ag__dtype dtype, void **memory
 
 ag_status ag__param_realize(ag__param *param, uint64_t seed) {
     if (param->data) return AG_OK;
-    if (param->transposed_source) {
+    if (param->source) {
         AG__TRY(allocate(param, param->dtype, &param->data));
         transpose_from_file(param, param->data, param->dtype);
         return AG_OK;
@@ -135,7 +135,7 @@ static ag_status prepare(ag_model *model, bool for_training) {
         ag__param *param = &model->graph->params.items[i];
         ag__dtype  dtype;
         void      *memory;
-        bool       was_in_file = param->is_mapped || (param->transposed_source && !param->data);
+        bool       was_in_file = param->is_mapped || (param->source && !param->data);
         AG__TRY(ag__param_realize(param, model->seed));
         if (needs_memory(param, for_training, &dtype)) {
             AG__TRY(allocate(param, dtype, &memory));
@@ -162,8 +162,8 @@ ag_status ag__model_make_trainable(ag_model *model) {
 
 static bool maps_from(const ag__graph *graph, const ag__mapping *file) {
     for (size_t i = 0; i < graph->params.count; i++) {
-        const ag__param *param = &graph->params.items[i];
-        const void *source = param->is_mapped ? param->data : param->data ? NULL : param->transposed_source;
+        const ag__param *param  = &graph->params.items[i];
+        const void      *source = param->is_mapped ? param->data : param->data ? NULL : param->source;
         if ((uintptr_t)source - (uintptr_t)file->data < file->size_bytes) return true;
     }
     return false;
@@ -205,7 +205,7 @@ ag_status ag_model_read_param(const ag_model *model, const char *name, float *va
         AG__TRY(ag__runtime_finish_update(model->runtime)); /* a model being loaded has none */
     if (param->data)
         copy_out(param, values, AG__F32);
-    else if (param->transposed_source)
+    else if (param->source)
         transpose_from_file(param, values, AG__F32);
     else
         ag__param_draw(param, model->seed, values);

@@ -111,7 +111,7 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
 
 /* These fill a cli_model_source. */
 #define CLI_MODEL_FLAGS(source)                                                                             \
-    {"--model", "DIR", "A Hugging Face model folder.", .text = &(source)->folder},                          \
+    {"--model", "DIR", "A Hugging Face model folder. Default: the adapter's base.", .text = &(source)->folder},                          \
     {"--adapter", "DIR", "A LoRA adapter from PEFT or mlx-lm, to load on top.", .text = &(source)->adapter}, \
     CLI_PLUGIN_FLAG(&(source)->plugins)
 #define CLI_PLUGIN_FLAG(plugins)                                                                            \
@@ -127,7 +127,11 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
 typedef struct cli_model_source {
     const char *config, *folder, *adapter;
     cli_list    plugins;
+    char        found_folder[4096];
 } cli_model_source;
+
+/* Where only an adapter was given, sets the folder to its base model. */
+int cli_find_base(cli_model_source *source);
 
 /* The options' `size` is filled in, and notices go to cli_log unless they name another function. */
 int cli_open_device(const cli_call *call, const ag_device_options *options, ag_device **device);

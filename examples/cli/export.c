@@ -58,6 +58,7 @@ int cli_export(const cli_call *call) {
         inference.device_options.precision = "fp32";
     }
 
+    if (cli_find_base(&inference.source) != CLI_DONE) return CLI_FAILED;
     const char *inputs[] = {inference.source.folder, inference.source.adapter};
     if (ag_output_check(out, inputs, CLI_COUNT(inputs)) != AG_OK) return cli_fail("%s", ag_last_error());
 

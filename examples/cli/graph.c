@@ -277,6 +277,7 @@ int cli_graph(const cli_call *call) {
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
     if (dot + json + (pass != NULL) > 1)
         return cli_usage_error(call, "give only one of --dot, --json and --after");
+    if (cli_find_base(&source) != CLI_DONE) return CLI_FAILED;
     options.recompute = recompute;
 
     printer    out    = {.form = dot ? AS_DOT : json ? AS_JSON : AS_TABLE, .accum = accum};

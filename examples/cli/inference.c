@@ -4,7 +4,9 @@
 
 int cli_inference_open(const cli_call *call, cli_inference *inference) {
     inference->device_options.workload = "decode";
-    int exit_status = cli_open_device(call, &inference->device_options, &inference->device);
+    int exit_status                    = cli_find_base(&inference->source);
+    if (exit_status == CLI_DONE)
+        exit_status = cli_open_device(call, &inference->device_options, &inference->device);
     if (exit_status == CLI_DONE)
         exit_status = cli_open_model(call, inference->device, &inference->source, NULL, &inference->model);
     if (exit_status != CLI_DONE) return exit_status;
@@ -26,14 +28,19 @@ static int on_text(void *stream, const char *text, size_t length) {
 }
 
 /* To the library, 0 means a field's default. */
-int cli_inference_add_generator(cli_inference *inference, bool is_silent) {
+ag_generator_options cli_inference_sampling(const cli_inference *inference) {
     ag_generator_options options = inference->sampling;
     options.size                 = sizeof options;
     if (inference->has_top_p && options.top_p == 0) options.top_k = 1;
     if (inference->has_min_p && options.min_p == 0) options.min_p = -1;
-    options.on_text      = on_text;
-    options.on_text_user = is_silent ? NULL : stdout;
-    options.should_stop  = cli_should_stop;
+    options.should_stop = cli_should_stop;
+    return options;
+}
+
+int cli_inference_add_generator(cli_inference *inference, bool is_silent) {
+    ag_generator_options options = cli_inference_sampling(inference);
+    options.on_text              = on_text;
+    options.on_text_user         = is_silent ? NULL : stdout;
     return cli_exit_status(
         ag_generator_create(inference->model, inference->tokenizer, &options, &inference->generator));
 }

@@ -42,6 +42,8 @@ typedef struct cli_inference {
 int  cli_inference_open(const cli_call *call, cli_inference *inference);
 void cli_inference_close(cli_inference *inference);
 
+/* The sampling flags, as the library takes them. */
+ag_generator_options cli_inference_sampling(const cli_inference *inference);
 /* Adds the generator. Unless `is_silent`, its text goes to stdout as it comes. */
 int cli_inference_add_generator(cli_inference *inference, bool is_silent);
 /* Ctrl-C ends the text early. The exit status is then CLI_INTERRUPTED, and *result has the tokens so far. */

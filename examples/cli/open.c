@@ -19,6 +19,18 @@ int cli_load_plugins(const cli_list *plugins, ag_registry **registry) {
     return cli_exit_status(status);
 }
 
+int cli_find_base(cli_model_source *source) {
+    if (source->folder || source->config || !source->adapter) return CLI_DONE;
+    char *folder;
+    if (ag_adapter_find_base(source->adapter, &folder) != AG_OK)
+        return cli_fail("%s; name the base model's folder with --model", ag_last_error());
+    snprintf(source->found_folder, sizeof source->found_folder, "%s", folder);
+    ag_free(folder);
+    source->folder = source->found_folder;
+    cli_print(stderr, "anegrad: the base model is %s\n", source->folder);
+    return CLI_DONE;
+}
+
 static int make_model(const cli_call *call, ag_device *device, const cli_model_source *source,
                       ag_model_options options, ag_model **model) {
     options.size = sizeof options;

@@ -71,6 +71,10 @@ AG_API size_t ag_model_vocab_size(const ag_model *model);
 /* The longest sequence that a model with learnt positions takes. 0 if there is no such limit. */
 AG_API size_t ag_model_max_positions(const ag_model *model);
 
+/* The folder of the base model that an adapter's config names. A relative path is looked for from the current
+ * folder, and then from each folder above the adapter. Free *folder with ag_free. */
+AG_API ag_status ag_adapter_find_base(const char *adapter, char **folder);
+
 /* Config values, with defaults filled in and under their usual keys: "hidden_size" works in every family.
  * A key with dots reaches into objects and lists. true and false count as 1 and 0. For a key that is absent
  * or of another kind, the first gives `fallback` and the second NULL. A string lasts as long as the model. */

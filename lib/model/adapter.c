@@ -55,6 +55,40 @@ static ag_status read_folder(ag_model *model, const char *config_path, const cJS
     return adapter->modules.count ? AG_OK : AG__FAIL(AG_ERR_FILE, "%s: holds no lora_A tensor", path);
 }
 
+/* A relative path was written from the folder that training ran in, which is often above the adapter. */
+static ag_status find_folder(const char *adapter, const char *name, char **out) {
+    char *above = name[0] == '/' ? NULL : realpath(adapter, NULL), *slash;
+    *out        = ag__format("%s", name);
+    while (*out && !ag__is_folder(*out) && above && (slash = strrchr(above, '/'))) {
+        *slash = '\0';
+        free(*out);
+        *out = ag__format("%s/%s", above, name);
+    }
+    free(above);
+    if (!*out) return AG__NO_MEMORY();
+    if (ag__is_folder(*out)) return AG_OK;
+    free(*out);
+    *out = NULL;
+    return AG__FAIL(AG_ERR_FILE, "%s: its base model is \"%s\", and there is no such folder", adapter, name);
+}
+
+ag_status ag_adapter_find_base(const char *adapter, char **folder) {
+    if (!adapter || !folder) return AG__FAIL(AG_ERR_INVALID, "ag_adapter_find_base: an argument is NULL");
+    *folder = NULL;
+    ag__folder_save_recover(adapter);
+    char       *path   = ag__format("%s/" AG__ADAPTER_CONFIG_FILE, adapter);
+    cJSON      *config = NULL;
+    ag_status   status = path ? ag__json_read(path, AG__CONFIG_LIMIT_BYTES, &config) : AG__NO_MEMORY();
+    const char *name   = cJSON_GetStringValue(ag__json_get(config, "base_model_name_or_path"));
+    if (!name) name = cJSON_GetStringValue(ag__json_get(config, "model")); /* mlx-lm's key */
+    if (status == AG_OK)
+        status = name && name[0] ? find_folder(adapter, name, folder)
+                                 : AG__FAIL(AG_ERR_FILE, "%s: names no base model", path);
+    cJSON_Delete(config);
+    free(path);
+    return status;
+}
+
 /* The file says which modules are adapted, so the config's list of them may be a pattern or anything. */
 ag_status ag__adapter_open(ag_model *model, const char *folder, ag__lora *lora) {
     ag__adapter *adapter = &model->adapter;

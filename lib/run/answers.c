@@ -5,24 +5,10 @@
 #include <anegrad/generate.h>
 
 #include "base/options.h"
+#include "text/answer.h"
 #include "text/data/dataset.h"
 
-enum { MOST_ANSWER_TOKENS = 128, SPARE_TOKENS = 16 };
-
-static bool ends_answer(const ag_tokenizer *tokenizer, int32_t id) {
-    size_t         n_ids;
-    const int32_t *ids = ag_tokenizer_stop_ids(tokenizer, &n_ids);
-    for (size_t i = 0; i < n_ids; i++)
-        if (ids[i] == id) return true;
-    return id == AG_NO_TARGET || id == ag_tokenizer_turn_end_id(tokenizer);
-}
-
-static size_t answer_length(const ag_tokenizer *tokenizer, const int32_t *ids, size_t n_ids) {
-    size_t length = 0;
-    while (length < n_ids && !ends_answer(tokenizer, ids[length]))
-        length++;
-    return length;
-}
+enum { MOST_ANSWER_TOKENS = 128 };
 
 /* Answers a held-out example, counted from the last, as far as its first reply goes. */
 static ag_status answer(ag_run *run, size_t index) {
@@ -32,10 +18,10 @@ static ag_status answer(ag_run *run, size_t index) {
     while (n_prompt < seq && run->targets[n_prompt - 1] == AG_NO_TARGET)
         n_prompt++;
     const int32_t *expected_ids = run->targets + n_prompt - 1;
-    size_t         n_expected   = answer_length(run->tokenizer, expected_ids, seq - n_prompt + 1);
+    size_t         n_expected   = ag__reply_length(run->tokenizer, expected_ids, seq - n_prompt + 1);
 
     ag_generator_options options = AG_INIT(ag_generator_options);
-    options.max_tokens           = ag__min(n_expected + SPARE_TOKENS, MOST_ANSWER_TOKENS);
+    options.max_tokens           = ag__min(n_expected + AG__SPARE_ANSWER_TOKENS, MOST_ANSWER_TOKENS);
     options.should_stop          = ag__run_should_stop;
     options.should_stop_user     = run;
     ag_generator *generator      = NULL;
@@ -48,7 +34,7 @@ static ag_status answer(ag_run *run, size_t index) {
         status = ag_tokenizer_decode(run->tokenizer, expected_ids, n_expected, &expected, NULL);
     if (status == AG_OK)
         status = ag_tokenizer_decode(run->tokenizer, result.ids,
-                                     answer_length(run->tokenizer, result.ids, result.n_ids), &text, NULL);
+                                     ag__reply_length(run->tokenizer, result.ids, result.n_ids), &text, NULL);
     if (status == AG_OK && !run->wants_to_stop)
         ag__metrics_add_answer(&run->metrics, run->state.step, index, prompt, expected, text);
     ag_generator_destroy(generator);

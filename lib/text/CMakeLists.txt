@@ -1,4 +1,5 @@
 target_sources(anegrad_objects PRIVATE
+  answer.c
   evaluate.c
   span.c
 )

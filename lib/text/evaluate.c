@@ -76,8 +76,8 @@ static ag_status score_share(ag_model *model, const ag_dataset *dataset, evaluat
     if (count == 0) return AG_OK;
     size_t most      = options->batch ? options->batch : ag__max(1, DEFAULT_BATCH_TOKENS / dataset->seq);
     size_t n_batches = ag__ceil_div(count, ag__min(count, most));
-    e->batch         = ag__ceil_div(count, n_batches); /* evened out, to fill the last one least */
-    e->chunk         = ag__min(count, ag__round_up(ag__ceil_div(CHUNK_TOKENS, dataset->seq), e->batch));
+    e->batch = ag__max(1, ag__ceil_div(count, n_batches)); /* evened out, to fill the last one least */
+    e->chunk = ag__min(count, ag__round_up(ag__ceil_div(CHUNK_TOKENS, dataset->seq), e->batch));
     AG__TRY(check_memory(model, dataset, e));
     size_t n_tokens  = ag__max(1, e->chunk * dataset->seq);
     e->tokens        = calloc(n_tokens, sizeof *e->tokens);

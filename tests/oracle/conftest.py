@@ -30,6 +30,14 @@ SMALL_CONFIG = {
     "eos_token_id": None,
 }
 
+OPTIONAL_HUB_FILES = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+]
+OPTIONAL_HUB_FILES += ["chat_template.jinja"]
+
 
 class Command:
     """Runs the anegrad command. Arguments may be paths and numbers."""
@@ -128,14 +136,19 @@ def random_model() -> Callable[..., Any]:
 @pytest.fixture(scope="session")
 def hub_model() -> Callable[..., Path]:
     """hub_model(name) gives the folder of a published model, or skips the test if it cannot be had."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     def fetch(name: str, weights: bool = True) -> Path:
-        wanted = ["*.json", "*.jinja", *(["*.safetensors"] if weights else [])]
         try:
-            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-        except OSError as error:
+            for file in ["config.json", "tokenizer.json", *(["model.safetensors"] if weights else [])]:
+                folder = Path(hf_hub_download(name, file)).parent
+            for file in OPTIONAL_HUB_FILES:
+                with contextlib.suppress(EntryNotFoundError):
+                    hf_hub_download(name, file)
+        except (OSError, EntryNotFoundError) as error:
             raise pytest.skip.Exception(f"{name} could not be downloaded: {error}") from error
+        return folder
 
     return fetch
 

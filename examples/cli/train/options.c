@@ -45,6 +45,7 @@ static int check_together(const cli_call *call, train_options *options, const ra
     if (raw->budget && !train_parse_duration(raw->budget, &options->run.seconds))
         return cli_usage_error(call, "--time takes a span such as 90s, 45m or 1h30m, not \"%s\"",
                                raw->budget);
+    if (cli_find_base(&options->source) != CLI_DONE) return CLI_FAILED;
     if (options->run.preset && !options->source.folder)
         return cli_usage_error(call, "--model is required: the folder of the model to fine-tune");
     if (!options->source.config && !options->source.folder)

@@ -9,6 +9,7 @@ target_sources(anegrad_objects PRIVATE
   layout.c
   members.c
   messages.c
+  prompts.c
   rows.c
   splits.c
   stream.c

@@ -57,8 +57,8 @@ bool ag__has_layout(ag__columns *columns, const cJSON *object, bool is_from_tabl
     layout       found    = find_layout(&m);
     if (found == PAIR || (found == TEXT && cJSON_IsString(m.items[AG__TEXT])) ||
         (found == CHAT && (cJSON_IsString(messages) || ag__is_message(messages->child))) ||
-        (found == PROMPT && m.items[AG__PROMPT] && m.items[AG__COMPLETION]) ||
-        (found == ALPACA && m.items[AG__INSTRUCTION] && m.items[AG__OUTPUT]))
+        (found == PROMPT && m.items[AG__PROMPT] && (columns->takes_prompts || m.items[AG__COMPLETION])) ||
+        (found == ALPACA && m.items[AG__INSTRUCTION] && (columns->takes_prompts || m.items[AG__OUTPUT])))
         return true;
     no_layout(object);
     return false;
@@ -332,6 +332,8 @@ static ag_status read_example(ag__layout_reader *r, layout found, ag__row *row) 
     row->n_replies       = found == PAIR ? 2 : 1;
     for (size_t i = 0; i < row->n_replies; i++)
         AG__TRY(take_turns(r, p.reply_members[i], &p.replies[i]));
+    cJSON no_reply = {.type = cJSON_String, .valuestring = (char[1]){0}};
+    if (!p.replies[0] && r->columns->takes_prompts) p.replies[0] = &no_reply;
     AG__TRY(found == PAIR ? take_pair_prompt(r, is_instruction, &p) : take_prompt(r, is_instruction, &p));
     r->counts.n_pairs += found == PAIR;
     r->counts.n_empty_replies += ag__json_is_empty(p.replies[0]);
@@ -380,7 +382,7 @@ ag_status ag__layout_read(ag__layout_reader *r, cJSON *object, bool is_from_tabl
     layout found  = find_layout(&r->members);
     bool   is_out = false;
     if (found == NO_LAYOUT) return no_layout(object);
-    AG__TRY(is_marked_out(r, found, &is_out));
+    if (!r->columns->takes_prompts) AG__TRY(is_marked_out(r, found, &is_out));
     r->counts.n_left_out += is_out;
     if (is_out) return AG_OK;
     AG__TRY(read_layout(r, found, row));

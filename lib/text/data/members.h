@@ -40,6 +40,7 @@ typedef enum ag__member {
 typedef struct ag__columns {
     ag__span names[AG__N_MEMBERS]; /* The data is NULL if none was given. An empty name hides the member. */
     bool     was_seen[AG__N_MEMBERS]; /* some row has had that name */
+    bool     takes_prompts;           /* the rows are to be answered, so they need no reply */
 } ag__columns;
 
 /* `list` is NULL or such as "prompt=question,completion=answer". The result borrows from it. */

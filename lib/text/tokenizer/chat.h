@@ -66,6 +66,10 @@ ag_status ag__chat_encode(ag__encoder *encoder, const ag__conversation *conversa
                           ag__chat_examples *examples);
 void      ag__chat_examples_free(ag__chat_examples *examples);
 
+/* Appends the conversation, and the start of the assistant's next reply. */
+ag_status ag__chat_encode_prompt(const ag_tokenizer *tokenizer, const ag__conversation *conversation,
+                                 ag__ids *ids);
+
 /* Makes an object of "KEY=VALUE" texts. It is freed with cJSON_Delete, and is NULL if there are none. */
 ag_status ag__template_args_parse(const char *const *args, size_t n_args, cJSON **out);
 

@@ -80,14 +80,20 @@ ag_status ag_tokenizer_encode_chat(const ag_tokenizer *tokenizer, const char *co
     return ag__ids_finish(status, &found, ids, n_ids);
 }
 
-static ag_status encode_with_prompt(const ag_tokenizer *tokenizer, const ag__conversation *conversation,
-                                    ag_chat_tokens *tokens) {
+ag_status ag__chat_encode_prompt(const ag_tokenizer *tokenizer, const ag__conversation *conversation,
+                                 ag__ids *ids) {
     ag__chat_renderer r;
-    ag__ids           ids    = {0};
     ag_status         status = ag__chat_renderer_start(&r, tokenizer, conversation);
     if (status == AG_OK)
-        status = encode_prompt(&r, ag__value_from_json(&r.store, conversation->messages), &ids);
+        status = encode_prompt(&r, ag__value_from_json(&r.store, conversation->messages), ids);
     ag__jinja_free(&r.store);
+    return status;
+}
+
+static ag_status encode_with_prompt(const ag_tokenizer *tokenizer, const ag__conversation *conversation,
+                                    ag_chat_tokens *tokens) {
+    ag__ids   ids    = {0};
+    ag_status status = ag__chat_encode_prompt(tokenizer, conversation, &ids);
     return ag__ids_finish(status, &ids, &tokens->ids, &tokens->n_ids);
 }
 

@@ -1,2 +1,3 @@
 anegrad_add_test(generator test_generator.c)
 anegrad_add_test(evaluate test_evaluate.c)
+anegrad_add_allocation_test(answers_memory test_answers_memory.c)

@@ -25,6 +25,13 @@ HERE = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("ANEGRAD_BUILD", HERE.parents[1] / "build"))
 CONFIGS = HERE.parents[1] / "examples/configs"
 PUBLISHED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors"]
+MODEL_FILES += ["tokenizer.json", "tokenizer_config.json"]
+TORCH_ON_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 DECODED_TOKENS = 128
 # AdamW reads a gradient, two moments and a weight, writes the last three, and writes a 16-bit copy.
 OPTIMIZER_BYTES = {"bf16": 30, "fp32": 28}
@@ -36,8 +43,9 @@ class Row:
     batch: int
     seq: int
     steps: int
-    precision: str = "bf16"
+    precision: str | None = None  # None is the processor's fastest
     lora_rank: int = 0
+    is_avx2: bool = False  # holds both sides to AVX2
     changes: dict[str, int] = field(default_factory=dict)
 
 
@@ -54,6 +62,8 @@ ROWS = {
     "qwen3-0.6b": Row("qwen3-0.6b", 1, 256, 5),
     "lora": Row(None, 1, 512, 5, lora_rank=16),
     "stories110m-fp32": Row("stories110m", 1, 256, 5, precision="fp32"),
+    "stories110m-avx2": Row("stories110m", 1, 256, 5, precision="fp32", is_avx2=True),
+    "width640": Row("layer768", 3, 200, 8, changes=sizes(640, 1720, 10, 2) | {"num_hidden_layers": 3}),
     "width576": Row("layer768", 1, 512, 24, changes=sizes(576, 1536, 9, 3)),
     "width896": Row("layer768", 1, 512, 16, changes=sizes(896, 4864, 14, 2)),
     "seq100": Row("layer768", 1, 100, 40),
@@ -69,17 +79,19 @@ def fastest_precision() -> str:
     return "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
 
 
-def run_json(*words: object) -> Any:
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, check=False)
+def run_json(*words: object, **environment: str) -> Any:
+    command = [str(word) for word in words]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | environment)
     if done.returncode:
         sys.exit(f"{words[0]} failed:\n{done.stderr}")
     return json.loads(done.stdout)
 
 
 def published_model() -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(PUBLISHED_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    paths = [hf_hub_download(PUBLISHED_MODEL, name) for name in MODEL_FILES]
+    return Path(paths[0]).parent
 
 
 def source_of(row: Row, scratch: Path) -> Path:
@@ -92,38 +104,34 @@ def source_of(row: Row, scratch: Path) -> Path:
 
 
 def compare_training(name: str, row: Row, n_runs: int, scratch: Path) -> None:
-    source, out = source_of(row, scratch), scratch / "out"
+    source, out, precision = source_of(row, scratch), scratch / "out", row.precision or fastest_precision()
     shared = ["--data", scratch / "text.txt", "--batch", row.batch, "--seq", row.seq, "--steps", row.steps]
     shared += ["--lora-rank", row.lora_rank] if row.lora_rank else []
     command = [BUILD / "anegrad", "train", "--model" if source.is_dir() else "--config", source, *shared]
-    command += ["--device", "cpu", "--precision", row.precision, "--val-fraction", 0, "--keep", 0, "--json"]
-    peer_command = [
-        sys.executable,
-        HERE / "peer_torch.py",
-        "--config",
-        source,
-        *shared,
-        "--mode",
-        row.precision,
-    ]
+    command += ["--device", "cpu", "--precision", precision, "--val-fraction", 0, "--keep", 0, "--json"]
+    command += ["--sample-tokens", 0]
+    peer_command = [sys.executable, HERE / "peer_torch.py", "--config", source, *shared, "--mode", precision]
+    isa = ["--isa", "avx2"] if row.is_avx2 else []
 
     plan = run_json(*command, "--dry-run")
     ours, theirs, floors = [], [], []
     for _ in range(n_runs):
-        ours.append(run_json(*command, "--out", out))
+        ours.append(run_json(*command, *isa, "--out", out))
         shutil.rmtree(out)
-        theirs.append(run_json(*peer_command))
-        limits = run_json(BUILD / "tests/bench/bench_limits")
+        theirs.append(run_json(*peer_command, **(TORCH_ON_AVX2 if row.is_avx2 else {})))
+        limits = run_json(BUILD / "tests/bench/bench_limits", *isa)
         floors.append(
-            1e-6 * plan["flops_per_step"] / limits[f"{row.precision}_gflops"]
-            + 1e-6 * plan["trainable_parameters"] * OPTIMIZER_BYTES[row.precision] / limits["gb_per_s"]
+            1e-6 * plan["flops_per_step"] / limits[f"{precision}_gflops"]
+            + 1e-6 * plan["trainable_parameters"] * OPTIMIZER_BYTES[precision] / limits["gb_per_s"]
         )
     ms, peer_ms = (median(run["ms_per_step"] for run in runs) for runs in (ours, theirs))
     mb, peer_mb = (median(run["peak_rss_mb"] for run in runs) for runs in (ours, theirs))
     floor = median(floors)
-    speed = f"{ms:.1f} | {peer_ms:.1f} | {peer_ms / ms:.2f}x | {floor:.1f} | {floor / ms:.0%}"
+    ratios = [peer["ms_per_step"] / run["ms_per_step"] for run, peer in zip(ours, theirs, strict=True)]
+    ratio = f"{peer_ms / ms:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    speed = f"{ms:.1f} | {peer_ms:.1f} | {ratio} | {floor:.1f} | {floor / ms:.0%}"
     memory = f"{mb:.0f} | {peer_mb:.0f} | {mb / peer_mb:.2f}x"
-    print(f"| {name} | {row.batch} x {row.seq} | {speed} | {memory} |", flush=True)
+    print(f"| {name}, {precision} | {row.batch} x {row.seq} | {speed} | {memory} |", flush=True)
 
 
 def compare_chats(name: str, n_chats: int, n_runs: int, scratch: Path) -> None:
@@ -158,6 +166,20 @@ def compare_chats(name: str, n_chats: int, n_runs: int, scratch: Path) -> None:
         )
 
 
+def compare_batches(n_runs: int, scratch: Path) -> None:
+    """New tokens a second of `generate --data`, with prefill included, for 16 prompts at once and one by one."""
+    data, out = scratch / "prompts.txt", scratch / "answers.jsonl"
+    data.write_text("".join(f"Chapter {n}. It was a long story, and\n" for n in range(16)))
+    command = [BUILD / "anegrad", "generate", "--model", published_model(), "--data", data, "--out", out]
+    rates: dict[int, list[float]] = {1: [], 16: []}
+    for _ in range(n_runs):
+        for batch, runs in rates.items():
+            runs.append(run_json(*command, "--batch", batch, "--max-tokens", 48, "--json")["tokens_per_s"])
+            out.unlink()
+    one, many = median(rates[1]), median(rates[16])
+    print(f"\nOne prompt: {one:.0f} tokens/s. Sixteen: {many:.0f} tokens/s, {many / one:.2f}x.")
+
+
 def compare_decoding(llama_bench: Path, n_runs: int, scratch: Path) -> None:
     import peer_llama
 
@@ -183,7 +205,7 @@ def compare_matmuls(n_runs: int) -> None:
 
 
 def main() -> None:
-    known = [*ROWS, *CHAT_ROWS, "gemm", "decode"]
+    known = [*ROWS, *CHAT_ROWS, "gemm", "batches", "decode"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", help=f"all by default: {', '.join(known)}")
     parser.add_argument("--runs", type=int, default=5)
@@ -211,6 +233,8 @@ def main() -> None:
                 compare_chats(name, args.chats, args.runs, scratch)
         if "gemm" in names:
             compare_matmuls(args.runs)
+        if "batches" in names:
+            compare_batches(args.runs, scratch)
         if "decode" in names and args.llama_bench:
             compare_decoding(args.llama_bench, args.runs, scratch)
         elif "decode" in names:

@@ -1,7 +1,8 @@
-"""Writes the small tasks that the defaults of `anegrad finetune` were tried on. Each has one right answer.
+"""Tries the defaults of `anegrad finetune`, and others, on small tasks that have one right answer.
 
-usage: finetune_tasks.py FOLDER
-Each task gets FOLDER/TASK/train.jsonl, with 200 rows, and test.jsonl, with 40 other prompts.
+usage: finetune_tasks.py MODEL FOLDER [FLAG...]
+Each task gets FOLDER/TASK/train.jsonl, with 200 rows, and test.jsonl, with 40 other prompts. The flags go to
+`finetune` and `eval`. It prints the table of docs/finetuning.md: each run's exact match and loss on the test rows.
 """
 
 import calendar
@@ -11,6 +12,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from compare import BUILD, run_json
+
+TRIALS = [[], ["--lr", "2e-4"], ["--lr", "5e-3"], ["--epochs", "1"], ["--epochs", "1", "--batch", "16"]]
 NAMES = ["Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana"]
 NAMES += ["Ivo", "June", "Kofi", "Lena", "Milo", "Nora", "Omar", "Pia"]
 CITIES = ["Oslo", "Lima", "Cairo", "Perth", "Quito", "Riga"]
@@ -57,6 +61,23 @@ def write(folder: Path, task: Callable[[random.Random], tuple[str, str]]) -> Non
     (folder / "test.jsonl").write_text("".join(lines[200:]))
 
 
+def score(model: str, data: Path, out: Path, trial: list[str], flags: list[str]) -> str:
+    shared = ["--model", model, "--data", data, "--json", *flags]
+    run_json(BUILD / "anegrad", "finetune", *shared, "--out", out, *trial)
+    result = run_json(BUILD / "anegrad", "eval", *shared, "--adapter", out, "--exact-match")
+    return f"{result['exact_match']:.0%}, {result['loss']:.2g}"
+
+
+def main(model: str, folder: Path, flags: list[str]) -> None:
+    tasks = (extract, dates, route)
+    for task in tasks:
+        write(folder / task.__name__, task)
+    print("| Flags | " + " | ".join(task.__name__ for task in tasks) + " |\n|---|---|---|---|")
+    for number, trial in enumerate(TRIALS):
+        names = [task.__name__ for task in tasks]
+        cells = [score(model, folder / name, folder / f"{name}-{number}", trial, flags) for name in names]
+        print(f"| {' '.join(trial) or 'none'} | {' | '.join(cells)} |", flush=True)
+
+
 if __name__ == "__main__":
-    for each in (extract, dates, route):
-        write(Path(sys.argv[1]) / each.__name__, each)
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -1,5 +1,5 @@
 /* The machine's limits, and how near the GEMM comes to them. Prints one JSON object.
- * usage: bench_limits [gemm] */
+ * usage: bench_limits [gemm | --isa NAME] */
 #include "bench/bench.h"
 #include "cpu/cpu.h"
 
@@ -87,9 +87,10 @@ static void print_products(ag__cpu *all, ag__cpu *one) {
 }
 
 int main(int argc, char **argv) {
-    ag__cpu *all, *one;
-    bench_check(ag__cpu_create(NULL, 0, &all));
-    bench_check(ag__cpu_create(NULL, 1, &one));
+    const char *isa = argc > 2 && strcmp(argv[1], "--isa") == 0 ? argv[2] : NULL;
+    ag__cpu    *all, *one;
+    bench_check(ag__cpu_create(isa, 0, &all));
+    bench_check(ag__cpu_create(isa, 1, &one));
     printf("{\"bf16_gflops\": %.0f", 1e-9 * ag__cpu_measure_peak(all, AG__CPU_BF16));
     printf(", \"fp32_gflops\": %.0f", 1e-9 * ag__cpu_measure_peak(all, AG__CPU_EXACT));
     printf(", \"gb_per_s\": %.1f", 1e-9 * measure_bandwidth(all));

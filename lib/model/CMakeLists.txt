@@ -10,6 +10,7 @@ target_sources(anegrad_objects PRIVATE
   draw.c
   folder.c
   gguf_layout.c
+  gguf_weights.c
   mil_dump.c
   model.c
   params.c

@@ -85,54 +85,18 @@ ag_status ag__gguf_place_of(const ag__gguf_layout *layout, const char *param_nam
     return AG_OK;
 }
 
+size_t ag__gguf_param_row(const ag__gguf_place *place, size_t file_row) {
+    size_t channel = place->head_rows ? file_row % place->head_rows : 0;
+    return file_row - channel + channel % 2 * (place->head_rows / 2) + channel / 2;
+}
+
 void ag__gguf_convert_rows(const ag__gguf_place *place, bool to_file, const float *from, size_t n_rows,
                            size_t cols, float *to) {
     for (size_t file_row = 0; file_row < n_rows; file_row++) {
-        size_t channel = place->head_rows ? file_row % place->head_rows : 0;
-        size_t row     = file_row - channel + channel % 2 * (place->head_rows / 2) + channel / 2;
+        size_t row = ag__gguf_param_row(place, file_row);
         for (size_t col = 0; col < cols && to_file; col++)
             to[file_row * cols + col] = (from[row * cols + col] + place->offset) * place->factor;
         for (size_t col = 0; col < cols && !to_file; col++)
             to[row * cols + col] = from[file_row * cols + col] / place->factor - place->offset;
     }
-}
-
-/* A parameter that the file holds as it is stays in the file. Another is converted, and keeps the dtype. */
-static ag_status map_param(ag__param *param, const ag__gguf_place *place, const ag__gguf_tensor *tensor) {
-    param->dtype = tensor->type->dtype;
-    if (!place->head_rows && place->offset == 0 && place->factor == 1) {
-        param->data      = (void *)tensor->data;
-        param->is_mapped = true;
-        return AG_OK;
-    }
-    size_t count  = ag__param_size(param);
-    float *stored = malloc(2 * count * sizeof *stored);
-    param->data   = stored ? ag__pages_alloc(count * ag__dtype_bytes(param->dtype)) : NULL;
-    if (param->data) {
-        ag__dtype_convert(stored, AG__F32, tensor->data, param->dtype, count);
-        ag__gguf_convert_rows(place, false, stored, param->rows, param->cols, stored + count);
-        ag__dtype_convert(param->data, param->dtype, stored + count, AG__F32, count);
-    }
-    free(stored);
-    return param->data ? AG_OK : AG__NO_MEMORY();
-}
-
-ag_status ag__gguf_map_params(const ag__gguf_layout *layout, const ag__gguf *file, ag_model *model) {
-    ag__graph *graph = model->graph;
-    for (ag__param *param = graph->params.items; param < graph->params.items + graph->params.count; param++) {
-        ag__gguf_place place;
-        if (param->is_adapter) continue;
-        AG__TRY(ag__gguf_place_of(layout, param->name, &place));
-        const ag__gguf_tensor *tensor = ag__gguf_find_tensor(file, place.name);
-        if (!tensor) return AG__FAIL(AG_ERR_FILE, "tensor \"%s\" is missing", place.name);
-        bool fits = param->is_matrix ? tensor->rank == 2 && tensor->shape[0] == param->cols &&
-                                           tensor->shape[1] == param->rows
-                                     : tensor->rank == 1 && tensor->shape[0] == param->rows;
-        if (!fits)
-            return AG__FAIL(AG_ERR_FILE, "tensor \"%s\" does not have the shape of %s", place.name,
-                            param->name);
-        AG__TRY(map_param(param, &place, tensor));
-    }
-    ag__runtime_weights_changed(model->runtime);
-    return AG_OK;
 }

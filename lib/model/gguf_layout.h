@@ -31,6 +31,8 @@ typedef struct ag__gguf_place {
 /* Fails with AG_ERR_UNSUPPORTED for a parameter that the architecture has no place for. */
 ag_status ag__gguf_place_of(const ag__gguf_layout *layout, const char *param_name, ag__gguf_place *place);
 
+/* The parameter's row that is stored as that row of the file. */
+size_t ag__gguf_param_row(const ag__gguf_place *place, size_t file_row);
 /* Turns rows of a parameter into the file's, or back. They are a whole number of heads. */
 void ag__gguf_convert_rows(const ag__gguf_place *place, bool to_file, const float *from, size_t n_rows,
                            size_t cols, float *to);

@@ -36,6 +36,10 @@ typedef struct ag_trainer_options {
      * ag_trainer_estimate and ag_trainer_plan describe such a pass, and a trainer sizes its buffers for one.
      * Default: `batch` full sequences. */
     size_t packed_tokens;
+    /* Non-zero halves the memory of full training, to 9 bytes a parameter (10 in fp16), with stochastic
+     * rounding. Creating the trainer rounds the model's trained matrices to bf16 (fp16 on such a device), and
+     * so does ag_model_write_param while it lasts. Vectors and adapters stay in fp32. */
+    size_t lean;
 } ag_trainer_options;
 
 typedef struct ag_step_result {

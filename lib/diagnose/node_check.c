@@ -89,7 +89,7 @@ static void draw_weights(const ag_model *model) {
 static ag_status make_model(const ag__node_check *check, ag_device *device, ag_model **model) {
     ag_model_options options = {.size = sizeof options, .registry = check->registry};
     AG__TRY(ag_model_create_from_json(device, check->config_json, &options, model));
-    AG__TRY(ag__model_make_trainable(*model));
+    AG__TRY(ag__model_make_trainable(*model, AG__F32));
     draw_weights(*model);
     return AG_OK;
 }

@@ -128,6 +128,11 @@ static inline ag__param *ag__tied_embedding(const ag__graph *graph) {
     return graph->tied_param ? &graph->params.items[graph->tied_param - 1] : NULL;
 }
 
+/* The type in which a trainer holds a parameter, given the one that it has chosen for matrices. */
+static inline ag__dtype ag__trained_dtype(const ag__param *param, ag__dtype matrix_dtype) {
+    return param->is_matrix && !param->is_adapter ? matrix_dtype : AG__F32;
+}
+
 static inline size_t ag__param_size(const ag__param *param) {
     return param->rows * param->cols;
 }

@@ -135,7 +135,9 @@ static ag__port outer_port(const outliner *o, ag__binding *binding, const ag__sh
     }
     if (binding->kind != AG__BIND_PARAM) return port;
     const ag__param *param = &o->step->graph->params.items[binding->index];
-    port.dtype             = plan->spec.purpose == AG__TRAIN && param->trainable ? AG__F32 : param->dtype;
+    port.dtype             = plan->spec.purpose == AG__TRAIN && param->trainable
+                                 ? ag__trained_dtype(param, plan->spec.matrix_dtype)
+                                 : param->dtype;
     if (!reads_own_copy(o, param, port.dtype, group)) return port;
     binding->kind = AG__BIND_WEIGHT;
     return port_for(o, shape, IN_DEVICE_PRECISION);

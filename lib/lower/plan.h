@@ -21,6 +21,7 @@ typedef struct ag__plan_spec {
     size_t                   batch, seq;
     size_t                   cache_capacity; /* for decoding: the tokens in each sequence */
     bool                     recompute;      /* activation checkpointing */
+    ag__dtype                matrix_dtype;   /* for training: see ag__trained_dtype */
     ag__device_traits        traits;
     const struct ag__policy *policy; /* NULL takes the one that suits the traits: see policy.h */
     size_t

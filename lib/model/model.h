@@ -41,9 +41,9 @@ ag_status ag__model_tie_head(ag_model *model);
  * the first time it costs nothing. */
 ag_status ag__model_prepare(ag_model *model);
 
-/* Prepares the model, and gives every trainable parameter fp32 memory of the model's own, in place of
- * a mapped file's. */
-ag_status ag__model_make_trainable(ag_model *model);
+/* Prepares the model, and gives every trainable parameter memory of the model's own, in place of a mapped
+ * file's. Its type is ag__trained_dtype's. */
+ag_status ag__model_make_trainable(ag_model *model, ag__dtype matrix_dtype);
 
 /* Fails, naming the file, if one that a parameter is still mapped from has been changed. Call it before
  * keeping or reporting a result. */

@@ -86,25 +86,25 @@ static void adopt(ag__param *param, void *memory, ag__dtype dtype) {
     param->is_mapped = false;
 }
 
-static bool is_own_fp32(const ag__param *param) {
-    return param->data && !param->is_mapped && param->dtype == AG__F32;
+static bool is_own(const ag__param *param, ag__dtype dtype) {
+    return param->data && !param->is_mapped && param->dtype == dtype;
 }
 
-/* Whether a parameter needs new memory, and of which type. */
-static bool needs_memory(const ag__param *param, bool for_training, ag__dtype *dtype) {
-    bool is_trained = for_training && param->trainable;
-    *dtype          = is_trained ? AG__F32 : param->dtype;
-    if (is_trained) return !is_own_fp32(param);
+/* Whether a parameter needs new memory, and of which type. `matrix_dtype` is NULL except for training. */
+static bool needs_memory(const ag__param *param, const ag__dtype *matrix_dtype, ag__dtype *dtype) {
+    bool is_trained = matrix_dtype && param->trainable;
+    *dtype          = is_trained ? ag__trained_dtype(param, *matrix_dtype) : param->dtype;
+    if (is_trained) return !is_own(param, *dtype);
     return !param->data || (uintptr_t)param->data % ag__dtype_bytes(param->dtype) != 0;
 }
 
 /* Allocation is lazy, so without this the system would kill the process halfway through. */
-static ag_status check_fit(const ag__graph *graph, bool for_training) {
+static ag_status check_fit(const ag__graph *graph, const ag__dtype *matrix_dtype) {
     size_t    needed = 0;
     ag__dtype dtype;
     for (const ag__param *param = graph->params.items; param < graph->params.items + graph->params.count;
          param++)
-        if (needs_memory(param, for_training, &dtype))
+        if (needs_memory(param, matrix_dtype, &dtype))
             needed = ag__size_add(needed, ag__size_mul(ag__param_size(param), ag__dtype_bytes(dtype)));
     size_t present = ag__size_mul((size_t)sysconf(_SC_PHYS_PAGES), (size_t)sysconf(_SC_PAGESIZE));
     if (needed <= present) return AG_OK;
@@ -129,15 +129,15 @@ static ag_status check_finite(const ag_model *model, const ag__param *param) {
     return AG_OK;
 }
 
-static ag_status prepare(ag_model *model, bool for_training) {
-    AG__TRY(check_fit(model->graph, for_training));
+static ag_status prepare(ag_model *model, const ag__dtype *matrix_dtype) {
+    AG__TRY(check_fit(model->graph, matrix_dtype));
     for (size_t i = 0; i < model->graph->params.count; i++) {
         ag__param *param = &model->graph->params.items[i];
         ag__dtype  dtype;
         void      *memory;
         bool       was_in_file = param->is_mapped || (param->source && !param->data);
         AG__TRY(ag__param_realize(param, model->seed));
-        if (needs_memory(param, for_training, &dtype)) {
+        if (needs_memory(param, matrix_dtype, &dtype)) {
             AG__TRY(allocate(param, dtype, &memory));
             copy_out(param, memory, dtype);
             adopt(param, memory, dtype);
@@ -153,11 +153,11 @@ static ag_status prepare(ag_model *model, bool for_training) {
 
 ag_status ag__model_prepare(ag_model *model) {
     AG__TRY(ag__runtime_finish_update(model->runtime));
-    return model->is_prepared ? AG_OK : prepare(model, false);
+    return model->is_prepared ? AG_OK : prepare(model, NULL);
 }
 
-ag_status ag__model_make_trainable(ag_model *model) {
-    return prepare(model, true);
+ag_status ag__model_make_trainable(ag_model *model, ag__dtype matrix_dtype) {
+    return prepare(model, &matrix_dtype);
 }
 
 static bool maps_from(const ag__graph *graph, const ag__mapping *file) {
@@ -216,13 +216,13 @@ ag_status ag_model_write_param(ag_model *model, const char *name, const float *v
     ag__param *param;
     AG__TRY(find(model, name, values, n_values, &param));
     AG__TRY(ag__runtime_finish_update(model->runtime));
-    if (!is_own_fp32(param)) {
+    if (!param->gradient && !is_own(param, AG__F32)) { /* a trainer keeps the type that it chose */
         void *memory;
         AG__TRY(allocate(param, AG__F32, &memory));
         adopt(param, memory, AG__F32);
     }
     param->needs_check = false;
-    memcpy(param->data, values, n_values * sizeof *values);
+    ag__dtype_convert(param->data, param->dtype, values, AG__F32, n_values);
     ag__runtime_weights_changed(model->runtime);
     return AG_OK;
 }

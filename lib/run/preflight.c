@@ -33,12 +33,10 @@ static size_t packed_tokens(const ag_run *run, size_t n_windows, size_t batch) {
     return run->data.n_pairs ? 2 * total : total;
 }
 
-static ag_status estimate_with(const ag_run *run, size_t batch, bool recompute, ag_estimate *estimate) {
-    ag_trainer_options options = run->settings.trainer;
-    options.batch              = batch;
-    options.recompute          = recompute;
-    options.packed_tokens = packed_tokens(run, ag__ceil_div(run->settings.step_windows, run->n_ranks), batch);
-    *estimate             = (ag_estimate)AG_INIT(ag_estimate);
+static ag_status estimate_with(const ag_run *run, ag_trainer_options options, ag_estimate *estimate) {
+    options.packed_tokens =
+        packed_tokens(run, ag__ceil_div(run->settings.step_windows, run->n_ranks), options.batch);
+    *estimate = (ag_estimate)AG_INIT(ag_estimate);
     return ag_trainer_estimate(run->model, &options, estimate);
 }
 
@@ -94,9 +92,8 @@ static void measure_files(ag_run *run) {
 }
 
 ag_status ag__run_make_plan(ag_run *run) {
-    ag__run_plan *plan = &run->plan;
-    ag_status     status =
-        estimate_with(run, run->settings.trainer.batch, run->settings.trainer.recompute, &plan->estimate);
+    ag__run_plan *plan   = &run->plan;
+    ag_status     status = estimate_with(run, run->settings.trainer, &plan->estimate);
     if (status == AG_ERR_MEMORY) /* even the kernels' scratch could not be reserved */
         return AG__FAIL(
             status,
@@ -112,21 +109,47 @@ ag_status ag__run_make_plan(ag_run *run) {
     return AG_OK;
 }
 
-static bool fits_with(const ag_run *run, size_t batch, bool recompute) {
-    ag_estimate estimate;
-    return estimate_with(run, batch, recompute, &estimate) == AG_OK &&
-           added_bytes(run, &estimate) <= ag__available_memory();
+/* Ways to save memory, as bits. The lower ones cost the user less: the first two leave the result as it is.
+ */
+enum { SMALLER_BATCH = 1, RECOMPUTE = 2, LEAN = 4, ALL_SAVINGS = 7 };
+
+static bool estimate_saving(const ag_run *run, unsigned savings, ag_estimate *estimate) {
+    ag_trainer_options options = run->settings.trainer;
+    if (savings & SMALLER_BATCH) options.batch = 1;
+    if (savings & RECOMPUTE) options.recompute = 1;
+    if (savings & LEAN) options.lean = 1;
+    return estimate_with(run, options, estimate) == AG_OK;
+}
+
+/* Those that the run does not make already. */
+static unsigned savings_left(const ag_run *run) {
+    const ag_trainer_options *options = &run->settings.trainer;
+    return (options->batch > 1 ? SMALLER_BATCH : 0) | (options->recompute ? 0 : RECOMPUTE) |
+           (options->lean || run->model->graph->lora.rank ? 0 : LEAN);
 }
 
 static const char *memory_remedy(const ag_run *run) {
-    const ag_estimate *estimate = &run->plan.estimate;
-    if (fits_with(run, 1, false)) return "it would fit with a smaller --batch and a larger --accum";
-    if (fits_with(run, run->settings.trainer.batch, true)) return "it would fit with --recompute";
-    if (fits_with(run, 1, true))
-        return "it would fit with --recompute, a smaller --batch and a larger --accum";
-    if (added_bytes(run, estimate) - (double)estimate->activation_bytes < ag__available_memory())
+    static const char *const REMEDIES[ALL_SAVINGS + 1] = {
+        [SMALLER_BATCH]             = "it would fit with a smaller --batch and a larger --accum",
+        [RECOMPUTE]                 = "it would fit with --recompute",
+        [RECOMPUTE | SMALLER_BATCH] = "it would fit with --recompute, a smaller --batch and a larger --accum",
+        [LEAN]                      = "it would fit with --lean",
+        [LEAN | SMALLER_BATCH]      = "it would fit with --lean, a smaller --batch and a larger --accum",
+        [LEAN | RECOMPUTE]          = "it would fit with --lean and --recompute",
+        [ALL_SAVINGS] = "it would fit with --lean, --recompute, a smaller --batch and a larger --accum"};
+    const ag_estimate *own = &run->plan.estimate;
+    ag_estimate        tried;
+    unsigned           left = savings_left(run);
+    for (unsigned savings = 1; savings <= ALL_SAVINGS; savings++)
+        if (!(savings & ~left) && estimate_saving(run, savings, &tried) &&
+            added_bytes(run, &tried) <= ag__available_memory())
+            return REMEDIES[savings];
+    if (added_bytes(run, own) - (double)own->activation_bytes < ag__available_memory())
         return "try a shorter --seq";
-    bool could_adapt = run->model->is_loaded && estimate->n_trainable == estimate->n_params;
+    if (left & LEAN && estimate_saving(run, LEAN, &tried) &&
+        added_bytes(run, &tried) - (double)tried.activation_bytes < ag__available_memory())
+        return "try --lean and a shorter --seq";
+    bool could_adapt = run->model->is_loaded && own->n_trainable == own->n_params;
     return could_adapt ? "try --lora-rank, or a smaller model" : "try a smaller model";
 }
 

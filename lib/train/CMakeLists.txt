@@ -3,6 +3,7 @@ target_sources(anegrad_objects PRIVATE
   backward.c
   checkpoint.c
   checkpoint_load.c
+  checkpoint_read.c
   checkpoint_save.c
   estimate.c
   join.c

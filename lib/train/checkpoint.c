@@ -18,41 +18,72 @@ static const char *const incidental_keys[] = {"_name_or_path",
                                               "max_position_embeddings",
                                               "transformers_version"};
 
-static bool add_tensor(ag__checkpoint_tensors *tensors, const char *prefix, const ag__param *param,
-                       ag__dtype dtype, const void *data) {
-    size_t name_bytes = strlen(prefix) + strlen(param->name) + 1;
+/* A rule's packed bits are stored end to end, as a vector of 32-bit words. */
+static bool add_state(ag__checkpoint_tensors *tensors, ag__stored_tensor tensor, const char *prefix,
+                      size_t item_bytes, const void *data) {
+    size_t name_bytes = strlen(prefix) + strlen(tensor.name) + 1;
     char  *name       = ag__arena_alloc(&tensors->arena, name_bytes, 1);
     if (!name) return false;
-    snprintf(name, name_bytes, "%s%s", prefix, param->name);
-    tensors->items[tensors->count++] = (ag__stored_tensor){.name  = name,
-                                                           .dtype = dtype,
-                                                           .rank  = param->is_matrix ? 2 : 1,
-                                                           .shape = {param->rows, param->cols},
-                                                           .data  = data};
+    snprintf(name, name_bytes, "%s%s", prefix, tensor.name);
+    size_t n_words = ag__ceil_div(ag__stored_tensor_count(&tensor) * item_bytes, sizeof(int32_t));
+    if (item_bytes == sizeof(float))
+        tensor.dtype = AG__F32;
+    else
+        tensor = (ag__stored_tensor){.dtype = AG__I32, .rank = 1, .shape = {n_words}};
+    tensor.name                      = name;
+    tensor.data                      = data;
+    tensors->items[tensors->count++] = tensor;
     return true;
 }
 
-ag_status ag__checkpoint_list(const ag_trainer *trainer, ag__checkpoint_tensors *tensors) {
-    const ag__graph          *graph = trainer->model->graph;
-    const ag__optimizer_rule *rule  = ag__trainer_rule(&trainer->options);
-    *tensors                        = (ag__checkpoint_tensors){.per_param = 1 + rule->n_states};
+static bool add_param(ag__checkpoint_tensors *tensors, const ag_trainer *trainer, size_t index,
+                      const ag__safetensors *file) {
+    const ag__param          *param  = &trainer->model->graph->params.items[index];
+    const ag__stored_tensor  *stored = file ? ag__safetensors_find(file, param->name) : NULL;
+    const ag__optimizer_rule *rule   = stored ? ag__adamw_rule(stored->dtype) : NULL;
+    if (!rule) rule = ag__optimizer_rule_of(trainer->optimizer, index);
+    ag__stored_tensor weights        = {.name  = param->name,
+                                        .dtype = rule->weight_dtype,
+                                        .rank  = param->is_matrix ? 2 : 1,
+                                        .shape = {param->rows, param->cols},
+                                        .data  = file ? NULL : param->data};
+    tensors->items[tensors->count++] = weights;
+    for (size_t i = 0; i < rule->n_states; i++)
+        if (!add_state(tensors, weights, rule->states[i].prefix, rule->states[i].item_bytes,
+                       file ? NULL : ag__optimizer_state(trainer->optimizer, index, i)))
+            return false;
+    return true;
+}
+
+static ag_status list(const ag_trainer *trainer, const ag__safetensors *file,
+                      ag__checkpoint_tensors *tensors) {
+    const ag__graph *graph = trainer->model->graph;
+    *tensors               = (ag__checkpoint_tensors){0};
     AG__TRY(ag__runtime_finish_update(trainer->model->runtime));
     tensors->items =
-        ag__arena_alloc(&tensors->arena, tensors->per_param * graph->params.count, sizeof *tensors->items);
+        ag__arena_alloc(&tensors->arena, (1 + AG__MAX_STATES) * graph->params.count, sizeof *tensors->items);
     if (!tensors->items) return AG__NO_MEMORY();
     for (size_t i = 0; i < graph->params.count; i++) {
-        const ag__param *param = &graph->params.items[i];
-        if (!param->trainable) continue;
-        bool has_memory = add_tensor(tensors, "", param, AG__F32, param->data);
-        for (size_t state = 0; has_memory && state < rule->n_states; state++)
-            has_memory = add_tensor(tensors, rule->states[state].prefix, param, rule->states[state].dtype,
-                                    ag__optimizer_state(trainer->optimizer, i, state));
-        if (!has_memory) {
-            ag__arena_free(&tensors->arena);
-            return AG__NO_MEMORY();
-        }
+        if (!graph->params.items[i].trainable || add_param(tensors, trainer, i, file)) continue;
+        ag__arena_free(&tensors->arena);
+        return AG__NO_MEMORY();
     }
     return AG_OK;
+}
+
+ag_status ag__checkpoint_list(const ag_trainer *trainer, ag__checkpoint_tensors *tensors) {
+    return list(trainer, NULL, tensors);
+}
+
+ag_status ag__checkpoint_list_stored(const ag_trainer *trainer, const ag__safetensors *file,
+                                     ag__checkpoint_tensors *tensors) {
+    return list(trainer, file, tensors);
+}
+
+bool ag__checkpoint_is_lean(const ag__stored_tensor *tensors, size_t n_tensors) {
+    for (size_t i = 0; i < n_tensors; i++)
+        if (tensors[i].dtype != AG__F32) return true;
+    return false;
 }
 
 uint64_t ag__checkpoint_hash_name(const char *name) {

@@ -1,14 +1,11 @@
-/* Reading a checkpoint. Only the header is read through the mapping: mapped tensors would stay resident
- * beside the trainer's own copy. */
+/* Loading a checkpoint: its header is checked against the trainer, and then checkpoint_read.c reads its
+ * tensors. */
 #include "train/checkpoint.h"
 
 #include "base/json.h"
-#include "base/random.h"
 
-#include <errno.h>
-#include <fcntl.h>
+#include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 enum { MAX_RANGE_SHIFT = 120 }; /* 2^shift stays a normal float */
 
@@ -34,19 +31,24 @@ static bool states_checksum(const ag__safetensors *file, const char *key, uint64
     return strcmp(metadata_or_empty(file, key), text.digits) == 0;
 }
 
+static ag_status refuse_type(const ag__safetensors *file, const char *name) {
+    return AG__FAIL(AG_ERR_FILE, "%s: damaged: %s has the wrong type", file->path, name);
+}
+
 static ag_status check_header(const ag__safetensors *file) {
     if (strcmp(metadata_or_empty(file, "format"), AG__CHECKPOINT_FORMAT) != 0)
         return AG__FAIL(AG_ERR_FILE, "%s: not an anegrad checkpoint", file->path);
-    bool        intact  = states_checksum(file, "header_checksum", ag__checkpoint_header_checksum(file));
-    const char *version = metadata_or_empty(file, "version");
-    if (strcmp(version, AG__CHECKPOINT_VERSION) != 0)
+    bool        intact   = states_checksum(file, "header_checksum", ag__checkpoint_header_checksum(file));
+    const char *version  = metadata_or_empty(file, "version");
+    bool        is_plain = strcmp(version, AG__CHECKPOINT_PLAIN_VERSION) == 0;
+    if (!is_plain && strcmp(version, AG__CHECKPOINT_LEAN_VERSION) != 0)
         return AG__FAIL(intact ? AG_ERR_UNSUPPORTED : AG_ERR_FILE,
-                        "%s: has format version \"%.20s\", but anegrad %s reads version %s", file->path,
-                        version, ag_version(), AG__CHECKPOINT_VERSION);
+                        "%s: has format version \"%.20s\", but anegrad %s reads up to version %s", file->path,
+                        version, ag_version(), AG__CHECKPOINT_LEAN_VERSION);
     if (!intact) return AG__FAIL(AG_ERR_FILE, "%s: damaged: the header fails its checksum", file->path);
     for (size_t i = 0; i < file->n_tensors; i++)
-        if (file->tensors[i].foreign_dtype || file->tensors[i].dtype != AG__F32)
-            return AG__FAIL(AG_ERR_FILE, "%s: damaged: %s is not fp32", file->path, file->tensors[i].name);
+        if (file->tensors[i].foreign_dtype || (is_plain && file->tensors[i].dtype != AG__F32))
+            return refuse_type(file, file->tensors[i].name);
     return AG_OK;
 }
 
@@ -122,18 +124,34 @@ static bool is_listed(const ag__checkpoint_tensors *tensors, const char *name) {
     return false;
 }
 
-static ag_status check_tensors(const ag__safetensors *file, const ag__checkpoint_tensors *wanted) {
-    for (size_t i = 0; i < wanted->count; i++) {
-        const ag__stored_tensor *tensor = &wanted->items[i], *stored;
-        if (ag__safetensors_expect(file, tensor->name, tensor->rank, tensor->shape, &stored) != AG_OK)
-            return AG__CONTEXT(AG_ERR_INVALID, "the model has changed");
-    }
+/* The checksums do not cover types, and a weight's type decides which state is looked for. So a weight that
+ * fits the model, with a state that does not fit the weight, is damage. */
+static ag_status check_tensor(const ag__safetensors *file, const ag__graph *graph,
+                              const ag__stored_tensor *wanted) {
+    const ag__stored_tensor *stored = ag__safetensors_find(file, wanted->name);
+    if (stored && stored->dtype != wanted->dtype) return refuse_type(file, wanted->name);
+    if (stored && stored->rank == wanted->rank &&
+        memcmp(stored->shape, wanted->shape, wanted->rank * sizeof *wanted->shape) == 0)
+        return AG_OK;
+    if (!ag__graph_param(graph, wanted->name))
+        return AG__FAIL(AG_ERR_FILE, "%s: damaged: %s %s", file->path, wanted->name,
+                        stored ? "has the wrong shape" : "is missing");
+    ag__safetensors_expect(file, wanted->name, wanted->rank, wanted->shape, &stored); /* for its message */
+    return AG__CONTEXT(AG_ERR_INVALID, "the model has changed");
+}
+
+static ag_status check_tensors(const ag__safetensors *file, const ag__graph *graph,
+                               const ag__checkpoint_tensors *wanted) {
+    for (size_t i = 0; i < wanted->count; i++)
+        AG__TRY(check_tensor(file, graph, &wanted->items[i]));
     if (file->n_tensors == wanted->count) return AG_OK;
     size_t extra = file->n_tensors - 1; /* from the end, where the weights sort after their moments */
     while (extra > 0 && is_listed(wanted, file->tensors[extra].name))
         extra--;
-    return AG__FAIL(AG_ERR_INVALID, "%s: the model has changed: it no longer trains %s", file->path,
-                    file->tensors[extra].name);
+    const char *name = file->tensors[extra].name;
+    if (strncmp(name, AG__STATE_PREFIX, strlen(AG__STATE_PREFIX)) == 0)
+        return AG__FAIL(AG_ERR_FILE, "%s: damaged: %s goes with no weight", file->path, name);
+    return AG__FAIL(AG_ERR_INVALID, "%s: the model has changed: it no longer trains %s", file->path, name);
 }
 
 /* ---- The trainer's progress. ---- */
@@ -170,49 +188,7 @@ static void set_range_shifts(const cJSON *shifts, ag__node *nodes) {
     }
 }
 
-/* ---- The tensors. ---- */
-
-/* Reads a tensor piece by piece, and adds its hash to *checksum. The pieces land `stride_bytes` apart, so
- * a stride of 0 takes them all through one buffer. */
-static ag_status read_tensor(const ag__safetensors *file, int descriptor, const ag__stored_tensor *tensor,
-                             char *to, size_t stride_bytes, uint64_t *checksum) {
-    size_t   start      = (size_t)((const unsigned char *)tensor->data - file->mapping.data);
-    size_t   size_bytes = ag__stored_tensor_count(tensor) * sizeof(float);
-    uint64_t hash       = ag__checkpoint_hash_name(tensor->name);
-    for (size_t at = 0; at < size_bytes; at += AG__CHECKPOINT_PIECE_BYTES, to += stride_bytes) {
-        size_t piece_bytes = ag__min(AG__CHECKPOINT_PIECE_BYTES, size_bytes - at);
-        for (size_t done = 0; done < piece_bytes;) {
-            ssize_t got = pread(descriptor, to + done, piece_bytes - done, (off_t)(start + at + done));
-            if (got < 0 && errno == EINTR) continue;
-            if (got <= 0)
-                return AG__FAIL(AG_ERR_FILE, "%s: cannot read: %s", file->path,
-                                got ? strerror(errno) : "it was cut short");
-            done += (size_t)got;
-        }
-        hash = ag__hash_bytes(hash, to, piece_bytes);
-    }
-    *checksum += hash;
-    return AG_OK;
-}
-
-static ag_status open_descriptor(const ag__safetensors *file, int *descriptor) {
-    *descriptor = open(file->path, O_RDONLY | O_CLOEXEC);
-    return *descriptor >= 0 ? AG_OK
-                            : AG__FAIL(AG_ERR_FILE, "%s: cannot open: %s", file->path, strerror(errno));
-}
-
-ag_status ag__checkpoint_data_checksum(const ag__safetensors *file, uint64_t *checksum) {
-    int descriptor;
-    AG__TRY(open_descriptor(file, &descriptor));
-    char     *piece  = malloc(AG__CHECKPOINT_PIECE_BYTES);
-    ag_status status = piece ? AG_OK : AG__NO_MEMORY();
-    *checksum        = 0;
-    for (size_t i = 0; i < file->n_tensors && status == AG_OK; i++)
-        status = read_tensor(file, descriptor, &file->tensors[i], piece, 0, checksum);
-    free(piece);
-    close(descriptor);
-    return status;
-}
+/* ---- The whole. ---- */
 
 static ag_status check_data(const ag__safetensors *file) {
     uint64_t checksum;
@@ -221,20 +197,24 @@ static ag_status check_data(const ag__safetensors *file) {
     return AG__FAIL(AG_ERR_FILE, "%s: damaged: the tensors fail their checksum", file->path);
 }
 
-static ag_status load_tensors(const ag__safetensors *file, const ag__checkpoint_tensors *tensors,
-                              ag__runtime *runtime) {
-    int descriptor;
-    AG__TRY(open_descriptor(file, &descriptor));
-    ag_status status   = AG_OK;
-    uint64_t  checksum = 0;
-    for (size_t i = 0; i < tensors->count && status == AG_OK; i++)
-        status = read_tensor(file, descriptor, ag__safetensors_find(file, tensors->items[i].name),
-                             (char *)tensors->items[i].data, AG__CHECKPOINT_PIECE_BYTES, &checksum);
-    close(descriptor);
-    ag__runtime_weights_changed(runtime);
-    if (status == AG_OK && states_checksum(file, "data_checksum", checksum)) return AG_OK;
-    return AG__FAIL(AG_ERR_FILE, "%s: changed while it was being loaded, and has spoilt the trainer's state",
-                    file->path);
+static ag_status load_tensors(const ag__safetensors *file, const ag__checkpoint_tensors *stored,
+                              ag_trainer *trainer) {
+    ag__checkpoint_reader reader;
+    AG__TRY(ag__checkpoint_reader_open(file, &reader));
+    ag_status status = ag__checkpoint_read_state(&reader, stored, trainer);
+    ag__checkpoint_reader_close(&reader);
+    ag__runtime_weights_changed(trainer->model->runtime);
+    if (status != AG_OK || !states_checksum(file, "data_checksum", reader.checksum))
+        return AG__FAIL(AG_ERR_FILE,
+                        "%s: changed while it was being loaded, and has spoilt the trainer's state",
+                        file->path);
+    if (reader.has_converted)
+        ag__notice(&trainer->model->device->log,
+                   "%s was saved %s, so its weights and moments have been converted", file->path,
+                   !ag__checkpoint_is_lean(file->tensors, file->n_tensors) ? "without --lean"
+                   : trainer->options.lean ? "with --lean in another precision"
+                                           : "with --lean");
+    return AG_OK;
 }
 
 static ag_status load(const ag__safetensors *file, const cJSON *json, ag_trainer *trainer) {
@@ -244,15 +224,15 @@ static ag_status load(const ag__safetensors *file, const cJSON *json, ag_trainer
     AG__TRY(check_identity(file, graph));
 
     ag__checkpoint_tensors tensors;
-    AG__TRY(ag__checkpoint_list(trainer, &tensors));
-    ag_status status = check_tensors(file, &tensors);
+    AG__TRY(ag__checkpoint_list_stored(trainer, file, &tensors));
+    ag_status status = check_tensors(file, graph, &tensors);
     if (status == AG_OK && !(read_progress(json, &progress) && are_range_shifts(shifts, graph->n_nodes)))
         status = AG__FAIL(AG_ERR_FILE, "%s: damaged: \"progress\" is not that of a trainer", file->path);
     if (status == AG_OK) status = check_data(file);
+    if (status == AG_OK) status = load_tensors(file, &tensors, trainer);
     if (status == AG_OK) {
         trainer->progress = progress;
         set_range_shifts(shifts, graph->nodes);
-        status = load_tensors(file, &tensors, trainer->model->runtime);
     }
     ag__arena_free(&tensors.arena);
     return status;

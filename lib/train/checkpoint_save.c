@@ -8,27 +8,29 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static bool all_finite(const float *values, size_t count) {
-    uint32_t carry = 0; /* an exponent of all ones carries into the sign */
-    for (size_t i = 0; i < count; i++)
-        carry |= (ag__float_bits(values[i]) & 0x7f800000) + 0x00800000;
-    return !(carry >> 31);
+/* An exponent of all ones carries into the sign. Packed moments are finite whatever their bits. */
+static bool all_finite(const void *values, ag__dtype dtype, size_t count) {
+    uint32_t carry = 0, exponent = dtype == AG__F16 ? 0x7c00 : 0x7f80, lowest_bit = exponent & -exponent;
+    for (size_t i = 0; dtype == AG__F32 && i < count; i++)
+        carry |= (ag__float_bits(((const float *)values)[i]) >> 16 & exponent) + lowest_bit;
+    for (size_t i = 0; ag__dtype_bytes(dtype) == 2 && i < count; i++)
+        carry |= (((const uint16_t *)values)[i] & exponent) + lowest_bit;
+    return !(carry >> 15);
 }
 
 static ag_status checksum_data(const ag__checkpoint_tensors *tensors, uint64_t *checksum) {
-    const size_t piece = AG__CHECKPOINT_PIECE_BYTES / sizeof(float);
-    *checksum          = 0;
+    *checksum = 0;
     for (size_t i = 0; i < tensors->count; i++) {
-        const ag__stored_tensor *tensor = &tensors->items[i];
-        const float             *values = tensor->data;
-        size_t                   count  = ag__stored_tensor_count(tensor);
-        uint64_t                 hash   = ag__checkpoint_hash_name(tensor->name);
-        for (size_t at = 0; at < count; at += piece) {
-            size_t n = ag__min(piece, count - at);
-            if (!all_finite(values + at, n))
+        const ag__stored_tensor *tensor     = &tensors->items[i];
+        size_t                   size_bytes = ag__checkpoint_tensor_bytes(tensor);
+        uint64_t                 hash       = ag__checkpoint_hash_name(tensor->name);
+        for (size_t at = 0; at < size_bytes; at += AG__CHECKPOINT_PIECE_BYTES) {
+            const char *piece       = (const char *)tensor->data + at;
+            size_t      piece_bytes = ag__min(AG__CHECKPOINT_PIECE_BYTES, size_bytes - at);
+            if (!all_finite(piece, tensor->dtype, piece_bytes / ag__dtype_bytes(tensor->dtype)))
                 return AG__FAIL(AG_ERR_DIVERGED, "%s is not finite, so no checkpoint was written",
                                 tensor->name);
-            hash = ag__hash_bytes(hash, values + at, n * sizeof(float));
+            hash = ag__hash_bytes(hash, piece, piece_bytes);
         }
         *checksum += hash;
     }
@@ -65,11 +67,14 @@ static ag_status write_file(const char *path, const ag__checkpoint_tensors *tens
     uint64_t checksum;
     AG__TRY(checksum_data(tensors, &checksum));
     ag__checksum_text of_data = ag__checkpoint_checksum_text(checksum);
+    const char       *version = ag__checkpoint_is_lean(tensors->items, tensors->count)
+                                    ? AG__CHECKPOINT_LEAN_VERSION
+                                    : AG__CHECKPOINT_PLAIN_VERSION;
     /* clang-format off */
     const char *metadata[] = {"header_checksum", NULL, /* of the entries below */
                               "data_checksum",   of_data.digits,
                               "format",          AG__CHECKPOINT_FORMAT,
-                              "version",         AG__CHECKPOINT_VERSION,
+                              "version",         version,
                               "model",           identity,
                               "progress",        progress,
                               "note",            note,

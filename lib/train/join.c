@@ -20,7 +20,8 @@ static ag_status describe(const ag_trainer *trainer, const ag__checkpoint_tensor
                   {"the clipping norm", options->clip},
                   {"the weight decay", options->weight_decay},
                   {"beta1", options->beta1},
-                  {"beta2", options->beta2}};
+                  {"beta2", options->beta2},
+                  {"lean", options->lean != 0}};
     AG__TRY(ag__checkpoint_identity(trainer->model->graph, out));
     for (size_t i = 0; i < AG__COUNT(recipe); i++)
         AG__TRY(ag__json_set(*out, recipe[i].key, cJSON_CreateNumber(recipe[i].value)));
@@ -62,17 +63,19 @@ static ag_status compare_settings(const ag_exchange *exchange, cJSON *settings) 
 
 static ag_status take_state(ag_trainer *trainer, const ag_exchange *exchange,
                             const ag__checkpoint_tensors *tensors) {
-    ag__graph *graph       = trainer->model->graph;
-    double     has_moments = trainer->progress.updates > 0;
-    AG__TRY(exchange->combine(exchange->user, &has_moments, 1, AG_MAX));
+    ag__graph *graph = trainer->model->graph;
+    /* Before the first update the state is zeros, except for the low bits of lean weights. */
+    double has_state = trainer->progress.updates > 0 || trainer->options.lean;
+    AG__TRY(exchange->combine(exchange->user, &has_state, 1, AG_MAX));
     AG__TRY(exchange->broadcast(exchange->user, &trainer->progress, sizeof trainer->progress, 0));
     for (size_t i = 0; i < graph->n_nodes; i++)
         AG__TRY(exchange->broadcast(exchange->user, &graph->nodes[i].range_shift, sizeof(int), 0));
 
     ag__runtime_weights_changed(trainer->model->runtime);
-    for (size_t i = 0; i < tensors->count; i += has_moments != 0 ? 1 : tensors->per_param)
-        AG__TRY(exchange->broadcast(exchange->user, (void *)tensors->items[i].data,
-                                    ag__stored_tensor_count(&tensors->items[i]) * sizeof(float), 0));
+    for (const ag__stored_tensor *tensor = tensors->items; tensor < tensors->items + tensors->count; tensor++)
+        if (has_state != 0 || ag__graph_param(graph, tensor->name))
+            AG__TRY(exchange->broadcast(exchange->user, (void *)tensor->data,
+                                        ag__checkpoint_tensor_bytes(tensor), 0));
     return AG_OK;
 }
 

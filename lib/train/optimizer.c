@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 /* A parameter's arrays are staggered, so that their streams use different sets of the cache. */
-enum { CHUNK_ELEMENTS = 1 << 15, ALIGN_ELEMENTS = 32, STAGGER_ELEMENTS = 5 * ALIGN_ELEMENTS };
+enum { CHUNK_ELEMENTS = 1 << 15, ALIGN_BYTES = 128, STAGGER_BYTES = 5 * ALIGN_BYTES };
 
 /* One task's rows of one parameter. */
 typedef struct chunk {
@@ -13,43 +13,48 @@ typedef struct chunk {
 } chunk;
 
 typedef struct param_states {
-    void  *arrays[AG__MAX_STATES];
-    size_t first_chunk, n_chunks;
+    const ag__optimizer_rule *rule;
+    void                     *arrays[AG__MAX_STATES];
+    size_t                    first_chunk, n_chunks;
 } param_states;
 
 struct ag__optimizer {
-    ag__runtime              *runtime;
-    const ag__optimizer_rule *rule;
-    param_states             *states;
-    char                     *memory;
+    ag__runtime  *runtime;
+    param_states *states;
+    char         *memory;
     AG__LIST(chunk) chunks;
     ag__update update;      /* the last */
     size_t     first_chunk; /* of those that the pool is updating */
 };
 
-size_t ag__optimizer_state_bytes(const ag__optimizer_rule *rule) {
-    size_t size_bytes = 0;
+size_t ag__optimizer_value_bytes(const ag__optimizer_rule *rule) {
+    size_t size_bytes = ag__dtype_bytes(rule->weight_dtype);
     for (size_t i = 0; i < rule->n_states; i++)
-        size_bytes += ag__dtype_bytes(rule->states[i].dtype);
+        size_bytes += rule->states[i].item_bytes;
     return size_bytes;
 }
 
-static size_t array_elements(const ag__param *param) {
-    return param->trainable ? ag__round_up(ag__param_size(param), ALIGN_ELEMENTS) + STAGGER_ELEMENTS : 0;
+static size_t array_bytes(const ag__param *param, size_t item_bytes) {
+    return ag__round_up(ag__param_size(param) * item_bytes, ALIGN_BYTES) + STAGGER_BYTES;
 }
 
-static void *take_array(char **next, const ag__param *param, ag__dtype dtype) {
-    char *array = *next + STAGGER_ELEMENTS * ag__dtype_bytes(dtype);
-    *next += array_elements(param) * ag__dtype_bytes(dtype);
+static void *take_array(char **next, const ag__param *param, size_t item_bytes) {
+    char *array = *next + STAGGER_BYTES;
+    *next += array_bytes(param, item_bytes);
     return array;
 }
 
 static ag_status lay_out(ag__optimizer *optimizer) {
     const ag__graph *graph = optimizer->runtime->graph;
     size_t           total = 0;
-    for (size_t i = 0; i < graph->params.count; i++)
-        total += array_elements(&graph->params.items[i]);
-    total      = ag__size_mul(total, sizeof(float) + ag__optimizer_state_bytes(optimizer->rule));
+    for (size_t i = 0; i < graph->params.count; i++) {
+        const ag__param *param = &graph->params.items[i];
+        if (!param->trainable) continue;
+        const ag__optimizer_rule *rule = optimizer->states[i].rule = ag__adamw_rule(param->dtype);
+        total = ag__size_add(total, array_bytes(param, sizeof(float)));
+        for (size_t state = 0; state < rule->n_states; state++)
+            total = ag__size_add(total, array_bytes(param, rule->states[state].item_bytes));
+    }
     char *next = optimizer->memory = ag__pages_alloc(total);
     if (!next)
         return AG__FAIL(AG_ERR_MEMORY, "out of memory for %zu MB of gradients and moments", total >> 20);
@@ -57,11 +62,11 @@ static ag_status lay_out(ag__optimizer *optimizer) {
     for (size_t i = 0; i < graph->params.count; i++) {
         ag__param *param = &graph->params.items[i];
         if (!param->trainable) continue;
-        size_t height   = ag__ceil_div(CHUNK_ELEMENTS, param->cols);
-        param->gradient = take_array(&next, param, AG__F32);
-        for (size_t state = 0; state < optimizer->rule->n_states; state++)
-            optimizer->states[i].arrays[state] =
-                take_array(&next, param, optimizer->rule->states[state].dtype);
+        size_t                    height = ag__ceil_div(CHUNK_ELEMENTS, param->cols);
+        const ag__optimizer_rule *rule   = optimizer->states[i].rule;
+        param->gradient                  = take_array(&next, param, sizeof(float));
+        for (size_t state = 0; state < rule->n_states; state++)
+            optimizer->states[i].arrays[state] = take_array(&next, param, rule->states[state].item_bytes);
         optimizer->states[i].first_chunk = optimizer->chunks.count;
         optimizer->states[i].n_chunks    = ag__ceil_div(param->rows, height);
         for (size_t row = 0; row < param->rows; row += height) {
@@ -73,11 +78,10 @@ static ag_status lay_out(ag__optimizer *optimizer) {
     return AG_OK;
 }
 
-ag_status ag__optimizer_create(ag__runtime *runtime, const ag__optimizer_rule *rule, ag__optimizer **out) {
+ag_status ag__optimizer_create(ag__runtime *runtime, ag__optimizer **out) {
     ag__optimizer *optimizer = *out = calloc(1, sizeof *optimizer);
     if (!optimizer) return AG__NO_MEMORY();
     optimizer->runtime = runtime;
-    optimizer->rule    = rule;
     optimizer->states  = calloc(runtime->graph->params.count + 1, sizeof *optimizer->states);
     ag_status status   = optimizer->states ? lay_out(optimizer) : AG__NO_MEMORY();
     if (status == AG_OK) return AG_OK;
@@ -103,8 +107,44 @@ void ag__optimizer_destroy(ag__optimizer *optimizer) {
     free(optimizer);
 }
 
+const ag__optimizer_rule *ag__optimizer_rule_of(const ag__optimizer *optimizer, size_t param) {
+    return optimizer->states[param].rule;
+}
+
 void *ag__optimizer_state(const ag__optimizer *optimizer, size_t param, size_t state) {
     return optimizer->states[param].arrays[state];
+}
+
+/* The `count` values of a span that follow its first `skipped`. */
+static ag__update_span part_of(const ag__optimizer_rule *rule, ag__update_span span, size_t skipped,
+                               size_t count) {
+    span.first += skipped;
+    span.count   = count;
+    span.weights = (char *)span.weights + skipped * ag__dtype_bytes(rule->weight_dtype);
+    for (size_t i = 0; i < rule->n_states; i++)
+        span.states[i] = (char *)span.states[i] + skipped * rule->states[i].item_bytes;
+    return span;
+}
+
+static ag__update_span span_of(const ag__optimizer *optimizer, size_t index, size_t first, size_t count) {
+    const ag__param *param = &optimizer->runtime->graph->params.items[index];
+    ag__update_span  whole = {param, .weights = param->data};
+    memcpy(whole.states, optimizer->states[index].arrays, sizeof whole.states);
+    return part_of(optimizer->states[index].rule, whole, first, count);
+}
+
+void ag__optimizer_import(ag__optimizer *optimizer, size_t param, const ag__optimizer_rule *rule,
+                          ag__update_span from) {
+    enum { BLOCK = 1024 };
+    const ag__isa   *isa = optimizer->runtime->device->host->isa;
+    float            weights[BLOCK], first[BLOCK], second[BLOCK];
+    ag__adamw_arrays values = {weights, first, second};
+    for (size_t done = 0; done < from.count; done += BLOCK) {
+        ag__update_span source = part_of(rule, from, done, ag__min(BLOCK, from.count - done));
+        ag__update_span target = span_of(optimizer, param, source.first, source.count);
+        rule->unpack(isa, &source, values);
+        optimizer->states[param].rule->pack(isa, &target, values);
+    }
 }
 
 static void measure_chunk(const void *context, size_t task, size_t thread) {
@@ -160,12 +200,9 @@ static void update_chunk(const void *context, size_t task, size_t thread) {
             n_rows =
                 weight->pitch == param->cols ? ag__min(n_rows, weight->first_row + weight->n_rows - row) : 1;
         }
-        ag__update_span span = {param, row * param->cols, n_rows * param->cols, .copy = copy,
-                                .copy_dtype = dtype};
-        for (size_t i = 0; i < optimizer->rule->n_states; i++)
-            span.states[i] = (char *)optimizer->states[own->param].arrays[i] +
-                             span.first * ag__dtype_bytes(optimizer->rule->states[i].dtype);
-        optimizer->rule->update(runtime->device->host->isa, &optimizer->update, &span);
+        ag__update_span span = span_of(optimizer, own->param, row * param->cols, n_rows * param->cols);
+        span.copy            = (ag__rows){copy, 0, dtype};
+        optimizer->states[own->param].rule->update(runtime->device->host->isa, &optimizer->update, &span);
     }
 }
 
@@ -184,8 +221,7 @@ ag_status ag__optimizer_update(ag__optimizer *optimizer, const ag__update *updat
     optimizer->update    = *update;
     if (runtime->device->traits.overlaps &&
         !runtime->device->traits.bake) { /* baking needs all weights first */
-        ag__runtime_defer_update(runtime,
-                                 (ag__deferred_update){optimizer->rule->name, update_param, optimizer, 0});
+        ag__runtime_defer_update(runtime, (ag__deferred_update){AG__UPDATE_NAME, update_param, optimizer, 0});
         return AG_OK;
     }
     AG__TRY(ag__runtime_begin_update(runtime));

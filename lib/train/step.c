@@ -94,7 +94,7 @@ static ag_status apply(ag_trainer *trainer, const ag_step_result *result, double
     if (clip > 0) scale *= fmin(1, clip / (result->gradient_norm + 1e-6));
     ag__update update = {&trainer->options, trainer->progress.updates + 1, result->learning_rate, scale};
     AG__TRY(ag__optimizer_update(trainer->optimizer, &update));
-    ag__timeline_note(trainer->exe, ag__trainer_rule(&trainer->options)->name, began);
+    ag__timeline_note(trainer->exe, AG__UPDATE_NAME, began);
     trainer->progress.updates++;
     ag__pending_keep_scales(trainer);
     return AG_OK;

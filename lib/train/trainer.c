@@ -32,14 +32,19 @@ static ag_status read_options(const ag_model *model, const ag_trainer_options *g
     return resolve("beta2", &options->beta2, 0.95, 1);
 }
 
-const ag__optimizer_rule *ag__trainer_rule(const ag_trainer_options *options) {
-    (void)options;
-    return &ag__adamw_rule;
+/* Lean matrices are in the type that the device multiplies, or in bf16 where it takes any. */
+static ag__dtype matrix_dtype(const ag_model *model, const ag_trainer_options *options) {
+    if (!options->lean) return AG__F32;
+    return model->device->traits.precision == AG__F16 ? AG__F16 : AG__BF16;
 }
 
 ag__plan_spec ag__trainer_limits(const ag_model *model, const ag_trainer_options *options) {
-    return (ag__plan_spec){AG__TRAIN, options->batch, options->seq, .recompute = options->recompute != 0,
-                           .traits = model->device->traits};
+    return (ag__plan_spec){AG__TRAIN,
+                           options->batch,
+                           options->seq,
+                           .recompute    = options->recompute != 0,
+                           .matrix_dtype = matrix_dtype(model, options),
+                           .traits       = model->device->traits};
 }
 
 ag_status ag__trainer_spec(const ag_model *model, const ag_trainer_options *given, ag__plan_spec *spec) {
@@ -53,15 +58,36 @@ ag_status ag__trainer_spec(const ag_model *model, const ag_trainer_options *give
     return AG_OK;
 }
 
+/* By Cauchy and Schwarz, |m| / sqrt(v) is at most (1 - b1) / sqrt((1 - b2) (1 - b1^2 / b2)). The lean form
+ * has room for the 7.3 that 0.9 and 0.999 give. */
+static bool can_outgrow_lean_moments(double beta1, double beta2) {
+    return beta1 > 0 &&
+           (1 - beta1) * (1 - beta1) * beta2 >= 7.5 * 7.5 * (1 - beta2) * (beta2 - beta1 * beta1);
+}
+
+static void note_lean_limits(const ag_trainer *trainer) {
+    const ag_trainer_options *options = &trainer->options;
+    const ag__log            *log     = &trainer->model->device->log;
+    if (trainer->model->graph->lora.rank)
+        ag__notice(log, "--lean changes nothing with LoRA: an adapter is small, and stays in fp32");
+    else if (can_outgrow_lean_moments(options->beta1, options->beta2))
+        ag__notice(
+            log,
+            "with --beta1 %g and --beta2 %g, --lean may shorten the largest steps: it keeps AdamW's first "
+            "moment within 7 to 14 times the root of the second",
+            options->beta1, options->beta2);
+}
+
 static ag_status set_up(ag_trainer *trainer, const ag_trainer_options *options) {
     ag_model *model = trainer->model;
     AG__TRY(read_options(model, options, &trainer->options));
-    AG__TRY(ag__model_make_trainable(model));
+    AG__TRY(ag__model_make_trainable(model, matrix_dtype(model, &trainer->options)));
+    if (trainer->options.lean) note_lean_limits(trainer);
     trainer->progress.loss_scale = FIRST_LOSS_SCALE;
     /* Plans are bound as the examples need them. */
     ag__plan_spec limits = ag__trainer_limits(model, &trainer->options);
     AG__TRY(ag__plan_check(model->graph, &limits));
-    AG__TRY(ag__optimizer_create(model->runtime, ag__trainer_rule(&trainer->options), &trainer->optimizer));
+    AG__TRY(ag__optimizer_create(model->runtime, &trainer->optimizer));
     AG__TRY(ag__executable_create(model->runtime, NULL, &trainer->exe));
     return ag__trainer_spec(model, options, &trainer->exe->widest);
 }
@@ -132,17 +158,20 @@ ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, 
     ag__plan *plan;
     AG__TRY(ag__plan_create(model->graph, &spec, &plan));
 
-    size_t      state_bytes = ag__optimizer_state_bytes(ag__trainer_rule(given));
-    ag_estimate estimate    = {.size = sizeof estimate, .flops = plan->flops};
+    ag_estimate estimate = {.size = sizeof estimate, .flops = plan->flops};
     for (size_t i = 0; i < model->graph->params.count; i++) {
         const ag__param *param = &model->graph->params.items[i];
         size_t           size  = ag__param_size(param);
         estimate.n_params += size;
-        estimate.n_trainable += param->trainable ? size : 0;
-        estimate.memory_bytes +=
-            size * (param->trainable ? 2 * sizeof(float) + state_bytes : ag__dtype_bytes(param->dtype));
+        if (!param->trainable) {
+            estimate.memory_bytes += size * ag__dtype_bytes(param->dtype);
+            continue;
+        }
+        estimate.n_trainable += size;
+        estimate.checkpoint_bytes +=
+            size * ag__optimizer_value_bytes(ag__adamw_rule(ag__trained_dtype(param, spec.matrix_dtype)));
     }
-    estimate.checkpoint_bytes = estimate.n_trainable * (sizeof(float) + state_bytes);
+    estimate.memory_bytes += estimate.checkpoint_bytes + estimate.n_trainable * sizeof(float); /* gradients */
     ag__plan_memory memory;
     ag_status       status = ag__plan_memory_count(model, plan, &memory);
     for (size_t i = 0; spec.traits.overlaps && i < plan->buffers.count; i++)

@@ -35,7 +35,6 @@ struct ag_trainer {
     bool   has_noted_underflow;
 };
 
-const ag__optimizer_rule *ag__trainer_rule(const ag_trainer_options *options);
 /* The widest pass, for options whose defaults are filled in. */
 ag__plan_spec ag__trainer_limits(const ag_model *model, const ag_trainer_options *options);
 /* The plan that a trainer with these options would run. */

@@ -167,6 +167,16 @@ def test_an_engine_that_fails_at_step_20(standin, training, tracks_fp32, tmp_pat
     tracks_fp32(standin(*required, "--resume"), tmp_path / "ane")
 
 
+def test_a_lean_run_resumes_exactly(standin, training, tmp_path):
+    words = [*training(tmp_path, 6), "--device", "ane", "--lean", "--save-every", 3]
+    standin(*words)
+    unbroken = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / "checkpoints/step-000000006.safetensors").unlink()
+    assert "resuming from step 3" in standin(*words, "--resume").stderr
+    assert (tmp_path / "model.safetensors").read_bytes() == unbroken
+
+
 def test_a_run_ends_although_a_call_never_returns(standin, training, tmp_path):
     done = standin(*training(tmp_path, 6), **machine("hang_evaluate=40", timeout=1))
     assert "did not answer" in done.stderr

@@ -192,6 +192,8 @@ def test_memory_is_flat_over_5000_steps(job):
         {"seq": 256, "batch": 8, "recompute": True},
         {"precision": "fp32"},
         {"lora_rank": 8},
+        {"precision": "fp32", "lean": True},
+        {"precision": "fp16", "lean": True},
         {"precision": "fp16", "recompute": True},
         {"precision": "fp16", "weights": "baked"},
     ],
@@ -212,7 +214,9 @@ def test_the_dry_run_foresees_memory_and_disk(job, root, flags):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("flags", "limit_mb"), [({}, 12_000), ({"lora_rank": 16}, 3_000)])
+@pytest.mark.parametrize(
+    ("flags", "limit_mb"), [({}, 12_000), ({"lean": True}, 6_100), ({"lora_rank": 16}, 3_000)]
+)
 def test_qwen3_fits_a_laptop(job, root, precision, flags, limit_mb):
     job.flags |= {"config": root / "examples/configs/qwen3-0.6b.json", "seq": 256, "batch": 1} | flags
     assert job.run(dry_run=True, precision=precision)["peak_rss_mb"] < limit_mb
@@ -237,6 +241,18 @@ def test_a_limit_on_the_process_counts_and_a_remedy_is_named(job):
     words = job.words(seq=1024, batch=4000)
     message = job.anegrad.fails(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, cap))
     assert "smaller --batch" in message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce the limit")
+def test_lean_is_suggested_where_it_would_fit(job, root):
+    def refusal(gibibytes, **flags):
+        cap = (gibibytes << 30,) * 2
+        words = job.words(config=root / "examples/configs/qwen3-0.6b.json", batch=1, **flags)
+        return job.anegrad.fails(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, cap))
+
+    assert refusal(7).endswith("it would fit with --lean\n")
+    assert "it would fit with --lean and --recompute" in refusal(7, seq=1024, precision="fp32")
+    assert "--lean" not in refusal(4)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ def job(anegrad, tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"precision": "fp32"}, {"precision": "bf16"}, {"precision": "fp16"}, {"lora_rank": 3}],
+    [{"precision": name, "lean": lean} for name in ("fp32", "bf16", "fp16") for lean in (None, True)]
+    + [{"lora_rank": 3}, {"lean": True, "threads": 3}],
     ids=str,
 )
 def test_a_resumed_run_equals_an_unbroken_one(job, flags):
@@ -236,14 +237,26 @@ def test_a_step_with_an_infinite_gradient_is_skipped(job):
     assert all(abs(values).max() < 10 for values in load_file(job.checkpoint(40)).values())
 
 
-def test_a_checkpoint_of_format_version_1_resumes(job, root):
-    """The fixture is step 20 of this job, with the losses that its run went on to. Never write it again."""
-    fixture = root / "tests/fixtures/checkpoint-v1"
+@pytest.mark.parametrize(("version", "lean"), [(1, None), (2, True)])
+def test_a_checkpoint_of_each_format_version_resumes(job, root, version, lean):
+    """A fixture is step 20 of this job, with the losses that its run went on to. Never write one again."""
+    fixture = root / f"tests/fixtures/checkpoint-v{version}"
     data = job.folder / "tokens.bin"
     data.write_bytes(struct.pack("<400H", *(i * i % 11 for i in range(400))))
     job.flags |= {"config": fixture / "config.json", "data": data, "seq": 8, "lr": 0.05, "precision": "fp32"}
     job.checkpoint(20).parent.mkdir(parents=True)
     shutil.copy(fixture / job.checkpoint(20).name, job.checkpoint(20))
-    assert "resuming from step 20" in job.notices(resume=True)
+    assert "resuming from step 20" in job.notices(resume=True, lean=lean)
     losses = [line["loss"] for line in job.metrics()]
     assert losses == pytest.approx(json.loads((fixture / "later-losses.json").read_text()), rel=1e-3)
+
+
+def test_a_run_may_take_up_lean_and_drop_it(job):
+    job.flags |= {"save_every": 10, "keep": 4, "lr": 0.003}
+    job.run()
+    plain = [line["loss"] for line in job.metrics()]
+    job.rewind(10)
+    assert "saved without --lean" in job.notices(resume=True, lean=True)
+    job.rewind(20)
+    assert "saved with --lean" in job.notices(resume=True)
+    assert [line["loss"] for line in job.metrics()] == pytest.approx(plain, rel=0.01)

@@ -100,11 +100,12 @@ uint64_t small_model_fingerprint(const small_model *m) {
     for (size_t i = 0; i < graph->n_nodes; i++)
         hash = ag__hash_word(hash, (uint64_t)graph->nodes[i].range_shift);
     for (size_t i = 0; i < graph->params.count; i++) {
-        const ag__param *param    = &graph->params.items[i];
-        const float     *arrays[] = {param->data, ((float *)ag__optimizer_state(m->trainer->optimizer, i, 0)),
-                                     ((float *)ag__optimizer_state(m->trainer->optimizer, i, 1))};
-        for (size_t j = 0; j < (param->trainable ? 3 : 1); j++)
-            hash = ag__hash_bytes(hash, arrays[j], ag__param_size(param) * sizeof(float));
+        const ag__param          *param = &graph->params.items[i];
+        const ag__optimizer_rule *rule  = ag__optimizer_rule_of(m->trainer->optimizer, i);
+        hash = ag__hash_bytes(hash, param->data, ag__param_size(param) * ag__dtype_bytes(param->dtype));
+        for (size_t j = 0; rule && j < rule->n_states; j++)
+            hash = ag__hash_bytes(hash, ag__optimizer_state(m->trainer->optimizer, i, j),
+                                  ag__param_size(param) * rule->states[j].item_bytes);
     }
     return hash;
 }

@@ -12,7 +12,8 @@ typedef struct raw_flags {
     size_t      warmup, keep, sample_tokens;
     double      epochs, val_fraction;
     const char *budget;
-    bool resume, dry_run, recompute, has_steps, has_warmup, has_val_windows, has_sample_tokens, has_lora_rank;
+    bool        resume, dry_run, recompute, lean, has_steps, has_warmup, has_val_windows, has_sample_tokens,
+        has_lora_rank;
 } raw_flags;
 
 bool train_parse_duration(const char *text, double *seconds) {
@@ -81,6 +82,7 @@ static void translate(train_options *options, const raw_flags *raw) {
         *recipe[i] = library_number(*recipe[i]);
     trainer->warmup    = raw->has_warmup ? library_count(raw->warmup) : 0;
     trainer->recompute = raw->recompute;
+    trainer->lean      = raw->lean;
 
     cli_data_flags_apply(&options->data, &options->reading);
     run->data          = options->data.paths.items;
@@ -139,6 +141,8 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
          .seed = &model->seed},
         {"--recompute", NULL, "Activation checkpointing: run each block twice, to save memory.",
          .on = &raw.recompute},
+        {"--lean", NULL, "Halve the memory of full training: 16-bit weights and a smaller AdamW state.",
+         .on = &raw.lean},
 
         {"--lr", "X",
          HELP("The peak learning rate.", "1e-3, or 2e-5 with --model, or 2e-4 for LoRA",

@@ -1,4 +1,4 @@
-/* Conversion, reductions and the optimizer. */
+/* Conversion and reductions. */
 
 INLINE void convert_as(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count) {
     ag__rows target = {to, 0, to_dtype}, source = {(char *)from, 0, from_dtype};
@@ -141,26 +141,4 @@ static void scaled_exp(ag__rows out, ag__rows x, const float *shift, const float
             vec power_of_e = vec_exp(vec_read(x, row, at, n) - vec_get(shift + at, n));
             vec_write(out, row, at, n, power_of_e * vec_get(factor + at, n));
         });
-}
-
-/* A moment that decays into the subnormal range would slow some processors down a hundredfold. */
-INLINE vec flushed(vec x) {
-    return vec_select(((ivec)x & 0x7f000000) == 0, vec_set(0), x);
-}
-
-static void adamw(const ag__adamw *settings, float *weights, const float *gradient, float *first,
-                  float *second, void *copy, ag__dtype copy_dtype, size_t count) {
-    const ag__adamw s      = *settings;
-    const ag__rows  target = {copy, 0, copy_dtype};
-    EACH_VECTOR(count, {
-        vec g         = vec_get(gradient + at, n) * s.gradient_scale;
-        vec m         = flushed(vec_fma(vec_get(first + at, n), vec_set(s.beta1), g * (1 - s.beta1)));
-        vec v         = flushed(vec_fma(vec_get(second + at, n), vec_set(s.beta2), g * g * (1 - s.beta2)));
-        vec direction = m / vec_fma(vec_sqrt(v), vec_set(s.bias_correction), vec_set(s.epsilon));
-        vec weight    = vec_fma(direction, vec_set(-s.step_size), vec_get(weights + at, n) * s.decay_factor);
-        vec_put(first + at, n, m);
-        vec_put(second + at, n, v);
-        vec_put(weights + at, n, weight);
-        if (copy) vec_write(target, 0, at, n, weight);
-    });
 }

@@ -93,6 +93,18 @@ typedef struct ag__adamw {
     float bias_correction; /* 1 / sqrt(1 - beta2^t) */
 } ag__adamw;
 
+typedef struct ag__adamw_arrays {
+    float *weights, *first, *second;
+} ag__adamw_arrays;
+
+/* The same in 5 bytes a value for bf16 weights, or 4 for fp16: see optimizer.inc. */
+typedef struct ag__lean_arrays {
+    ag__dtype dtype;
+    uint16_t *weights, *moments;
+    int8_t   *remainders; /* for bf16: what the weight differs by, in 256ths of its last bit */
+    uint32_t  seed;       /* value i is rounded by a hash of seed + i */
+} ag__lean_arrays;
+
 typedef struct ag__isa {
     const char         *name;
     const ag__gemm_isa *gemm_f32, *gemm_bf16; /* the second is NULL without a bf16 dot product */
@@ -133,9 +145,13 @@ typedef struct ag__isa {
     /* x = tanh(scale x). `slopes`, unless NULL, gets 1 - tanh^2. */
     void (*scaled_tanh)(float *x, float *slopes, float scale, size_t count);
 
-    /* `copy`, unless NULL, gets the new weights too. */
-    void (*adamw)(const ag__adamw *settings, float *weights, const float *gradient, float *first,
-                  float *second, void *copy, ag__dtype copy_dtype, size_t count);
+    /* `copy`, unless it is absent, is a row that gets the new weights too. */
+    void (*adamw)(const ag__adamw *settings, ag__adamw_arrays arrays, const float *gradient, ag__rows copy,
+                  size_t count);
+    void (*lean_adamw)(const ag__adamw *settings, ag__lean_arrays arrays, const float *gradient,
+                       ag__rows copy, size_t count);
+    void (*lean_pack)(ag__lean_arrays to, ag__adamw_arrays from, size_t count);
+    void (*lean_unpack)(ag__adamw_arrays to, ag__lean_arrays from, size_t count);
 } ag__isa;
 
 extern const ag__isa ag__isa_portable, ag__isa_neon, ag__isa_avx2, ag__isa_avx512, ag__isa_avx512bf16;

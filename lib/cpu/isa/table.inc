@@ -6,6 +6,7 @@
 #include "cpu/isa/elementwise.inc"
 #include "cpu/isa/gemm.inc"
 #include "cpu/isa/layers.inc"
+#include "cpu/isa/optimizer.inc"
 
 const ag__isa ISA_TABLE = {
     .name     = ISA_NAME,
@@ -33,4 +34,7 @@ const ag__isa ISA_TABLE = {
     .scaled_tanh      = scaled_tanh,
     .softmax_backward = softmax_backward,
     .adamw            = adamw,
+    .lean_adamw       = lean_adamw,
+    .lean_pack        = lean_pack,
+    .lean_unpack      = lean_unpack,
 };

@@ -42,6 +42,17 @@ INLINE vec vec_load_f16(const void *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));
 }
 
+INLINE ivec vec_load_int8(const int8_t *from) {
+    return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));
+}
+
+/* Each lane is from -128 to 127. */
+INLINE void vec_store_int8(int8_t *to, ivec x) {
+    __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64((void *)to, _mm_packs_epi16(halves, halves));
+}
+
 INLINE void vec_store_bf16(void *to, vec x) {
     __m256i bits = (__m256i)vec_bf16_bits(x);
     _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));

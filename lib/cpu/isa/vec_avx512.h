@@ -43,6 +43,15 @@ INLINE vec vec_load_f16(const void *from) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));
 }
 
+INLINE ivec vec_load_int8(const int8_t *from) {
+    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
+}
+
+/* Each lane is from -128 to 127. */
+INLINE void vec_store_int8(int8_t *to, ivec x) {
+    _mm_storeu_si128((void *)to, _mm512_cvtsepi32_epi8((__m512i)x));
+}
+
 INLINE void vec_store_bf16(void *to, vec x) {
 #ifdef __AVX512BF16__
     _mm256_storeu_si256(to, (__m256i)_mm512_cvtneps_pbh(x));

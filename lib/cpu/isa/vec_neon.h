@@ -45,6 +45,19 @@ INLINE vec vec_load_f16(const void *from) {
     return (vec)vcvt_f32_f16(vreinterpret_f16_u16(load_halves(from)));
 }
 
+INLINE ivec vec_load_int8(const int8_t *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return (ivec)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word)))));
+}
+
+/* Each lane is from -128 to 127. */
+INLINE void vec_store_int8(int8_t *to, ivec x) {
+    int16x4_t halves = vmovn_s32((int32x4_t)x);
+    int32_t   word   = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
+    memcpy(to, &word, sizeof word);
+}
+
 INLINE void vec_store_bf16(void *to, vec x) {
     vst1_u8(to, vreinterpret_u8_u16(vmovn_u32((uint32x4_t)vec_bf16_bits(x))));
 }

@@ -45,6 +45,16 @@ INLINE vec vec_load_f16(const void *from) {
     return (vec){lanes[0], lanes[1], lanes[2], lanes[3]};
 }
 
+INLINE ivec vec_load_int8(const int8_t *from) {
+    return (ivec){from[0], from[1], from[2], from[3]};
+}
+
+/* Each lane is from -128 to 127. */
+INLINE void vec_store_int8(int8_t *to, ivec x) {
+    for (size_t i = 0; i < LANES; i++)
+        to[i] = (int8_t)x[i];
+}
+
 INLINE void vec_store_bf16(void *to, vec x) {
     uvec     bits          = vec_bf16_bits(x);
     uint16_t halves[LANES] = {(uint16_t)bits[0], (uint16_t)bits[1], (uint16_t)bits[2], (uint16_t)bits[3]};

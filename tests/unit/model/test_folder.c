@@ -23,7 +23,7 @@ static void weights_stay_mapped_until_they_are_trained(void **state) {
     assert_ok(ag__model_prepare(model));
     REQUIRE(model->is_loaded && param->is_mapped);
     assert_ok(ag_model_save(model, scratch_path("mapped"))); /* over the very file that it maps */
-    assert_ok(ag__model_make_trainable(model));
+    assert_ok(ag__model_make_trainable(model, AG__F32));
     REQUIRE(!param->is_mapped);
     assert_same_params(model, expected);
     assert_loads_as(scratch_path("mapped"), true);

@@ -42,7 +42,7 @@ static void parameters_are_checked_by_name_and_size(void **state) {
     assert_fails(ag_model_read_param(model, "norm", values, 48), AG_ERR_INVALID, "no parameter \"norm\"");
     assert_fails(ag_model_write_param(model, FINAL_NORM, values, 47), AG_ERR_INVALID, "48 values, not 47");
     fill_param(model, FINAL_NORM, 3);
-    assert_ok(ag__model_make_trainable(model));
+    assert_ok(ag__model_make_trainable(model, AG__F32));
     REQUIRE(values_of(model, FINAL_NORM)[47] == 3);
     ag_model_destroy(model);
 }

@@ -12,7 +12,7 @@ static ag_status load_and_write(void *user) {
     const ag_model_options options = {sizeof options, .adapter = paths->adapter};
     ag_model              *model;
     ag_status              status = ag_model_load(device, paths->model, &options, &model);
-    if (status == AG_OK) status = ag__model_make_trainable(model);
+    if (status == AG_OK) status = ag__model_make_trainable(model, AG__F32);
     if (status == AG_OK) status = ag_model_export(model, paths->out, NULL);
     if (status == AG_OK) status = ag_model_save(model, paths->out);
     ag_model_destroy(model);

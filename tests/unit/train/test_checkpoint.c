@@ -208,11 +208,11 @@ static void other_files_and_later_versions_are_refused(void **state) {
     char             *note;
     ag__checksum_text sum =
         ag__checkpoint_checksum_text(ag__checkpoint_hash_entry("format", AG__CHECKPOINT_FORMAT) +
-                                     ag__checkpoint_hash_entry("version", "2"));
-    const char *later[] = {"format", AG__CHECKPOINT_FORMAT, "version", "2", "header_checksum", sum.digits,
+                                     ag__checkpoint_hash_entry("version", "3"));
+    const char *later[] = {"format", AG__CHECKPOINT_FORMAT, "version", "3", "header_checksum", sum.digits,
                            NULL};
     assert_ok(ag__safetensors_write(path, NULL, 0, later));
-    assert_fails(ag_checkpoint_read_note(path, &note), AG_ERR_UNSUPPORTED, "foreign", "version \"2\"");
+    assert_fails(ag_checkpoint_read_note(path, &note), AG_ERR_UNSUPPORTED, "foreign", "version \"3\"");
     assert_ok(ag__safetensors_write(path, NULL, 0, NULL));
     assert_fails(ag_checkpoint_read_note(path, &note), AG_ERR_FILE, "foreign", "not an anegrad checkpoint");
     assert_fails(ag_checkpoint_read_note(scratch_path("absent"), &note), AG_ERR_FILE, "absent");

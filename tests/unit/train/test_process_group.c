@@ -25,7 +25,7 @@ typedef struct rank {
     size_t        index;
     /* What it is to do: */
     const char *config, *precision, *dw;
-    size_t      lora_rank, recompute, first_window, n_windows;
+    size_t      lora_rank, recompute, lean, first_window, n_windows;
     double      learning_rate, cancel_from;
     /* What it has: */
     ag_device     *device;
@@ -175,6 +175,7 @@ static void open_rank(rank *r, size_t index) {
                                   .warmup        = AG_ZERO,
                                   .learning_rate = r->learning_rate,
                                   .recompute     = r->recompute,
+                                  .lean          = r->lean,
                                   .progress      = on_progress,
                                   .progress_user = r};
     r->index                   = index;
@@ -256,6 +257,17 @@ static void ranks_with_different_plans_match_one_trainer(void **state) {
     }
 }
 
+/* Ranks that rounded differently would drift apart, which check_step would see in their weights. */
+static void lean_ranks_keep_the_same_bits(void **state) {
+    (void)state;
+    world *w = open_world(plan_world((rank){.precision = "fp32", .lean = 1}));
+    step_ahead(w);
+    on_all(w, join, AG_OK, "");
+    check_step(w, 1e-4);
+    check_step(w, 1e-2); /* some of the lone trainer's weights have now rounded the other way */
+    close_world(w);
+}
+
 static void sums_start_during_the_last_backward_pass(void **state) {
     (void)state;
     world *w = open_world(plan_world((rank){.precision = "fp32"}));
@@ -320,6 +332,7 @@ static void a_mismatch_names_the_rank_and_the_setting(void **state) {
         {{.config = CONFIG(", \"rope_theta\": 500")}, "rank 2: rope_theta is set, but not on rank 0"},
         {{.precision = "bf16"}, "rank 2: the precision is bf16, but fp32 on rank 0"},
         {{.learning_rate = 0.5}, "rank 2: the learning rate is 0.5, but 0.001 on rank 0"},
+        {{.lean = 1}, "rank 2: lean is 1, but 0 on rank 0"},
         {{.lora_rank = 2, .learning_rate = 0.001}, "rank 2: the hash of the trained parameters"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
@@ -336,6 +349,7 @@ static void a_mismatch_names_the_rank_and_the_setting(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_with_different_plans_match_one_trainer),
+        cmocka_unit_test(lean_ranks_keep_the_same_bits),
         cmocka_unit_test(sums_start_during_the_last_backward_pass),
         cmocka_unit_test(fp16_scales_are_decided_together),
         cmocka_unit_test(one_rank_failing_fails_the_step_everywhere_and_changes_nothing),

@@ -2,10 +2,12 @@
 #ifndef AG_BASE_BLAS_H
 #define AG_BASE_BLAS_H
 
-#ifdef __APPLE__
+#if defined(__APPLE__) || defined(AG__USE_ACCELERATE) /* the second is for tests/cross/accelerate.sh */
+#define AG__HAS_ACCELERATE 1
 #define ACCELERATE_NEW_LAPACK /* without it, cblas_sgemm is deprecated from macOS 13.3 */
 #include <Accelerate/Accelerate.h>
 #else
+#define AG__HAS_ACCELERATE 0
 #include <cblas.h>
 #endif
 

@@ -11,7 +11,7 @@ target_sources(anegrad_objects PRIVATE
   compile.c
   cpu.c
   device.c
-  gemm.c
+  isa/present.c
   lower_attention.c
   lower_columns.c
   visible_keys.c
@@ -20,6 +20,9 @@ target_sources(anegrad_objects PRIVATE
   lower_norm.c
   lower_reduction.c
   lower_tokens.c
+  matmul_blas.c
+  matmul_dots.c
+  matmul_gemm.c
   pool.c
   view.c
 )
@@ -36,7 +39,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   set(avx512_flags -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   anegrad_add_isa(avx2 -mavx2 -mfma -mf16c)
   anegrad_add_isa(avx512 ${avx512_flags})
-  anegrad_add_isa(avx512bf16 ${avx512_flags} -mavx512bf16)
+  anegrad_add_isa(avx512bf16 ${avx512_flags} -mavx512bf16 -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   anegrad_add_isa(neon)
+  anegrad_add_isa(neondot -march=armv8.2-a+dotprod)
+  anegrad_add_isa(neonbf16 -march=armv8.2-a+dotprod+bf16)
 endif()

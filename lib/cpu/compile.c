@@ -74,6 +74,7 @@ static ag__view port_view(const ag__compiler *c, const ag__port *port, size_t in
     view.shape    = shape;
     view.home     = AG__IN_PORT;
     view.index    = index;
+    view.format   = port->format;
     return view;
 }
 
@@ -128,6 +129,7 @@ const ag__gemm_isa *ag__gemm_of(const ag__compiler *c) {
 static void lower_constant(ag__compiler *c, const ag__op *op, ag__id id) {
     ag__view view = ag__view_dense(op->shape, op->data_dtype);
     view.constant = op->data;
+    view.format   = op->data_format;
     if (!op->data) {
         float *number = ag__arena_alloc(&c->kernel->arena, 1, sizeof *number);
         if (number) *number = (float)op->attrs.number;

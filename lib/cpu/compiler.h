@@ -9,12 +9,13 @@
 /* Where a value's elements are. Reshapes, transposes, slices and broadcasts only make new views. */
 typedef struct ag__view {
     enum { AG__NOWHERE, AG__IN_PORT, AG__IN_TEMPORARY, AG__IN_CONSTANT } home;
-    size_t      index; /* of the port or temporary */
-    const char *constant;
-    size_t      offset_bytes;
-    ag__dtype   dtype;
-    ag__shape   shape;
-    size_t      stride[AG__MAX_RANK]; /* in elements */
+    size_t           index; /* of the port or temporary */
+    const char      *constant;
+    size_t           offset_bytes;
+    ag__dtype        dtype;
+    ag__shape        shape;
+    size_t           stride[AG__MAX_RANK]; /* in elements */
+    ag__block_format format; /* a weight in blocks is only read whole, by a matmul or a gather */
 } ag__view;
 
 /* A step as its tasks see it. */
@@ -71,6 +72,12 @@ typedef struct ag__compiler {
     AG__LIST(ag__temporary) temporaries;
     size_t workspace_bytes, panel_bytes; /* for one thread */
     bool   failed;
+    /* The right operand that the threads last packed together. */
+    struct ag__shared_operand {
+        const ag__gemm_isa *gemm;
+        size_t              key, block_cols;
+        ag__view            view;
+    } last_packed;
 } ag__compiler;
 
 /* ---- While running ---- */

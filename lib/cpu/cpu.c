@@ -2,6 +2,8 @@
 
 #include "base/clock.h"
 #include "cpu/apple_cores.h"
+#include "cpu/cache_size.h"
+#include "cpu/isa/matmul.h"
 
 #include <sched.h>
 #include <stdio.h>
@@ -14,31 +16,14 @@
 
 enum { MAX_THREADS = 256 };
 
-static const ag__isa *isa_at(size_t index) {
-    const ag__isa *present[5] = {0};
-    size_t         count      = 0;
-#if defined(__x86_64__)
-    bool avx2   = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                  __builtin_cpu_supports("avx512vl");
-    if (avx512 && __builtin_cpu_supports("avx512bf16")) present[count++] = &ag__isa_avx512bf16;
-    if (avx512) present[count++] = &ag__isa_avx512;
-    if (avx2) present[count++] = &ag__isa_avx2;
-#elif defined(__aarch64__)
-    present[count++] = &ag__isa_neon;
-#endif
-    present[count++] = &ag__isa_portable;
-    return index < count ? present[index] : NULL;
-}
-
 const char *ag__cpu_isa_at(size_t index) {
-    return isa_at(index) ? isa_at(index)->name : NULL;
+    return ag__isa_at(index) ? ag__isa_at(index)->name : NULL;
 }
 
 static ag_status find_isa(const char *name, const ag__isa **out) {
     char   names[64] = "";
     size_t length    = 0;
-    for (size_t i = 0; (*out = isa_at(i)); i++) {
+    for (size_t i = 0; (*out = ag__isa_at(i)); i++) {
         if (!name || strcmp(name, (*out)->name) == 0) return AG_OK;
         length += (size_t)snprintf(names + length, sizeof names - length, i ? ", %s" : "%s", (*out)->name);
     }
@@ -66,6 +51,7 @@ ag_status ag__cpu_create(const char *isa, size_t n_threads, ag__cpu **out) {
     ag__cpu *cpu = calloc(1, sizeof *cpu);
     if (!cpu) return AG__NO_MEMORY();
     cpu->n_threads   = n_threads ? n_threads : ag__min(count_cores(), MAX_THREADS);
+    cpu->cache_bytes = ag__cache_bytes();
     ag_status status = find_isa(isa, &cpu->isa);
     if (status == AG_OK) status = ag__pool_create(cpu->n_threads, &cpu->pool);
     if (status == AG_OK)

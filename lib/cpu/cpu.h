@@ -6,6 +6,9 @@
 #include "cpu/kernel.h"
 #include "cpu/pool.h"
 
+/* A matmul of this few columns costs by the column. A wider one costs by the vector. */
+enum { AG__MAX_DOT_COLUMNS = 4 };
+
 /* Memory that grows when a kernel is compiled, and whose contents last for one run. */
 typedef struct ag__scratch {
     char  *data;
@@ -16,6 +19,7 @@ struct ag__cpu {
     const ag__isa *isa;
     ag__pool      *pool;
     size_t         n_threads;
+    size_t         cache_bytes; /* one core's L2 */
     ag__scratch    temporaries; /* the values inside a kernel */
     ag__scratch    workspaces;  /* for one task: an equal part for each thread */
     ag__scratch    panels;      /* packed operands, kept from task to task: likewise */

@@ -5,7 +5,10 @@
 
 #include "cpu/isa/isa.h"
 
-enum { AG__LINE_BYTES = 64 };
+enum {
+    AG__LINE_BYTES         = 64,
+    AG__STREAM_AHEAD_BYTES = 8192 /* for weights that are read once, from end to end */
+};
 
 typedef struct ag__region {
     const char *data;
@@ -17,6 +20,17 @@ typedef struct ag__region {
 static inline ag__region ag__region_of(ag__rows rows, size_t n_rows, size_t n_cols, bool is_written) {
     return (ag__region){rows.data, rows.pitch_bytes, n_cols * ag__dtype_bytes(rows.dtype),
                         rows.data ? n_rows : 0, is_written};
+}
+
+/* Of an operand's part, counted as the matmul sees it. */
+static inline ag__region ag__region_of_operand(const ag__operand *x, size_t n_rows, size_t n_cols) {
+    size_t height = x->transposed ? n_cols : n_rows, width = x->transposed ? n_rows : n_cols;
+    if (x->format == AG__DENSE) return ag__region_of(x->rows, height, width, false);
+    size_t n_values = ag__block_values(x->format), block_bytes = ag__block_bytes(x->format);
+    size_t first = x->first_col / n_values, end = ag__ceil_div(x->first_col + width, n_values);
+    /* Blocks lie across lines, so the region reaches a line further. */
+    return (ag__region){x->rows.data + first * block_bytes, x->rows.pitch_bytes,
+                        (end - first) * block_bytes + AG__LINE_BYTES - 1, height, false};
 }
 
 static inline void ag__prefetch_to_write(const char *line) {

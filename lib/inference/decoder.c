@@ -60,7 +60,7 @@ static ag__plan_spec spec_for(const ag_decoder *d, size_t n_columns, bool gives_
         spec.n_selected     = spec.n_sequences;
         spec.cache_capacity = capacity_for_softmax(&spec);
     } else {
-        spec.seq        = n_columns == 1 ? 1 : ag__round_up(n_columns, CPU_COLUMN_ALIGN);
+        spec.seq = n_columns <= AG__MAX_DOT_COLUMNS ? n_columns : ag__round_up(n_columns, CPU_COLUMN_ALIGN);
         spec.n_selected = gives_logits ? spec.seq : 1;
     }
     return spec;

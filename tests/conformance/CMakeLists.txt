@@ -8,3 +8,6 @@ target_link_libraries(test_conformance PRIVATE anegrad_test_reference)
 anegrad_add_test(random_kernels random_kernel.c test_random_kernels.c)
 target_link_libraries(test_random_kernels PRIVATE anegrad_test_reference)
 set_tests_properties(random_kernels PROPERTIES LABELS no_tsan)
+
+anegrad_add_test(matmul test_matmul.c)
+target_link_libraries(test_matmul PRIVATE anegrad_test_reference)

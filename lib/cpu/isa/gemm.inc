@@ -1,5 +1,5 @@
-/* Packing, the GEMM microkernel and GEMV. `paired` is always a constant: it picks
- * k-groups of two bf16 over k-groups of one fp32. */
+/* The GEMM in floating point. Operands are packed in k-groups of 32 bits: one fp32, or two bf16 that are
+ * adjacent along k. `paired` is always a constant, and picks the second. */
 
 INLINE vec multiply_add(bool paired, vec a, vec b, vec c) {
 #ifdef VEC_HAS_PAIRS
@@ -11,6 +11,8 @@ INLINE vec multiply_add(bool paired, vec a, vec b, vec c) {
 
 /* ---- Packing ---- */
 
+/* One vector of a panel [k-groups][width]: n columns of from[k][n], then zeros. The fp32 form reads any
+ * element type, the bf16 form only its own. */
 INLINE void pack(bool paired, uint32_t *to, size_t width, ag__rows from, size_t n_k, size_t n) {
     if (paired) from.dtype = AG__BF16;
     for (size_t k = 0; k < n_k; k += paired ? 2 : 1, to += width) {
@@ -20,6 +22,7 @@ INLINE void pack(bool paired, uint32_t *to, size_t width, ag__rows from, size_t 
     }
 }
 
+/* The same for two whole vectors of columns, which is a whole line of each row. Each has its own place. */
 INLINE void pack_two(bool paired, uint32_t *const to[2], const size_t width[2], ag__rows from, size_t n_k) {
     uint32_t    *left = to[0], *right = to[1];
     const size_t left_width = width[0], right_width = width[1];
@@ -44,6 +47,7 @@ INLINE vec k_groups_along(bool paired, const char *from, ag__dtype dtype, size_t
     return n >= 2 * LANES ? vec_load(from, AG__F32, LANES) : vec_load_bytes(from, 2 * n);
 }
 
+/* The same from[n][k]. */
 INLINE void pack_transposed(bool paired, uint32_t *to, size_t width, ag__rows from, size_t n_k, size_t n) {
     const size_t depth = paired ? 2 : 1;
     size_t       k     = 0;
@@ -68,32 +72,90 @@ INLINE void pack_transposed(bool paired, uint32_t *to, size_t width, ag__rows fr
     }
 }
 
-/* ---- The microkernel ---- */
-
-#define EACH_SUM                           \
-    UNROLL                                 \
-    for (size_t i = 0; i < TILE_ROWS; i++) \
-        UNROLL                             \
-    for (size_t v = 0; v < n_vectors; v++)
-
-/* Any size and element types, from memory. */
-static void finish_edge(const ag__tile *tile, vec sums[TILE_ROWS][MAX_VECTORS]) {
-    for (size_t i = 0; i < tile->n_rows; i++)
-        EACH_VECTOR(tile->n_cols, {
-            vec sum = sums[i][at / LANES];
-            if (tile->addend.data) sum += vec_read(tile->addend, i, at, n);
-            vec_write(tile->c, i, at, n, sum);
-        });
+INLINE size_t count_k_groups(bool paired, size_t k) {
+    return paired ? (k + 1) / 2 : k;
 }
 
-INLINE void multiply_tile(bool paired, const size_t n_vectors, const ag__tile *tile) {
+enum { PANEL_ROWS = (int)TILE_ROWS > (int)LANES ? TILE_ROWS : LANES }; /* of a transposed left operand */
+
+INLINE size_t packed_bytes(bool paired, size_t k, size_t n) {
+    return ag__round_up(count_k_groups(paired, k) * ag__round_up(n, PANEL_ROWS) * sizeof(uint32_t),
+                        AG__LINE_BYTES);
+}
+
+/* Packs `n_k` steps from `first_k` on into panels. `from` starts at that step, and is [k][n], or [n][k] if
+ * `k_runs_along_rows`. */
+INLINE void pack_panels(bool paired, const ag__packing *p, bool is_left, ag__rows from,
+                        bool k_runs_along_rows, size_t first_k, size_t n_k) {
+    uint32_t *places[2] = {0};
+    size_t    widths[2] = {0}, n_k_groups = count_k_groups(paired, p->k);
+    size_t    n_in_twos = k_runs_along_rows ? 0 : p->n & ~(size_t)(2 * LANES - 1);
+    for (size_t first = 0, width, which = 0; first < p->n_padded; first += width) {
+        width = is_left ? PANEL_ROWS : panel_width(MAX_VECTORS, p->n_padded - first);
+        for (size_t col = first; col < first + width; col += LANES, which ^= 1) {
+            size_t count = col < p->n ? ag__min(LANES, p->n - col) : 0, source = count ? col : 0;
+            places[which] = (uint32_t *)p->to + first * n_k_groups + count_k_groups(paired, first_k) * width +
+                            (col - first);
+            widths[which] = width;
+            if (k_runs_along_rows)
+                pack_transposed(paired, places[which], width, ag__rows_from(from, source, 0), n_k, count);
+            else if (col >= n_in_twos)
+                pack(paired, places[which], width, ag__rows_from(from, 0, source), n_k, count);
+            else if (which)
+                pack_two(paired, places, widths, ag__rows_from(from, 0, col - LANES), n_k);
+        }
+    }
+}
+
+typedef void (*panels_fn)(const ag__packing *p, bool is_left, ag__rows from, bool k_runs_along_rows,
+                          size_t first_k, size_t n_k);
+
+/* A few stored rows at a time, from end to end, which is the order that memory is quickest in. */
+enum { ROWS_AT_A_TIME = 32 };
+
+INLINE void pack_right(panels_fn into_panels, const ag__packing *p) {
+    size_t step = p->from.transposed ? p->k : ROWS_AT_A_TIME;
+    for (size_t k = p->first_k; k < p->end_k; k += step)
+        into_panels(p, false, ag__operand_from(p->from, k, 0).rows, p->from.transposed, k,
+                    ag__min(step, p->end_k - k));
+}
+
+/* Rows of A stay rows, in the matmul's type. Those of a transposed A are gathered into panels. */
+INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing *p) {
+    const ag__dtype dtype     = paired ? AG__BF16 : AG__F32;
+    const size_t    row_bytes = count_k_groups(paired, p->k) * sizeof(uint32_t);
+    if (!p->from.transposed) {
+        ag__rows    rows = {p->to, row_bytes, dtype};
+        ag__operand part = ag__operand_from(p->from, 0, p->first_k);
+        unpack(ag__rows_from(rows, 0, p->first_k), &part, p->n, p->end_k - p->first_k);
+        for (size_t row = 0; paired && p->k % 2 && row < p->n; row++)
+            memset(ag__element(rows, row, p->k), 0, sizeof(uint16_t));
+        memset(ag__element(rows, p->n, 0), 0, (ag__round_up(p->n, TILE_ROWS) - p->n) * row_bytes);
+        return (ag__left){p->to, row_bytes, sizeof(uint32_t), TILE_ROWS, TILE_ROWS * row_bytes};
+    }
+    for (size_t k = p->first_k; k < p->end_k; k += ROWS_AT_A_TIME) {
+        _Alignas(AG__LINE_BYTES) float values[ROWS_AT_A_TIME][AG__CHUNK_ROWS];
+        size_t                         count = ag__min(ROWS_AT_A_TIME, p->end_k - k);
+        ag__operand                    part  = ag__operand_from(p->from, 0, k);
+        ag__rows                       rows =
+            part.format == AG__DENSE ? part.rows : (ag__rows){(char *)values, sizeof *values, dtype};
+        if (part.format != AG__DENSE) unpack(rows, &part, count, p->n);
+        into_panels(p, true, rows, false, k, count);
+    }
+    return (ag__left){p->to, sizeof(uint32_t), PANEL_ROWS * sizeof(uint32_t), PANEL_ROWS,
+                      PANEL_ROWS * row_bytes};
+}
+
+/* ---- The microkernel ---- */
+
+INLINE void multiply_tile(bool paired, const size_t n_vectors, const tile *t) {
     vec      sums[TILE_ROWS][MAX_VECTORS];
     EACH_SUM sums[i][v] = vec_set(0);
 
-    const char     *a         = tile->a;
-    const uint32_t *b         = tile->b;
-    const size_t    row_bytes = tile->a_row_bytes, k_group_bytes = tile->a_k_group_bytes;
-    for (size_t k = tile->n_k_groups; k > 0; k--, a += k_group_bytes, b += n_vectors * LANES) {
+    const char     *a         = t->a;
+    const uint32_t *b         = t->b;
+    const size_t    row_bytes = t->a_row_bytes, k_group_bytes = t->a_k_group_bytes;
+    for (size_t k = t->n_steps; k > 0; k--, a += k_group_bytes, b += n_vectors * LANES) {
         vec columns[MAX_VECTORS];
         UNROLL
         for (size_t v = 0; v < n_vectors; v++)
@@ -108,33 +170,16 @@ INLINE void multiply_tile(bool paired, const size_t n_vectors, const ag__tile *t
         }
     }
 
-    const ag__rows c = tile->c, addend = tile->addend;
-    if (tile->n_rows < TILE_ROWS || tile->n_cols < n_vectors * LANES || c.dtype == AG__F16 ||
-        addend.dtype == AG__F16) {
-        vec      spilled[TILE_ROWS][MAX_VECTORS];
-        EACH_SUM spilled[i][v] = sums[i][v];
-        finish_edge(tile, spilled);
-        return;
-    }
-    if (addend.data && addend.dtype == AG__F32) {
-        EACH_SUM sums[i][v] += vec_read(typed(addend, AG__F32), i, v * LANES, LANES);
-    } else if (addend.data) {
-        EACH_SUM sums[i][v] += vec_read(typed(addend, AG__BF16), i, v * LANES, LANES);
-    }
-    if (c.dtype == AG__F32) {
-        EACH_SUM vec_write(typed(c, AG__F32), i, v * LANES, LANES, sums[i][v]);
-    } else {
-        EACH_SUM vec_write(typed(c, AG__BF16), i, v * LANES, LANES, sums[i][v]);
-    }
+    finish_tile(n_vectors, t, sums);
 }
 
-INLINE void any_tile(bool paired, const ag__tile *tile) {
-    if (tile->n_cols <= LANES)
-        multiply_tile(paired, 1, tile);
-    else if (tile->n_cols <= 2 * LANES)
-        multiply_tile(paired, 2, tile);
+INLINE void any_tile(bool paired, const tile *t) {
+    if (t->n_cols <= LANES)
+        multiply_tile(paired, 1, t);
+    else if (t->n_cols <= 2 * LANES)
+        multiply_tile(paired, 2, t);
     else
-        multiply_tile(paired, MAX_VECTORS, tile);
+        multiply_tile(paired, MAX_VECTORS, t);
 }
 
 INLINE double spin(bool paired, size_t n_rounds) {
@@ -149,66 +194,42 @@ INLINE double spin(bool paired, size_t n_rounds) {
     return (double)n_rounds * TILE_ROWS * MAX_VECTORS * LANES * (paired ? 4 : 2);
 }
 
-#define DEFINE_GEMM(name, dtype, paired)                                                                 \
-    static void name##_pack(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n) {             \
-        pack(paired, to, width, from, k, n);                                                             \
-    }                                                                                                    \
-    static void name##_pack_transposed(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n) {  \
-        pack_transposed(paired, to, width, from, k, n);                                                  \
-    }                                                                                                    \
-    static void name##_pack_two(uint32_t *const to[2], const size_t width[2], ag__rows from, size_t k) { \
-        pack_two(paired, to, width, from, k);                                                            \
-    }                                                                                                    \
-    static void name##_tile(const ag__tile *tile) {                                                      \
-        any_tile(paired, tile);                                                                          \
-    }                                                                                                    \
-    static double name##_spin(size_t n_rounds) {                                                         \
-        return spin(paired, n_rounds);                                                                   \
-    }                                                                                                    \
-    static const ag__gemm_isa name = {                                                                   \
-        dtype,       (paired) ? 2 : 1,       TILE_ROWS,       LANES,       MAX_VECTORS,                  \
-        name##_pack, name##_pack_transposed, name##_pack_two, name##_tile, name##_spin}
+#define DEFINE_GEMM(name, dtype, paired)                                                                   \
+    static size_t name##_packed_bytes(size_t k, size_t n) {                                                \
+        return packed_bytes(paired, k, n);                                                                 \
+    }                                                                                                      \
+    NOINLINE void name##_panels(const ag__packing *p, bool is_left, ag__rows from, bool k_runs_along_rows, \
+                                size_t first_k, size_t n_k) {                                              \
+        pack_panels(paired, p, is_left, from, k_runs_along_rows, first_k, n_k);                            \
+    }                                                                                                      \
+    static ag__left name##_pack_left(const ag__packing *p) {                                               \
+        return pack_left(paired, name##_panels, p);                                                        \
+    }                                                                                                      \
+    static void name##_pack_right(const ag__packing *p) {                                                  \
+        pack_right(name##_panels, p);                                                                      \
+    }                                                                                                      \
+    NOINLINE void name##_tile(const tile *t) {                                                             \
+        any_tile(paired, t);                                                                               \
+    }                                                                                                      \
+    static void name##_multiply(const ag__block *block) {                                                  \
+        size_t n_k_groups = count_k_groups(paired, block->k);                                              \
+        multiply_by_tiles(block,                                                                           \
+                          (tiling){name##_tile, name##_pack_left, MAX_VECTORS, n_k_groups, n_k_groups});   \
+    }                                                                                                      \
+    static double name##_spin(size_t n_rounds) {                                                           \
+        return spin(paired, n_rounds);                                                                     \
+    }                                                                                                      \
+    static const ag__gemm_isa name = {dtype,                                                               \
+                                      (paired) ? 2 : 1,                                                    \
+                                      TILE_ROWS,                                                           \
+                                      MAX_VECTORS * LANES,                                                 \
+                                      name##_packed_bytes,                                                 \
+                                      name##_pack_left,                                                    \
+                                      name##_pack_right,                                                   \
+                                      name##_multiply,                                                     \
+                                      name##_spin}
 
 DEFINE_GEMM(gemm_f32, AG__F32, false);
 #ifdef VEC_HAS_PAIRS
 DEFINE_GEMM(gemm_bf16, AG__BF16, true);
 #endif
-
-/* ---- One column: bound by the memory that A comes from ---- */
-
-/* Row after row, so that A is one stream, which is prefetched well ahead. */
-INLINE float dot(ag__rows row, const float *x, size_t count) {
-    enum { AHEAD_BYTES = 8192 };
-    vec    sums[4] = {{0}};
-    size_t done    = 0;
-    for (; done + 4 * LANES <= count; done += 4 * LANES) {
-        for (size_t line = 0; line < 4 * LANES * ag__dtype_bytes(row.dtype); line += AG__LINE_BYTES)
-            __builtin_prefetch(ag__element(row, 0, done) + line + AHEAD_BYTES);
-        UNROLL
-        for (size_t i = 0; i < 4; i++)
-            sums[i] = vec_fma(vec_read(row, 0, done + i * LANES, LANES), vec_get(x + done + i * LANES, LANES),
-                              sums[i]);
-    }
-    EACH_VECTOR(count - done,
-                sums[0] = vec_fma(vec_read(row, 0, done + at, n), vec_get(x + done + at, n), sums[0]));
-    return vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
-}
-
-static void gemv(ag__rows y, ag__rows a, const float *x, ag__rows addend, size_t n_rows, size_t n_cols) {
-    for (size_t i = 0; i < n_rows; i++) {
-        ag__rows row = ag__rows_from(a, i, 0);
-        float    sum = a.dtype == AG__BF16 ? dot(typed(row, AG__BF16), x, n_cols) : dot(row, x, n_cols);
-        if (addend.data) sum += vec_read(addend, i, 0, 1)[0];
-        if (y.dtype == AG__F32)
-            memcpy(ag__element(y, i, 0), &sum, sizeof sum);
-        else
-            vec_write(y, i, 0, 1, vec_set(sum));
-    }
-}
-
-static void gemv_transposed(float *y, ag__rows a, const float *x, size_t n_rows, size_t n_cols) {
-    memset(y, 0, n_cols * sizeof *y);
-    for (size_t row = 0; row < n_rows; row++)
-        EACH_VECTOR(n_cols, vec_put(y + at, n,
-                                    vec_fma(vec_read(a, row, at, n), vec_set(x[row]), vec_get(y + at, n))));
-}

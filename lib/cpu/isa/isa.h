@@ -1,8 +1,9 @@
 /* What an instruction set provides: single-threaded inner loops. They are written once, in the .inc
- * files beside this one, over each set's vec_*.h. All arithmetic is fp32, whatever the element types. */
+ * files beside this one, over each set's vec_*.h. Sums are fp32, whatever the element types. */
 #ifndef AG_CPU_ISA_H
 #define AG_CPU_ISA_H
 
+#include "base/blocks.h"
 #include "ir/ir.h"
 
 /* A matrix whose rows are contiguous. */
@@ -22,31 +23,25 @@ static inline ag__rows ag__rows_from(ag__rows rows, size_t row, size_t col) {
     return rows;
 }
 
-/* ---- GEMM. Operands are packed in k-groups of 32 bits: one fp32, or two bf16 that are adjacent along k.
- * ---- */
+/* A matmul's operand: dense, or in blocks. */
+typedef struct ag__operand {
+    ag__rows         rows; /* as it is stored. With blocks, `data` is the start of a row */
+    bool             transposed;
+    ag__block_format format;
+    size_t           first_col; /* with blocks, the stored column that it starts at: a multiple of 32 */
+} ag__operand;
 
-/* C = A B + addend, on at most `tile_rows` rows and `max_vectors` vectors. */
-typedef struct ag__tile {
-    const char *a; /* group k of row i is at a + i a_row_bytes + k a_k_group_bytes; all tile_rows are read */
-    size_t      a_row_bytes, a_k_group_bytes;
-    const uint32_t *b; /* [n_k_groups][n_cols rounded up to whole vectors] */
-    size_t          n_k_groups, n_rows, n_cols;
-    ag__rows        c, addend; /* the addend may be absent, or be c */
-} ag__tile;
+/* The part from (row, col) on, counted as the matmul sees it. */
+static inline ag__operand ag__operand_from(ag__operand x, size_t row, size_t col) {
+    size_t stored_row = x.transposed ? col : row, stored_col = x.transposed ? row : col;
+    x.rows = ag__rows_from(x.rows, stored_row, x.format == AG__DENSE ? stored_col : 0);
+    x.first_col += x.format == AG__DENSE ? 0 : stored_col;
+    return x;
+}
 
-typedef struct ag__gemm_isa {
-    ag__dtype dtype;
-    size_t    depth; /* elements in a k-group */
-    size_t    tile_rows, lanes, max_vectors;
-    /* One vector of a panel [k / depth][width]: n columns of from[k][n], then zeros. The fp32 form reads any
-     * element type, the bf16 form only its own. */
-    void (*pack)(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n);
-    void (*pack_transposed)(uint32_t *to, size_t width, ag__rows from, size_t k, size_t n); /* from[n][k] */
-    /* `pack` for two whole vectors of columns, which is a whole line of each row. Each has its own place. */
-    void (*pack_two)(uint32_t *const to[2], const size_t width[2], ag__rows from, size_t k);
-    void (*tile)(const ag__tile *tile);
-    double (*spin)(size_t n_rounds); /* multiplies in registers, and returns the FLOPs done */
-} ag__gemm_isa;
+/* The matmuls are in matmul.h. */
+typedef struct ag__gemm_isa ag__gemm_isa;
+typedef struct ag__dots_isa ag__dots_isa;
 
 /* ---- Element-wise programs ---- */
 
@@ -108,6 +103,11 @@ typedef struct ag__lean_arrays {
 typedef struct ag__isa {
     const char         *name;
     const ag__gemm_isa *gemm_f32, *gemm_bf16; /* the second is NULL without a bf16 dot product */
+    /* For weights in blocks, with the activations rounded to integers. NULL where that gains nothing. */
+    const ag__gemm_isa *gemm_integer[AG__N_BLOCK_FORMATS];
+    const ag__dots_isa *dots_f32, *dots_integer; /* for dense weights, and for blocks */
+    /* Copies stored rows of a dense or a block matrix into a dense one of any type. */
+    void (*unpack)(ag__rows to, const ag__operand *from, size_t n_rows, size_t n_cols);
     /* y = A x + addend; y and the addend are columns. */
     void (*gemv)(ag__rows y, ag__rows a, const float *x, ag__rows addend, size_t n_rows, size_t n_cols);
     /* y[col] = sum of x[row] A[row][col] */
@@ -154,6 +154,10 @@ typedef struct ag__isa {
     void (*lean_unpack)(ag__adamw_arrays to, ag__lean_arrays from, size_t count);
 } ag__isa;
 
-extern const ag__isa ag__isa_portable, ag__isa_neon, ag__isa_avx2, ag__isa_avx512, ag__isa_avx512bf16;
+extern const ag__isa ag__isa_portable, ag__isa_neon, ag__isa_neondot, ag__isa_neonbf16;
+extern const ag__isa ag__isa_avx2, ag__isa_avx512, ag__isa_avx512bf16;
+
+/* The sets that this processor has, best first, and then NULL. */
+const ag__isa *ag__isa_at(size_t index);
 
 #endif

@@ -1,10 +1,16 @@
 /* The body of an instruction set's file. ISA_TABLE and ISA_NAME name it. */
+#include "cpu/isa/matmul.h"
 #include "cpu/isa/vec_math.inc"
-#include "cpu/prefetch.h"
 
 #include "cpu/isa/arrays.inc"
+#include "cpu/isa/blocks.inc"
+#include "cpu/isa/dots.inc"
+#include "cpu/isa/tiles.inc"
+
+#include "cpu/isa/dots_integer.inc"
 #include "cpu/isa/elementwise.inc"
 #include "cpu/isa/gemm.inc"
+#include "cpu/isa/gemm_integer.inc"
 #include "cpu/isa/layers.inc"
 #include "cpu/isa/optimizer.inc"
 
@@ -14,6 +20,10 @@ const ag__isa ISA_TABLE = {
 #ifdef VEC_HAS_PAIRS
     .gemm_bf16 = &gemm_bf16,
 #endif
+    .gemm_integer     = INTEGER_GEMMS,
+    .dots_f32         = &dots_f32,
+    .dots_integer     = &dots_integer,
+    .unpack           = unpack,
     .gemv             = gemv,
     .gemv_transposed  = gemv_transposed,
     .convert          = convert,

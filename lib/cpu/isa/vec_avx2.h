@@ -61,3 +61,34 @@ INLINE void vec_store_bf16(void *to, vec x) {
 INLINE void vec_store_f16(void *to, vec x) {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+/* Fewer bytes than a vector has. */
+#define VEC_HAS_PARTIAL_LOADS
+INLINE vec vec_load_bytes(const void *from, size_t n_bytes) {
+    const ivec starts = {0, 4, 8, 12, 16, 20, 24, 28};
+    if (n_bytes % 4 == 0) return _mm256_maskload_ps(from, (__m256i)(starts < (int32_t)n_bytes));
+    vec x = {0};
+    memcpy(&x, from, n_bytes);
+    return x;
+}
+
+/* A masked store is slow on AMD's processors. */
+INLINE void vec_store_bytes(void *to, vec x, size_t n_bytes) {
+    UNROLL
+    for (size_t size = 16; size >= 2; size /= 2) {
+        size_t at = n_bytes & ~(2 * size - 1);
+        if (n_bytes & size) memcpy((char *)to + at, (const char *)&x + at, size);
+    }
+}
+
+#include "cpu/isa/piece_x86.h"
+
+/* Sums of products in each lane: of two int16, and, as two int16, of four bytes of which a's are unsigned. */
+#define VEC_HAS_SHORTS
+INLINE ivec vec_multiply_shorts(ivec a, ivec b) {
+    return (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+INLINE ivec vec_multiply_bytes(ivec a, ivec b) {
+    return (ivec)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}

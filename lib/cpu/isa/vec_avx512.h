@@ -65,7 +65,7 @@ INLINE void vec_store_f16(void *to, vec x) {
 }
 
 /* Fewer bytes than a vector has. */
-#define VEC_HAS_MASKS
+#define VEC_HAS_PARTIAL_LOADS
 INLINE vec vec_load_bytes(const void *from, size_t n_bytes) {
     return (vec)_mm512_maskz_loadu_epi8(((uint64_t)1 << n_bytes) - 1, from);
 }
@@ -74,6 +74,7 @@ INLINE void vec_store_bytes(void *to, vec x, size_t n_bytes) {
     _mm512_mask_storeu_epi8(to, ((uint64_t)1 << n_bytes) - 1, (__m512i)x);
 }
 
+#define VEC_HAS_MASKS
 INLINE vec vec_where_less(vec x, float bound, float value, vec otherwise) {
     return _mm512_mask_mov_ps(otherwise, _mm512_cmp_ps_mask(x, vec_set(bound), _CMP_LT_OQ), vec_set(value));
 }
@@ -83,5 +84,26 @@ INLINE vec vec_where_less(vec x, float bound, float value, vec otherwise) {
 /* c + a.low b.low + a.high b.high, for lanes that are pairs of bf16 */
 INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+#endif
+
+#include "cpu/isa/piece_x86.h"
+
+#ifdef __AVX512VNNI__
+/* c + the sum of four products of bytes in each lane. a's bytes are unsigned. */
+#define VEC_HAS_QUADS
+enum { QUADS_ARE_UNSIGNED = true };
+INLINE ivec vec_dot_quads(ivec a, ivec b, ivec c) {
+    return (ivec)_mm512_dpbusd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+}
+#else
+/* As in vec_avx2.h. */
+#define VEC_HAS_SHORTS
+INLINE ivec vec_multiply_shorts(ivec a, ivec b) {
+    return (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+INLINE ivec vec_multiply_bytes(ivec a, ivec b) {
+    return (ivec)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 }
 #endif

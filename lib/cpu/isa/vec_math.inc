@@ -16,7 +16,7 @@
         }                                            \
     } while (0)
 
-#ifndef VEC_HAS_MASKS
+#ifndef VEC_HAS_PARTIAL_LOADS
 INLINE vec vec_load_bytes(const void *from, size_t n_bytes) {
     vec x = {0};
     memcpy(&x, from, n_bytes);
@@ -51,6 +51,10 @@ INLINE void vec_store(void *to, ag__dtype dtype, size_t n, vec x) {
     else
         memcpy(target, &x, sizeof x);
     if (n < LANES) vec_store_bytes(to, narrowed, n * ag__dtype_bytes(dtype));
+}
+
+INLINE vec vec_load_i8(const void *from) {
+    return __builtin_convertvector(vec_load_int8(from), vec);
 }
 
 INLINE vec vec_get(const float *from, size_t n) {

@@ -65,3 +65,22 @@ INLINE void vec_store_bf16(void *to, vec x) {
 INLINE void vec_store_f16(void *to, vec x) {
     vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)x)));
 }
+
+#ifdef __ARM_FEATURE_DOTPROD
+/* c + the sum of four products of signed bytes in each lane. */
+#define VEC_HAS_QUADS
+enum { QUADS_ARE_UNSIGNED = false };
+INLINE ivec vec_dot_quads(ivec a, ivec b, ivec c) {
+    return (ivec)vdotq_s32((int32x4_t)c, (int8x16_t)a, (int8x16_t)b);
+}
+#endif
+
+#ifdef VEC_HAS_PAIRS
+/* c + a.low b.low + a.high b.high, for lanes that are pairs of bf16 */
+INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
+    return (vec)vbfdotq_f32((float32x4_t)c, vreinterpretq_bf16_f32((float32x4_t)a),
+                            vreinterpretq_bf16_f32((float32x4_t)b));
+}
+#endif
+
+#include "cpu/isa/piece_neon.h"

@@ -64,3 +64,5 @@ INLINE void vec_store_bf16(void *to, vec x) {
 INLINE void vec_store_f16(void *to, vec x) {
     ag__dtype_convert(to, AG__F16, &x, AG__F32, LANES);
 }
+
+#include "cpu/isa/piece_portable.h"

@@ -2,6 +2,7 @@
 #include "cpu/isa/isa.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 typedef float    vec __attribute__((vector_size(VEC_BYTES)));

@@ -1,0 +1,77 @@
+/* AVX-512 takes a group at a time too, since the dot products wait for memory either way. */
+#define PIECE_BYTES 32
+#include "cpu/isa/piece_types.h"
+
+INLINE piece piece_nibbles(const uint8_t *from, size_t index) {
+    (void)index;
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from));
+    return (piece)_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4)) & 15;
+}
+
+INLINE piece piece_spread(const uint8_t *from) {
+    const int64_t ones = 0x0101010101010101;
+    int32_t       bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return (piece)_mm256_shuffle_epi8(_mm256_set1_epi32(bytes),
+                                      _mm256_setr_epi64x(0, ones, 2 * ones, 3 * ones));
+}
+
+/* The instructions take one unsigned operand, so a weight's sign moves to x. */
+INLINE piece_ints piece_dot(bool is_signed, piece weights, piece values, piece_ints sums) {
+    __m256i w = (__m256i)weights, x = (__m256i)values;
+    if (is_signed) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
+#ifdef __AVX512VNNI__
+    return (piece_ints)_mm256_dpbusd_epi32((__m256i)sums, w, x);
+#else
+    return sums + (piece_ints)_mm256_madd_epi16(_mm256_maddubs_epi16(w, x), _mm256_set1_epi16(1));
+#endif
+}
+
+INLINE piece piece_narrow(const piece_ints x[4]) {
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
+                                       _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
+    return (piece)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+/* Stores the signed bytes as int16. */
+INLINE void piece_store_shorts(void *to, piece x) {
+    _mm256_storeu_si256(to, _mm256_cvtepi8_epi16(_mm256_castsi256_si128((__m256i)x)));
+    _mm256_storeu_si256((__m256i *)to + 1, _mm256_cvtepi8_epi16(_mm256_extracti128_si256((__m256i)x, 1)));
+}
+
+INLINE piece_floats piece_from_f16(piece_halves x) {
+    return _mm256_cvtph_ps((__m128i)x);
+}
+
+INLINE piece_floats piece_from_i8(const void *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+}
+
+INLINE piece_floats piece_set(float x) {
+    return _mm256_set1_ps(x);
+}
+
+INLINE piece_floats piece_fma(piece_floats a, piece_floats b, piece_floats c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE float piece_sum(piece_floats x) {
+    __m128 half = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    half        = _mm_add_ps(half, _mm_movehl_ps(half, half));
+    return half[0] + half[1];
+}
+
+INLINE int32_t piece_largest(piece_ints x) {
+    __m128i half = _mm_max_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    half         = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+}
+
+INLINE float f16_to_float(uint16_t half) {
+    return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(half)));
+}
+
+/* Keeps a sum in its register, where the compiler would reorder a long chain of additions and spill them. */
+#ifndef PIN
+#define PIN(x) __asm__("" : "+v"(x))
+#endif

@@ -167,7 +167,7 @@ def compare_chats(name: str, n_chats: int, n_runs: int, scratch: Path) -> None:
 
 
 def compare_batches(n_runs: int, scratch: Path) -> None:
-    """New tokens a second of `generate --data`, with prefill included, for 16 prompts at once and one by one."""
+    """New tokens a second of `generate --data`, prefill included: 16 prompts at once, and one by one."""
     data, out = scratch / "prompts.txt", scratch / "answers.jsonl"
     data.write_text("".join(f"Chapter {n}. It was a long story, and\n" for n in range(16)))
     command = [BUILD / "anegrad", "generate", "--model", published_model(), "--data", data, "--out", out]

@@ -2,7 +2,7 @@
 
 usage: finetune_tasks.py MODEL FOLDER [FLAG...]
 Each task gets FOLDER/TASK/train.jsonl, with 200 rows, and test.jsonl, with 40 other prompts. The flags go to
-`finetune` and `eval`. It prints the table of docs/finetuning.md: each run's exact match and loss on the test rows.
+`finetune` and `eval`. It prints the table of docs/finetuning.md: the test rows' exact match and loss.
 """
 
 import calendar

@@ -113,6 +113,8 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
 #define CLI_MODEL_FLAGS(source)                                                                             \
     {"--model", "DIR", "A Hugging Face model folder. Default: the adapter's base.", .text = &(source)->folder},                          \
     {"--adapter", "DIR", "A LoRA adapter from PEFT or mlx-lm, to load on top.", .text = &(source)->adapter}, \
+    {"--quantize", "q8_0|q4_0|none", "Quantize the frozen weights on loading. Default: as --adapter was"    \
+     " trained, or none.", .text = &(source)->quantize},                                                    \
     CLI_PLUGIN_FLAG(&(source)->plugins)
 #define CLI_PLUGIN_FLAG(plugins)                                                                            \
     {"--plugin", "FILE", "A shared library that adds node types or model families. It can be repeated.",    \
@@ -125,7 +127,7 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
 /* ---- Devices and models. Both return an exit status, and have printed the message if it is not 0. ---- */
 
 typedef struct cli_model_source {
-    const char *config, *folder, *adapter;
+    const char *config, *folder, *adapter, *quantize;
     cli_list    plugins;
     char        found_folder[4096];
 } cli_model_source;

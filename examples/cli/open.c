@@ -33,7 +33,8 @@ int cli_find_base(cli_model_source *source) {
 
 static int make_model(const cli_call *call, ag_device *device, const cli_model_source *source,
                       ag_model_options options, ag_model **model) {
-    options.size = sizeof options;
+    options.size     = sizeof options;
+    options.quantize = source->quantize;
     if (source->adapter) options.adapter = source->adapter;
     if (source->folder) options.config = source->config;
     ag_status status = source->folder ? ag_model_load(device, source->folder, &options, model)

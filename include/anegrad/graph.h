@@ -30,7 +30,7 @@ typedef struct ag_task_port {
     size_t      buffer; /* its number. Values whose lives do not overlap share a buffer */
     size_t      buffer_bytes;
     size_t      writer; /* the task that last wrote the buffer */
-    const char *dtype;
+    const char *dtype;  /* or a quantized weight's format, such as "q4_0" */
     size_t      shape[4];
 } ag_task_port;
 

@@ -25,6 +25,9 @@ typedef struct ag_model_options {
      * the parameters that the folder's own graph lacks are drawn, and the device's log lists them. */
     const char *config;
     const char *train_only; /* as for ag_model_train_only. Default: everything, or the whole adapter. */
+    /* "q8_0" or "q4_0" keeps the matrices quantized in memory, except while they are trained. Default: what
+     * `adapter` was trained with, or else "none", which leaves them as they are stored. */
+    const char *quantize;
 } ag_model_options;
 
 /* A model with random weights from a Hugging Face config.json, given as a file or as text. */

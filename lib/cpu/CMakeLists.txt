@@ -13,6 +13,7 @@ target_sources(anegrad_objects PRIVATE
   device.c
   isa/present.c
   lower_attention.c
+  lower_blocks.c
   lower_columns.c
   visible_keys.c
   lower_elementwise.c

@@ -191,6 +191,7 @@ static lower_fn lowering_of(ag__opcode code) {
     case AG__OP_SCATTER_COLUMNS:
     case AG__OP_CACHE_WRITE:
     case AG__OP_ATTENTION_MASK: return ag__lower_column_op;
+    case AG__OP_DEQUANTIZE: return ag__lower_dequantize;
     default: return ag__lower_token_op;
     }
 }

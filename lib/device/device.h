@@ -70,6 +70,8 @@ typedef struct ag__device_traits {
     bool   primitives_only; /* composite ops are decomposed for it, and an op with no such form is refused */
     bool   accumulates;     /* it can add to an fp32 output in host memory: see submit_adding */
 
+    bool reads_blocks; /* its linear layers take a weight in blocks. With own_ports, only a baked one */
+
     /* The user's choices. */
     bool host_norm; /* the norm of the residual stream runs on the host */
     bool host_dw;   /* weight gradients go to cblas, on the host's queue */

@@ -60,7 +60,7 @@ ag_status ag__read_matrix(const ag_model *model, const ag__param *param, bool tr
 
 ag_status ag__merged_open(const ag_model *model, ag__merged *tensor) {
     const ag__param *weight = tensor->weight;
-    if (!weight->data) AG__TRY(ag__read_matrix(model, weight, false, &tensor->values));
+    if (!weight->data || weight->quantize_to) AG__TRY(ag__read_matrix(model, weight, false, &tensor->values));
     if (!tensor->a) return AG_OK;
     bool is_table  = ag__module_length(tensor->a->name, AG__EMBEDDING_A);
     tensor->rank   = tensor->b->cols;
@@ -86,13 +86,12 @@ static void add_update(const ag__merged *tensor, size_t row, float *restrict out
 
 void ag__merged_read(const ag__merged *tensor, size_t first_row, size_t n_rows, float *out) {
     const ag__param *weight = tensor->weight;
-    size_t           cols = weight->cols, row_bytes = cols * ag__dtype_bytes(weight->dtype);
+    size_t           cols   = weight->cols;
     if (tensor->values) {
         memcpy(out, tensor->values + first_row * cols, n_rows * cols * sizeof *out);
     } else {
-        const char *from = (const char *)weight->data + first_row * row_bytes;
-        ag__dtype_convert(out, AG__F32, from, weight->dtype, n_rows * cols);
-        if (weight->is_mapped) ag__mapped_pages_release(from, n_rows * row_bytes);
+        ag__param_values(weight, first_row * cols, n_rows * cols, out);
+        ag__param_release(weight, first_row * cols, n_rows * cols);
     }
     for (size_t i = 0; tensor->a && i < n_rows; i++)
         add_update(tensor, first_row + i, out + i * cols);

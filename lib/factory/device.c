@@ -51,11 +51,12 @@ static ag__device_traits traits_of(const choices *chosen, int precision) {
     ag__device_traits traits = precision == FP16 ? ag__ane_traits() : on_cpu;
     if (chosen->fused != AUTO) traits.host_norm = !chosen->fused;
     if (chosen->dw_on_device != AUTO) traits.host_dw = !chosen->dw_on_device;
-    traits.bake        = precision == FP16 && chosen->baked == 1;
-    traits.may_move_dw = precision == FP16 && chosen->dw_on_device == AUTO;
-    traits.overlaps    = chosen->chip != NULL;
-    traits.chip        = chosen->chip;
-    traits.rewrites    = ag__chip_rewrites(chosen->chip);
+    traits.bake         = precision == FP16 && chosen->baked == 1;
+    traits.reads_blocks = precision != FP16 || traits.bake;
+    traits.may_move_dw  = precision == FP16 && chosen->dw_on_device == AUTO;
+    traits.overlaps     = chosen->chip != NULL;
+    traits.chip         = chosen->chip;
+    traits.rewrites     = ag__chip_rewrites(chosen->chip);
     return traits;
 }
 

@@ -15,6 +15,22 @@ ag__param *ag__graph_param(const ag__graph *graph, const char *name) {
     return NULL;
 }
 
+void ag__param_values(const ag__param *param, size_t first, size_t count, float *values) {
+    const char *data = param->data;
+    if (!param->format) {
+        ag__dtype_convert(values, AG__F32, data + ag__param_bytes(param, first), param->dtype, count);
+        return;
+    }
+    size_t block_values = ag__block_values(param->format);
+    for (size_t at = first, n; at < first + count; at += n) {
+        float  block[AG__SUPERBLOCK_VALUES];
+        size_t skipped = at % block_values;
+        n              = ag__min(block_values - skipped, first + count - at);
+        ag__dequantize(block, data + ag__param_bytes(param, at - skipped), param->format, block_values);
+        memcpy(values + (at - first), block + skipped, n * sizeof *values);
+    }
+}
+
 /* ---- Declarations ---- */
 
 void ag__graph_add_param(ag_builder *b, const char *whole, ag__param param) {

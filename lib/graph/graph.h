@@ -33,16 +33,14 @@ typedef struct ag__param {
 
     /* Set by the model, which owns the memory: row-major, and aligned to an element or a block. */
     void            *data;
-    ag__block_format format;      /* of `data`. Only a frozen matrix is in blocks. */
+    ag__block_format format;      /* of `data`. A matrix leaves its blocks when it is trained. */
     ag__dtype        dtype;       /* of the values that are not in blocks, whether in `data` or in `source` */
     bool             is_mapped;   /* in a read-only file: whoever copies it calls ag__mapped_pages_release */
     bool             needs_check; /* copied from a file, and not yet found to be finite */
     bool             is_new;      /* the model was loaded from a folder that has no such parameter */
-    /* For a weight that is stored transposed, or is quantised on loading: its values in the file, until
-     * `data` is made from them. */
-    const void      *source;
-    ag__block_format source_format;
-    float           *gradient; /* set by the trainer, which owns it */
+    const void      *source;      /* the values of a weight that is stored transposed, until `data` is made */
+    ag__block_format quantize_to; /* what it becomes when the model is prepared, unless it is then trained */
+    float           *gradient;    /* set by the trainer, which owns it */
 } ag__param;
 
 typedef struct ag__node_spec {
@@ -103,17 +101,21 @@ typedef struct ag__graph {
     AG__LIST(ag__param) params; /* in the order of declaration; a tied weight is there once */
     /* These two grow and shrink as nodes are traced, so they are complete once a plan has been made. */
     AG__LIST(ag__rope_row) rope_rows;
-    size_t        max_positions; /* 0 for no limit */
-    size_t        tied_param;    /* from 1: the embedding's weight, where the head declares it too */
-    ag__lora      lora;
-    ag__token_use token_use;
-    ag__arena     arena;
+    size_t           max_positions; /* 0 for no limit */
+    size_t           tied_param;    /* from 1: the embedding's weight, where the head declares it too */
+    ag__lora         lora;
+    ag__block_format quantize; /* that was asked for on loading */
+    ag__token_use    token_use;
+    ag__arena        arena;
 } ag__graph;
 
 /* Runs each node's declarations. All of the spec but its settings is copied. */
 ag_status  ag__graph_create(const ag__graph_spec *spec, ag__graph **out);
 void       ag__graph_destroy(ag__graph *graph);
 ag__param *ag__graph_param(const ag__graph *graph, const char *name); /* NULL if there is none */
+
+/* Any `count` of a parameter's values, from `data` as it is now. It is portable, and slow. */
+void ag__param_values(const ag__param *param, size_t first, size_t count, float *values);
 
 /* The value at a key that may have dots, as kernel.h describes. NULL if it is absent or null. */
 const cJSON *ag__setting(const cJSON *settings, const char *key);
@@ -140,6 +142,15 @@ static inline size_t ag__param_size(const ag__param *param) {
 /* The bytes of that many of its values in `data`: whole rows, or all of them. */
 static inline size_t ag__param_bytes(const ag__param *param, size_t n_values) {
     return ag__stored_bytes(param->format, param->dtype, n_values);
+}
+
+/* Its format and its size once the model is prepared, if it is not trained. */
+static inline ag__block_format ag__param_final_format(const ag__param *param) {
+    return param->quantize_to ? param->quantize_to : param->format;
+}
+
+static inline size_t ag__param_final_bytes(const ag__param *param) {
+    return ag__stored_bytes(ag__param_final_format(param), param->dtype, ag__param_size(param));
 }
 
 #endif

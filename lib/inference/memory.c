@@ -22,7 +22,7 @@ static ag_status count_weight_copies(const ag__graph *graph, const ag__plan *pla
             out->weight_copies += ag__port_bytes(func, &func->inputs.items[i]);
             const ag__param *param = &graph->params.items[binding.index];
             if (param->is_mapped && !param->trainable && binding.offset == 0)
-                out->released += ag__param_size(param) * ag__dtype_bytes(param->dtype);
+                out->released += ag__param_final_bytes(param);
         }
     }
     free(counted_end);

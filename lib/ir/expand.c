@@ -50,13 +50,28 @@ static const uint16_t *transposed_in_f16(ag__func *to, const ag__op *weight) {
     return data;
 }
 
+static const uint16_t *dequantized_in_f16(ag__func *to, const ag__op *weight, bool transposed) {
+    size_t    rows = weight->shape.dim[1], cols = weight->shape.dim[3];
+    size_t    row_bytes = ag__stored_bytes(weight->data_format, AG__F32, cols);
+    float    *values    = ag__arena_alloc(&to->arena, cols, sizeof *values);
+    uint16_t *data      = values ? ag__arena_alloc(&to->arena, rows * cols, sizeof *data) : NULL;
+    for (size_t row = 0; data && row < rows; row++) {
+        ag__dequantize(values, (const char *)weight->data + row * row_bytes, weight->data_format, cols);
+        for (size_t col = 0; col < cols; col++)
+            data[transposed ? col * rows + row : row * cols + col] = ag__float_to_f16(values[col]);
+    }
+    return data;
+}
+
 static ag__id linear(ag__func *to, const ag__op *op, bool transposed) {
     ag__op weight = *ag__op_at(to, op->operands[0]);
     if (weight.code != AG__OP_CONST || !weight.data)
         return layer_matmul(to, op, op->operands[0], transposed, op->operands[1], false);
-    if (transposed) {
-        weight.data       = transposed_in_f16(to, &weight);
-        weight.data_dtype = AG__F16;
+    if (transposed || weight.data_format) {
+        weight.data =
+            weight.data_format ? dequantized_in_f16(to, &weight, transposed) : transposed_in_f16(to, &weight);
+        weight.data_format = AG__DENSE;
+        weight.data_dtype  = AG__F16;
         if (!weight.data) return ag__func_fail(to, AG_ERR_MEMORY, "out of memory");
     }
     weight.shape = ag__shape4(op->shape.dim[1], ag__shape_of(to, op->operands[1]).dim[1], 1, 1);

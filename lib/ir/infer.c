@@ -200,6 +200,10 @@ static const char *infer_gather(ag__op *op, const ag__shape *in) {
     return are_activations(op, in) ? give(op, in[0].dim[3], in[1].dim[3]) : NOT_ACTIVATIONS;
 }
 
+static const char *infer_dequantize(ag__op *op, const ag__shape *in) {
+    return are_activations(op, in) ? infer_first(op, in) : NOT_ACTIVATIONS;
+}
+
 static const char *infer_gather_columns(ag__op *op, const ag__shape *in) {
     return are_activations(op, in) ? give(op, in[0].dim[1], in[1].dim[3]) : NOT_ACTIVATIONS;
 }

@@ -96,7 +96,7 @@ static inline size_t ag__rope_head_dim(const ag__op *op, size_t channels, size_t
 
 /* A tensor in memory: ag__shape_rows() rows of ag__shape_width() elements, `pitch` elements apart.
  * An input with a block format has no gap between its rows, and its dtype is fp32. Its only users are LINEAR,
- * LINEAR_DX and GATHER, as their first operand. */
+ * LINEAR_DX, GATHER and DEQUANTIZE, as their first operand. */
 typedef struct ag__port {
     char             name[AG__NAME_BYTES];
     ag__id           value;
@@ -106,6 +106,10 @@ typedef struct ag__port {
 } ag__port;
 
 typedef AG__LIST(ag__port) ag__ports;
+
+static inline const char *ag__port_type_name(const ag__port *port) {
+    return port->format ? ag__block_format_name(port->format) : ag__dtype_name(port->dtype);
+}
 
 typedef struct ag__func {
     char name[AG__NAME_BYTES];

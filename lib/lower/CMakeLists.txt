@@ -3,6 +3,7 @@ target_sources(anegrad_objects PRIVATE
   buffers.c
   build.c
   chip_policy.c
+  dequantize.c
   estimate.c
   legalize.c
   loss.c

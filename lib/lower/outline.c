@@ -135,23 +135,26 @@ static ag__port outer_port(const outliner *o, ag__binding *binding, const ag__sh
     }
     if (binding->kind != AG__BIND_PARAM) return port;
     const ag__param *param = &o->step->graph->params.items[binding->index];
-    port.dtype             = plan->spec.purpose == AG__TRAIN && param->trainable
-                                 ? ag__trained_dtype(param, plan->spec.matrix_dtype)
-                                 : param->dtype;
+    port.format            = ag__format_in_plan(plan, param);
+    if (port.format && (group->lane != AG__LANE_DEVICE || !o->step->traits->own_ports)) return port;
+    port.dtype = plan->spec.purpose == AG__TRAIN && param->trainable
+                     ? ag__trained_dtype(param, plan->spec.matrix_dtype)
+                     : param->dtype;
     if (!reads_own_copy(o, param, port.dtype, group)) return port;
     binding->kind = AG__BIND_WEIGHT;
     return port_for(o, shape, IN_DEVICE_PRECISION);
 }
 
 /* Completes the port that was added last. */
-static void finish_port(outliner *o, ag__func *func, ag__ports *ports, size_t pitch, ag__binding binding) {
+static void finish_port(outliner *o, ag__func *func, ag__ports *ports, ag__port like, ag__binding binding) {
     ag__binding *added = func->status == AG_OK ? AG__PUSH(&o->bindings) : NULL;
     if (!added) {
         ag__func_fail(func, AG_ERR_MEMORY, "out of memory");
         return;
     }
-    *added                               = binding;
-    ports->items[ports->count - 1].pitch = pitch;
+    *added                                = binding;
+    ports->items[ports->count - 1].pitch  = like.pitch;
+    ports->items[ports->count - 1].format = like.format;
 }
 
 /* A value from outside the stage, as a constant or an input. */
@@ -170,11 +173,13 @@ static ag__id import_value(outliner *o, ag__func *func, ag__id value, const ag__
     const ag__param *param =
         binding.kind == AG__BIND_WEIGHT ? &o->step->graph->params.items[binding.index] : NULL;
     if (param && o->step->traits->bake && !param->is_adapter)
-        return ag__constant(func, op->shape,
-                            (char *)param->data + binding.offset * ag__dtype_bytes(param->dtype),
-                            param->dtype);
+        return ag__emit(func, (ag__op){.code  = AG__OP_CONST,
+                                       .shape = op->shape,
+                                       .data  = (char *)param->data + ag__param_bytes(param, binding.offset),
+                                       .data_dtype  = param->format ? AG__F32 : param->dtype,
+                                       .data_format = param->format});
     ag__id input = ag__input(func, "", op->shape, port.dtype);
-    finish_port(o, func, &func->inputs, port.pitch, binding);
+    finish_port(o, func, &func->inputs, port, binding);
     return input;
 }
 
@@ -185,14 +190,14 @@ static void export_value(outliner *o, ag__func *func, ag__id id, const ag__group
         if (!value->buffers[form]) continue;
         ag__port port = port_for(o, shape, form);
         ag__output(func, "", value->local, port.dtype);
-        finish_port(o, func, &func->outputs, port.pitch,
+        finish_port(o, func, &func->outputs, port,
                     (ag__binding){AG__BIND_BUFFER, value->buffers[form] - 1, 0});
     }
     if (!ag__info(o->step, id)->is_output) return;
     ag__binding binding = ag__info(o->step, id)->binding;
     ag__port    port    = outer_port(o, &binding, shape, group);
     ag__output(func, "", value->local, port.dtype);
-    finish_port(o, func, &func->outputs, port.pitch, binding);
+    finish_port(o, func, &func->outputs, port, binding);
 }
 
 static ag_status extract(outliner *o, size_t index, ag__func *func) {

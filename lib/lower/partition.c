@@ -1,9 +1,9 @@
 /* Puts each op in a group, which becomes a kernel. The policy says where the device's kernels start. The host
- * has three groups for the whole step, so that a residual sum and the next node's norm are one call. */
+ * has four groups for the whole step, so that a residual sum and the next node's norm are one call. */
 #include "lower/passes.h"
 #include "lower/policy.h"
 
-enum { RESIDUAL = 1, LOSS, NORM_BACKWARD, N_PHASES = AG__WEIGHT_GRADIENT + 1 };
+enum { RESIDUAL = 1, LOSS, NORM_BACKWARD, DEQUANTIZE, N_PHASES = AG__WEIGHT_GRADIENT + 1 };
 
 static uint32_t add_group(ag__step_ir *step, ag__group wanted) {
     ag__group *group = ag__step_allocated(step, AG__PUSH(&step->groups));
@@ -14,6 +14,7 @@ static uint32_t add_group(ag__step_ir *step, ag__group wanted) {
 
 /* Joining the pieces of a vocabulary that is too large for the device counts as part of the loss. */
 static uint32_t host_group(const ag__step_ir *step, ag__id id) {
+    if (ag__op_at(step->func, id)->code == AG__OP_DEQUANTIZE) return DEQUANTIZE;
     const ag__op_info *info    = ag__info(step, id);
     bool               is_back = info->phase == AG__BACKWARD || info->phase == AG__WEIGHT_GRADIENT;
     const ag__shape   *shape   = &ag__op_at(step->func, is_back ? info->primal : id)->shape;
@@ -64,8 +65,8 @@ static void defer_weight_gradients(ag__step_ir *step) {
 }
 
 void ag__partition(ag__step_ir *step) {
-    static const char *const HOST_NAMES[] = {
-        "", [RESIDUAL] = "residual", [LOSS] = "loss", [NORM_BACKWARD] = "norm_backward"};
+    static const char *const HOST_NAMES[] = {"", [RESIDUAL] = "residual", [LOSS] = "loss",
+                                             [NORM_BACKWARD] = "norm_backward", [DEQUANTIZE] = "dequantize"};
     for (size_t i = 0; i < AG__COUNT(HOST_NAMES); i++)
         add_group(step, (ag__group){.name = HOST_NAMES[i], .lane = AG__LANE_HOST});
     if (!ag__step_is_ok(step)) return;

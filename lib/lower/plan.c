@@ -10,10 +10,18 @@ typedef struct pass {
 } pass;
 
 static const pass PASSES[] = {
-    {"build", ag__build},         {"scale", ag__scale_ranges},    {"autodiff", ag__autodiff},
-    {"recompute", ag__recompute}, {"legalize", ag__legalize},     {"place", ag__place_ops},
-    {"probe", ag__add_probes},    {"partition", ag__partition},   {"rematerialize", ag__rematerialize},
-    {"outline", ag__outline},     {"buffers", ag__share_buffers},
+    {"build", ag__build},
+    {"scale", ag__scale_ranges},
+    {"autodiff", ag__autodiff},
+    {"recompute", ag__recompute},
+    {"legalize", ag__legalize},
+    {"place", ag__place_ops},
+    {"dequantize", ag__dequantize_weights},
+    {"probe", ag__add_probes},
+    {"partition", ag__partition},
+    {"rematerialize", ag__rematerialize},
+    {"outline", ag__outline},
+    {"buffers", ag__share_buffers},
 };
 
 static ag_status run_passes(ag__step_ir *step, size_t n_passes, ag__string *text) {

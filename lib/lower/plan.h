@@ -102,6 +102,11 @@ typedef struct ag__plan {
     ag__arena arena;
 } ag__plan;
 
+/* The format that a parameter has when the plan runs. */
+static inline ag__block_format ag__format_in_plan(const ag__plan *plan, const ag__param *param) {
+    return plan->spec.purpose == AG__TRAIN && param->trainable ? AG__DENSE : ag__param_final_format(param);
+}
+
 static inline ag__lane ag__task_lane(const ag__plan *plan, size_t task) {
     return plan->kernels.items[plan->tasks.items[task].kernel].lane;
 }

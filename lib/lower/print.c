@@ -61,7 +61,7 @@ static void print_kernel(const ag__plan_kernel *kernel, ag__string *text) {
         for (size_t i = 0; i < func->inputs.count + func->outputs.count; i++)
             if (ag__port_at(func, i)->value == id)
                 ag__string_printf(text, " %s %s", i < func->inputs.count ? "<-" : "->",
-                                  ag__dtype_name(ag__port_at(func, i)->dtype));
+                                  ag__port_type_name(ag__port_at(func, i)));
         ag__string_printf(text, "\n");
     }
 }

@@ -14,6 +14,7 @@ target_sources(anegrad_objects PRIVATE
   mil_dump.c
   model.c
   params.c
+  quantize.c
   query.c
   rope.c
   rope_table.c

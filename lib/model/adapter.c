@@ -148,6 +148,7 @@ static ag_status map_tensors(ag_model *model, bool replaces_base) {
         if (param->data && !param->is_mapped) ag__pages_free(param->data);
         param->data        = NULL;
         param->source      = NULL;
+        param->format      = AG__DENSE;
         param->is_mapped   = false;
         bool is_transposed = tensor->is_transposed || param->is_stored_transposed;
         AG__TRY(

@@ -5,6 +5,7 @@
 #include "base/folder_save.h"
 #include "base/options.h"
 #include "graph/registry.h"
+#include "model/quantize.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -110,6 +111,7 @@ static ag_status assemble(ag_model *model, cJSON *source, const char *name, cons
     cJSON_Delete(source);
     AG__TRY(status);
     AG__TRY(ag__adapter_meet_base(model));
+    AG__TRY(ag__model_choose_format(model, options->quantize));
     if (options->train_only) AG__TRY(ag_model_train_only(model, options->train_only));
     return ag__runtime_create(model->graph, model->device, &model->runtime);
 }
@@ -236,11 +238,13 @@ ag_status ag__model_tie_head(ag_model *model) {
     AG__TRY(create_graph(&model->config, model->registry, model->graph->lora, &tied));
     ag__runtime_destroy(model->runtime);
     move_params(model->graph, tied);
+    ag__block_format quantize = model->graph->quantize;
     ag__graph_destroy(model->graph);
     model->graph          = tied;
     model->runtime        = NULL;
     model->config.is_tied = true;
     model->was_untied     = false;
+    ag__model_quantize(model, quantize);
     return ag__runtime_create(model->graph, model->device, &model->runtime);
 }
 

@@ -21,6 +21,13 @@ ag_status ag__param_map(ag__param *param, const ag__safetensors *file, const cha
  */
 ag_status ag__param_realize(ag__param *param, uint64_t seed);
 
+/* As ag__param_values, with the model's fastest instructions. The values are whole blocks. */
+void ag__param_read(const ag_model *model, const ag__param *param, size_t first, size_t count, float *values);
+/* Lets those values leave memory, if they are mapped from a file. */
+void ag__param_release(const ag__param *param, size_t first, size_t count);
+/* Fails, naming the tensor and the row, if a value in `data` is not finite. */
+ag_status ag__param_check_finite(const ag_model *model, const ag__param *param);
+
 /* ---- Folders ---- */
 
 /* Opens a file that then lives as long as the model. *file lasts until the next call. */

@@ -1,6 +1,7 @@
 /* Opens a run's tokenizer and data, and warns where the model does not suit them. */
 #include "run/run.h"
 
+#include "model/weights.h"
 #include <anegrad/generate.h>
 
 #include "base/string.h"
@@ -127,18 +128,13 @@ ag_status ag__run_open_data(ag_run *run, const ag_run_options *options, const ag
 
 /* ---- A turn-end token that cannot be learnt ---- */
 
-static void read_row(const ag__param *matrix, size_t row, size_t first, size_t count, float *values) {
-    size_t offset = (row * matrix->cols + first) * ag__dtype_bytes(matrix->dtype);
-    ag__dtype_convert(values, AG__F32, (const char *)matrix->data + offset, matrix->dtype, count);
-}
-
 /* Gives up as soon as the squared distance passes `limit`, which for most rows is within the first piece. */
 static bool is_near(const ag__param *matrix, size_t row, const float *wanted, double limit) {
     float  piece[32];
     double sum = 0;
     for (size_t first = 0; first < matrix->cols && sum <= limit; first += AG__COUNT(piece)) {
         size_t count = ag__min(AG__COUNT(piece), matrix->cols - first);
-        read_row(matrix, row, first, count, piece);
+        ag__param_values(matrix, row * matrix->cols + first, count, piece);
         for (size_t i = 0; i < count; i++)
             sum += ((double)piece[i] - wanted[first + i]) * ((double)piece[i] - wanted[first + i]);
     }
@@ -149,7 +145,7 @@ static bool is_near(const ag__param *matrix, size_t row, const float *wanted, do
 static size_t count_same_rows(const ag__param *head, size_t id) {
     float *wanted = calloc(head->cols, sizeof *wanted);
     if (!wanted) return 0;
-    read_row(head, id, 0, head->cols, wanted);
+    ag__param_values(head, id * head->cols, head->cols, wanted);
     double squares = 0;
     for (size_t i = 0; i < head->cols; i++)
         squares += (double)wanted[i] * wanted[i];
@@ -157,8 +153,7 @@ static size_t count_same_rows(const ag__param *head, size_t id) {
     for (size_t row = 0; row < head->rows; row++)
         count += row != id && is_near(head, row, wanted, SAME_ROW_DISTANCE * SAME_ROW_DISTANCE * squares);
     free(wanted);
-    if (head->is_mapped)
-        ag__mapped_pages_release(head->data, ag__param_size(head) * ag__dtype_bytes(head->dtype));
+    ag__param_release(head, 0, ag__param_size(head));
     return count;
 }
 

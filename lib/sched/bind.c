@@ -161,7 +161,7 @@ static ag_status bind_port(ag__executable *exe, ag__frame *frame, const ag__func
     case AG__BIND_FEED: base = frame->feeds[binding.index]; break;
     }
     if (base)
-        *buffer = (ag__buffer){.data       = base + binding.offset * ag__dtype_bytes(port->dtype),
+        *buffer = (ag__buffer){.data = base + ag__stored_bytes(port->format, port->dtype, binding.offset),
                                .size_bytes = ag__port_bytes(func, port)};
     task->addresses[index] = buffer->data;
     return AG_OK;

@@ -38,9 +38,11 @@ void ag__runtime_weights_changed(ag__runtime *runtime) {
     for (size_t i = 0; i < runtime->graph->params.count; i++) {
         const ag__param *param = &runtime->graph->params.items[i];
         ag__param_state *state = &runtime->params[i];
-        if (state->data != param->data || state->dtype != param->dtype) runtime->layout_version++;
-        state->data  = param->data;
-        state->dtype = param->dtype;
+        if (state->data != param->data || state->dtype != param->dtype || state->format != param->format)
+            runtime->layout_version++;
+        state->data   = param->data;
+        state->dtype  = param->dtype;
+        state->format = param->format;
         for (ag__weight *weight = state->weights; weight; weight = weight->next)
             weight->is_stale = runtime->has_stale_weights = true;
     }

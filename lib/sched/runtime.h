@@ -17,10 +17,11 @@ typedef struct ag__weight {
 
 /* What plans were bound to. */
 typedef struct ag__param_state {
-    const void *data;
-    ag__dtype   dtype;
-    ag__weight *weights;
-    bool        awaits_update;
+    const void      *data;
+    ag__dtype        dtype;
+    ag__block_format format;
+    ag__weight      *weights;
+    bool             awaits_update;
 } ag__param_state;
 
 /* An update that is applied to each trained parameter only when a plan is about to use it. */
@@ -48,7 +49,7 @@ typedef struct ag__runtime {
 ag_status ag__runtime_create(ag__graph *graph, ag_device *device, ag__runtime **out);
 void      ag__runtime_destroy(ag__runtime *runtime);
 
-/* To be called after a parameter's values, address or dtype were changed from outside. */
+/* To be called after a parameter's values, address or type were changed from outside. */
 void ag__runtime_weights_changed(ag__runtime *runtime);
 
 /* The device's copy of those rows, made if need be. It is filled by ag__runtime_refresh. */

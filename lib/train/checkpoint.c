@@ -120,7 +120,7 @@ static uint64_t hash_frozen_weights(const ag__graph *graph) {
         if (param->trainable) continue;
         float  values[256];
         size_t count = ag__min(ag__param_size(param), AG__COUNT(values));
-        ag__dtype_convert(values, AG__F32, param->data, param->dtype, count);
+        ag__param_values(param, 0, count, values);
         sum += ag__hash_bytes(ag__checkpoint_hash_name(param->name), values, count * sizeof *values);
     }
     return sum;
@@ -137,6 +137,9 @@ static ag_status add_adapter(const ag__graph *graph, cJSON *identity) {
 static ag_status add_frozen_weights(const ag__graph *graph, cJSON *identity) {
     uint64_t hash = hash_frozen_weights(graph);
     if (!hash) return AG_OK; /* nothing is frozen */
+    if (graph->quantize)
+        AG__TRY(
+            ag__json_set(identity, "--quantize", cJSON_CreateString(ag__block_format_name(graph->quantize))));
     return ag__json_set(identity, "frozen_weights",
                         cJSON_CreateString(ag__checkpoint_checksum_text(hash).digits));
 }

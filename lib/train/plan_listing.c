@@ -33,9 +33,10 @@ static ag_task describe(const listing *list, size_t index) {
     const ag__plan_kernel *kernel = &list->plan->kernels.items[task->kernel];
     const ag__func        *func   = kernel->func;
     for (size_t i = 0; i < func->inputs.count + func->outputs.count; i++) {
-        ag__shape     shape = ag__shape_of(func, ag__port_at(func, i)->value);
-        ag_task_port *port  = &list->ports[i];
-        *port = (ag_task_port){.size = sizeof *port, .dtype = ag__dtype_name(ag__port_at(func, i)->dtype)};
+        ag__shape       shape = ag__shape_of(func, ag__port_at(func, i)->value);
+        ag_task_port   *port  = &list->ports[i];
+        const ag__port *own   = ag__port_at(func, i);
+        *port                 = (ag_task_port){.size = sizeof *port, .dtype = ag__port_type_name(own)};
         for (size_t axis = 0; axis < 4; axis++)
             port->shape[axis] = axis + shape.rank < 4 ? 1 : shape.dim[axis + shape.rank - 4];
         if (i >= func->inputs.count && task->bindings[i].kind == AG__BIND_BUFFER)

@@ -164,7 +164,7 @@ ag_status ag_trainer_estimate(ag_model *model, const ag_trainer_options *given, 
         size_t           size  = ag__param_size(param);
         estimate.n_params += size;
         if (!param->trainable) {
-            estimate.memory_bytes += size * ag__dtype_bytes(param->dtype);
+            estimate.memory_bytes += ag__param_final_bytes(param);
             continue;
         }
         estimate.n_trainable += size;

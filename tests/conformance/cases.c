@@ -197,6 +197,7 @@ const op_case CASES[] = {
     {OP(LOSS, "(7,n) (1,n) (1,n)t"), SIZES(1, 17), .limit = 7},
     {OP(LOSS_DX, "(7,n) (1,n)+ (1,n)t (1,1)"), .sweep = VECTORS, .limit = 7},
     {OP(LOSS_DX, "(130,n) (1,n)+ (1,n)t (1,1)"), SIZES(257), .limit = 130},
+    {OP(DEQUANTIZE, "(3,n)"), SIZES(1, 33)},
     {OP(PEAK, "(3,n)"), .sweep = VECTORS},
     {OP(PEAK, "(2,19)!")},
     {OP(LOSS_DX, "(7,n) (1,n)+ (1,n)t (1,n)"), SIZES(2, 33), .limit = 7},

@@ -361,6 +361,7 @@ static void compute(const ag__op *op, const tensor *in, tensor out) {
         EACH (i, out.size)
             out.data[i] = op->data ? ag__dtype_get(op->data, op->data_dtype, i) : op->attrs.number;
         break;
+    case AG__OP_DEQUANTIZE:
     case AG__OP_RESHAPE: memcpy(out.data, in[0].data, out.size * sizeof *out.data); break;
     case AG__OP_TRANSPOSE:
     case AG__OP_SLICE:

@@ -91,8 +91,8 @@ GOLDEN_PLANS = {
     "fp16": ["--precision", "fp16"],
     "fp16_fused_recompute": ["--precision", "fp16", "--norm", "fused", "--dw", "device", "--recompute"],
 }
-PASSES = ["build", "scale", "autodiff", "recompute", "legalize", "place", "probe", "partition"]
-PASSES += ["rematerialize", "outline", "buffers"]
+PASSES = ["build", "scale", "autodiff", "recompute", "legalize", "place", "dequantize", "probe"]
+PASSES += ["partition", "rematerialize", "outline", "buffers"]
 
 
 @pytest.mark.parametrize("name", GOLDEN_PLANS)

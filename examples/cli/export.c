@@ -2,6 +2,10 @@
 #include "guard.h"
 #include "inference.h"
 
+static bool is_quantized(const ag_export_options *options) {
+    return options->dtype[0] == 'q';
+}
+
 static void report(const char *out, const ag_export_options *options, bool as_json) {
     const ag_export_result *result = options->result;
     if (!as_json) {
@@ -9,6 +13,11 @@ static void report(const char *out, const ag_export_options *options, bool as_js
                   "Wrote %s in %s. Reloaded, its logits on %zu tokens differ by at most %.3g (the largest is "
                   "%.3g).\n",
                   out, options->dtype, result->n_tokens, result->max_logit_difference, result->max_logit);
+        if (is_quantized(options))
+            cli_print(
+                stdout,
+                "It predicts the same token in %zu of those places, and its KL divergence is %.3g nats.\n",
+                result->n_same_top_tokens, result->kl_divergence);
         return;
     }
     cli_json json = cli_json_begin(stdout);
@@ -18,6 +27,8 @@ static void report(const char *out, const ag_export_options *options, bool as_js
     cli_json_number(&json, "max_logit_difference", result->max_logit_difference);
     cli_json_number(&json, "max_logit", result->max_logit);
     cli_json_number(&json, "rounding_error", result->rounding_error);
+    cli_json_number(&json, "kl_divergence", result->kl_divergence);
+    cli_json_size(&json, "same_top_tokens", result->n_same_top_tokens);
     cli_json_size(&json, "tokens", result->n_tokens);
     cli_json_end(&json);
 }
@@ -38,21 +49,23 @@ static int write_out(const cli_call *call, const cli_inference *inference, const
 int cli_export(const cli_call *call) {
     cli_inference     inference = {0};
     ag_export_result  result    = AG_INIT(ag_export_result);
-    ag_export_options options   = {sizeof options, .dtype = "fp32", .format = "transformers",
-                                   .result = &result};
+    ag_export_options options   = {sizeof options, .dtype = "fp32", .result = &result};
     const char       *out       = NULL;
     bool              as_json   = false;
 
     const cli_flag flags[] = {
         {"--out", "PATH", "A new folder, or for gguf a new file.", .text = &out, .required = true},
         {"--format", "transformers|gguf|peft|mlx-adapter",
-         "The first two merge the adapter into the model. Default: transformers.", .text = &options.format},
-        {"--dtype", "fp32|bf16|fp16", "How the weights are stored. Default: fp32.", .text = &options.dtype},
+         "The first two merge the adapter into the model. Default: transformers, or gguf if quantized.",
+         .text = &options.format},
+        {"--dtype", "fp32|bf16|fp16|q8_0|q4_0", "How the weights are stored. Default: fp32.",
+         .text = &options.dtype},
         CLI_INFERENCE_FLAGS(&inference),
         CLI_JSON_FLAG(&as_json),
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
+    if (!options.format) options.format = is_quantized(&options) ? "gguf" : "transformers";
     if (!inference.device_options.name && !inference.device_options.precision) {
         inference.device_options.name = "cpu"; /* so that the difference in the logits is the file's alone */
         inference.device_options.precision = "fp32";

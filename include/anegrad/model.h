@@ -50,16 +50,19 @@ typedef struct ag_export_result {
     double max_logit_difference, max_logit;
     /* The error in the logits, as a share of the adapter's effect on them. 0 in fp32, or with no adapter. */
     double rounding_error;
+    double kl_divergence;     /* Of the export's predictions from the model's: the mean, in nats. */
+    size_t n_same_top_tokens; /* The tokens after which both find the same next one likeliest. */
 } ag_export_result;
 
 typedef struct ag_export_options {
-    size_t      size;
-    const char *dtype; /* Of the stored weights: "fp32", "bf16" or "fp16". Default: "fp32". */
+    size_t size;
+    /* Of the stored weights: "fp32", "bf16", "fp16", or in GGUF "q8_0" or "q4_0". Default: "fp32". */
+    const char *dtype;
     /* Saved with the model. The folder then holds exactly this model, or the export is refused. */
     const struct ag_tokenizer *tokenizer;
     /* "transformers" and "gguf" merge the adapter, if there is one, into the weights. "peft" and
      * "mlx-adapter" hold the adapter alone. For "gguf" the path is a new file, and the tokenizer is required.
-     * For the others it is a folder. Default: "transformers". */
+     * For the others it is a folder. Default: "transformers", or "gguf" for a quantized dtype. */
     const char       *format;
     ag_export_result *result;      /* If not NULL, the export is loaded again and compared. */
     ag_stop_fn        should_stop; /* Stopping gives AG_ERR_CANCELLED, and leaves no unfinished file. */

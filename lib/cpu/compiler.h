@@ -99,6 +99,14 @@ static inline ag__rows ag__rows_of(const ag__job *job, size_t view_index) {
                       view->dtype};
 }
 
+/* The same for a weight, which may be in blocks. */
+static inline ag__operand ag__weight_of(const ag__job *job, size_t view_index) {
+    const ag__view *view   = &job->views[view_index];
+    ag__operand     weight = {ag__rows_of(job, view_index), .format = view->format};
+    if (view->format) weight.rows.pitch_bytes = ag__stored_bytes(view->format, AG__F32, view->shape.dim[3]);
+    return weight;
+}
+
 /* Whether this run adds to the view, in place of storing. */
 static inline bool ag__accumulates(const ag__job *job, size_t view_index) {
     const ag__view *view = &job->views[view_index];

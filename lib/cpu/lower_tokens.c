@@ -16,11 +16,10 @@ static float *floats_of(const ag__job *job, size_t view_index) {
 /* In each step the views are the op's operands, then its result. */
 
 static void run_gather(const ag__job *job, size_t task, size_t thread) {
-    ag__operand table = {ag__rows_of(job, 0), .format = job->views[0].format};
+    ag__operand table = ag__weight_of(job, 0);
     size_t      width = job->views[0].shape.dim[3], first = task * TOKEN_BLOCK;
     size_t      count = ag__min(TOKEN_BLOCK, job->views[1].shape.dim[3] - first);
     ag__rows    rows  = {ag__workspace(job, thread), width * sizeof(float), AG__F32};
-    if (table.format != AG__DENSE) table.rows.pitch_bytes = ag__stored_bytes(table.format, AG__F32, width);
     for (size_t i = 0; i < count; i++) {
         ag__operand token = ag__operand_from(table, (size_t)ids_of(job, 1)[first + i], 0);
         job->isa->unpack(ag__rows_from(rows, i, 0), &token, 1, width);

@@ -1,5 +1,7 @@
 #include "export/gguf.h"
 
+#include "model/quantize.h"
+
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -25,11 +27,38 @@ static ag_status list_weights(ag__gguf_export *job) {
     return add_weight(job, (ag__merged){AG__HEAD_MODULE ".weight", .weight = tied});
 }
 
+/* Without a head of its own, llama.cpp uses the embedding. */
+static bool serves_as_head(const ag__gguf_export *job, const ag__gguf_source *source) {
+    for (size_t i = 0; i < job->sources.count; i++)
+        if (strcmp(job->sources.items[i].place.name, "output.weight") == 0)
+            return source == &job->sources.items[i];
+    return strcmp(source->place.name, "token_embd.weight") == 0;
+}
+
+static const ag__gguf_type *matrix_type(const ag__gguf_export *job, const ag__gguf_source *source) {
+    const ag__saving *saving = job->saving;
+    const ag__param  *weight = source->weight.weight;
+    ag__block_format  format =
+        ag__quantized_format(saving->model->graph, weight, serves_as_head(job, source), saving->blocks);
+    if (format) return ag__gguf_type_of_blocks(format);
+    return ag__gguf_type_of(saving->blocks && !ag__is_too_ragged(weight) ? AG__F32 : saving->dtype);
+}
+
+static void note_ragged_rows(const ag__gguf_export *job) {
+    const ag__param *first = NULL;
+    size_t           count = 0;
+    for (size_t i = 0; job->saving->blocks && i < job->sources.count; i++) {
+        const ag__param *weight = job->sources.items[i].weight.weight;
+        if (weight && ag__is_too_ragged(weight) && count++ == 0) first = weight;
+    }
+    if (first) ag__note_ragged(&job->saving->model->device->log, count, first, "stored in fp16");
+}
+
 /* llama.cpp takes vectors in fp32 only. */
 static ag__gguf_tensor tensor_of(const ag__gguf_export *job, const ag__gguf_source *source) {
     const ag__param *weight = source->weight.weight;
     if (weight && weight->is_matrix)
-        return (ag__gguf_tensor){source->place.name, ag__gguf_type_of(job->saving->dtype), 2,
+        return (ag__gguf_tensor){source->place.name, matrix_type(job, source), 2,
                                  .shape = {weight->cols, weight->rows}};
     return (ag__gguf_tensor){source->place.name, ag__gguf_type_of(AG__F32), 1,
                              .shape = {weight ? weight->rows : source->n_factors}};
@@ -85,10 +114,21 @@ ag_status ag__gguf_export_plan(ag__gguf_export *job) {
     if (!job->tensors) return AG__NO_MEMORY();
     for (size_t i = 0; i < job->sources.count; i++)
         job->tensors[i] = tensor_of(job, &job->sources.items[i]);
+    note_ragged_rows(job);
     return AG_OK;
 }
 
 /* ---- Writing ---- */
+
+/* `room` has space for the values, which is more than their blocks need. */
+static ag_status append_blocks(ag__saving *saving, const char *name, ag__block_format format,
+                               const float *values, size_t count, void *room) {
+    if (!ag__quantize(room, format, values, count))
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "%s holds a value that is not finite, or is too large for %s",
+                        name, ag__block_format_name(format));
+    ag__writer_write(&saving->writer, room, ag__stored_bytes(format, AG__F32, count));
+    return saving->writer.error_number ? ag__writer_commit(&saving->writer) : ag__saving_go_on(saving);
+}
 
 static ag_status write_rows(ag__saving *saving, const ag__gguf_source *source, const ag__gguf_type *type) {
     size_t rows = source->weight.weight->rows, cols = source->weight.weight->cols;
@@ -102,7 +142,10 @@ static ag_status write_rows(ag__saving *saving, const ag__gguf_source *source, c
         size_t n_rows = ag__min(piece_rows, rows - first);
         ag__merged_read(&source->weight, first, n_rows, piece);
         ag__gguf_convert_rows(&source->place, true, piece, n_rows, cols, converted);
-        status = ag__saving_append(saving, source->weight.name, type->dtype, converted, n_rows * cols);
+        status =
+            type->format
+                ? append_blocks(saving, source->weight.name, type->format, converted, n_rows * cols, piece)
+                : ag__saving_append(saving, source->weight.name, type->dtype, converted, n_rows * cols);
     }
     free(piece);
     return status;

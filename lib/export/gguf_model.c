@@ -166,8 +166,11 @@ ag_status ag__gguf_describe_model(ag__gguf_export *job) {
     AG__TRY(check_assumptions(job));
     ag__gguf_set_string(metadata, "general", "architecture", job->layout.architecture);
     ag__gguf_set_string(metadata, "general", "type", "model");
-    ag__gguf_set_number(metadata, "general", "file_type", AG__GGUF_U32,
-                        ag__gguf_type_of(job->saving->dtype)->file_type);
+    ag__block_format     blocks = job->saving->blocks;
+    const ag__gguf_type *type =
+        blocks ? ag__gguf_type_of_blocks(blocks) : ag__gguf_type_of(job->saving->dtype);
+    ag__gguf_set_number(metadata, "general", "file_type", AG__GGUF_U32, type->file_type);
+    if (blocks) ag__gguf_set_number(metadata, "general", "quantization_version", AG__GGUF_U32, 2);
     for (size_t i = 0; i < AG__COUNT(sizes); i++)
         set(job, sizes[i][0], AG__GGUF_U32, number(job, sizes[i][1]));
     set(job, "context_length", AG__GGUF_U32, context_length(job));

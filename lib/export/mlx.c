@@ -103,8 +103,7 @@ static ag_status write_weights(ag__saving *saving, const char *path) {
         AG__TRY(describe(saving, a, ".lora_a", n_inputs, rank, &tensors[count++]));
         AG__TRY(describe(saving, a, ".lora_b", rank, a[1].rows, &tensors[count++]));
     }
-    AG__TRY(ag__safetensors_begin(&saving->writer, path, tensors, count,
-                                  (const char *[]){"format", "mlx", NULL}));
+    AG__TRY(ag__saving_begin_adapter(saving, path, tensors, count, "mlx"));
     for (const ag__param *a = graph->params.items; a < end; a++) {
         if (!ag__lora_module_length(a->name)) continue;
         AG__TRY(write_padded(saving, a, ag__module_length(a->name, AG__LORA_A), 1, tensors++));

@@ -135,8 +135,7 @@ static ag_status write_weights(ag__saving *saving, const char *path) {
     size_t n_own = count;
     for (size_t i = 0; i < loaded->tensors.count; i++)
         if (loaded->tensors.items[i].replaces_base) tensors[count++] = *loaded->tensors.items[i].stored;
-    AG__TRY(
-        ag__safetensors_begin(&saving->writer, path, tensors, count, (const char *[]){"format", "pt", NULL}));
+    AG__TRY(ag__saving_begin_adapter(saving, path, tensors, count, "pt"));
 
     for (const ag__param *param = graph->params.items; param < graph->params.items + graph->params.count;
          param++) {

@@ -3,10 +3,16 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { PROBE_TOKENS = 16 };
+/* Blocks do damage that is worth a steadier figure. */
+enum { PROBE_TOKENS = 16, BLOCK_PROBE_TOKENS = 64 };
 
 static ag_status choose_tokens(ag__export_probe *probe, const ag__saving *saving) {
-    static const char   text[] = "The quick brown fox jumps over the lazy dog, and 12 of its friends follow.";
+    static const char   text[] = "The quick brown fox jumps over the lazy dog, and 12 of its friends follow. "
+                                 "They cross the river at the old bridge, where the water is low in summer. By "
+                                 "the time the sun goes down, "
+                                 "they have walked for more than three hours. The youngest asks how far it is "
+                                 "to the next village, but "
+                                 "nobody knows the answer.";
     const ag_tokenizer *tokenizer = saving->options.tokenizer;
     ag_tokenizer       *bytes     = NULL;
     if (!tokenizer) AG__TRY(ag_tokenizer_load(NULL, &bytes));
@@ -15,8 +21,9 @@ static ag_status choose_tokens(ag__export_probe *probe, const ag__saving *saving
     ag_tokenizer_destroy(bytes);
     AG__TRY(status);
     size_t most       = saving->model->graph->max_positions;
+    size_t wanted     = saving->blocks ? BLOCK_PROBE_TOKENS : PROBE_TOKENS;
     probe->vocab_size = ag_model_vocab_size(saving->model);
-    probe->n_ids      = ag__min(probe->n_ids, most ? ag__min(most, PROBE_TOKENS) : PROBE_TOKENS);
+    probe->n_ids      = ag__min(probe->n_ids, most ? ag__min(most, wanted) : wanted);
     for (size_t i = 0; i < probe->n_ids; i++)
         probe->ids[i] %= (int32_t)probe->vocab_size;
     return AG_OK;
@@ -73,7 +80,43 @@ static double squared_distance(const ag__export_probe *probe, const float *a, co
     return total;
 }
 
+static size_t likeliest(const float *logits, size_t count) {
+    size_t best = 0;
+    for (size_t i = 1; i < count; i++)
+        if (logits[i] > logits[best]) best = i;
+    return best;
+}
+
+static double log_sum_exp(const float *logits, size_t count) {
+    double most = logits[likeliest(logits, count)], sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += exp(logits[i] - most);
+    return most + log(sum);
+}
+
+/* The sum of p log(p / q), for the softmaxes of two rows of logits. */
+static double kl_divergence(const float *p, const float *q, size_t count) {
+    double p_norm = log_sum_exp(p, count), q_norm = log_sum_exp(q, count), sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += exp(p[i] - p_norm) * ((p[i] - p_norm) - (q[i] - q_norm));
+    return fmax(sum, 0);
+}
+
+/* The projection of (reloaded - base) on (exact - base), by the law of cosines. */
+double ag__export_probe_effect_kept(const ag__export_probe *probe) {
+    double effect = probe->base ? squared_distance(probe, probe->exact, probe->base) : 0;
+    if (effect == 0) return 1;
+    return (effect + squared_distance(probe, probe->reloaded, probe->base) -
+            squared_distance(probe, probe->reloaded, probe->exact)) /
+           (2 * effect);
+}
+
 void ag__export_probe_compare(const ag__export_probe *probe, ag_export_result *result) {
+    for (size_t token = 0, count = probe->vocab_size; token < probe->n_ids; token++) {
+        const float *exact = probe->exact + token * count, *reloaded = probe->reloaded + token * count;
+        result->kl_divergence += kl_divergence(exact, reloaded, count) / (double)probe->n_ids;
+        result->n_same_top_tokens += likeliest(exact, count) == likeliest(reloaded, count);
+    }
     result->n_tokens = probe->n_ids;
     for (size_t i = 0; i < probe->n_ids * probe->vocab_size; i++) {
         result->max_logit_difference =

@@ -17,6 +17,8 @@ typedef struct ag__export_probe {
 ag_status ag__export_probe_model(ag__export_probe *probe, const ag__saving *saving);
 ag_status ag__export_probe_reloaded(ag__export_probe *probe, const ag__saving *saving, ag_model *reloaded);
 void      ag__export_probe_compare(const ag__export_probe *probe, ag_export_result *result);
-void      ag__export_probe_free(ag__export_probe *probe);
+/* The share of the adapter's effect on the logits that the export still has. 1 if there is no effect. */
+double ag__export_probe_effect_kept(const ag__export_probe *probe);
+void   ag__export_probe_free(ag__export_probe *probe);
 
 #endif

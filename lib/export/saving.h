@@ -18,12 +18,13 @@ typedef struct ag__folder_format {
 
 extern const ag__folder_format ag__transformers_format, ag__peft_format, ag__mlx_format;
 
-/* Set the first four fields and zero the rest. ag__saving_end ends it, whatever has failed. */
+/* Set the first five fields and zero the rest. ag__saving_end ends it, whatever has failed. */
 struct ag__saving {
     const ag_model          *model;
     const ag__folder_format *format; /* NULL for GGUF */
     ag__dtype                dtype;
     ag__save_options         options;
+    ag__block_format         blocks; /* for GGUF. A matrix that cannot be in blocks then has the dtype. */
 
     ag__folder_save files;
     ag__writer      writer; /* of the weights */
@@ -35,6 +36,9 @@ ag_status ag__saving_plan(ag__saving *saving, const char *folder);
 ag_status ag__saving_write(ag__saving *saving);
 void      ag__saving_end(ag__saving *saving);
 
+/* As ag__safetensors_begin, for an adapter. It records how the base was quantised on loading. */
+ag_status ag__saving_begin_adapter(ag__saving *saving, const char *path, const ag__stored_tensor *tensors,
+                                   size_t n_tensors, const char *format);
 /* Fails with AG_ERR_CANCELLED if the caller asks to stop. */
 ag_status ag__saving_go_on(const ag__saving *saving);
 /* Appends values to the weights' file as `dtype`. It fails if one is too large for that. */

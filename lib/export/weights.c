@@ -2,6 +2,8 @@
  * needs little memory. */
 #include "export/saving.h"
 
+#include "model/quantize.h"
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -11,6 +13,14 @@ ag_status ag__saving_go_on(const ag__saving *saving) {
     const ag__save_options *options = &saving->options;
     bool                    stops   = options->should_stop && options->should_stop(options->should_stop_user);
     return stops ? AG__FAIL(AG_ERR_CANCELLED, "stopped on request") : AG_OK;
+}
+
+ag_status ag__saving_begin_adapter(ag__saving *saving, const char *path, const ag__stored_tensor *tensors,
+                                   size_t n_tensors, const char *format) {
+    ag__block_format base  = saving->model->graph->quantize;
+    const char *metadata[] = {"format", format, base ? AG__QUANTIZE_KEY : NULL, ag__block_format_name(base),
+                              NULL};
+    return ag__safetensors_begin(&saving->writer, path, tensors, n_tensors, metadata);
 }
 
 ag_status ag__saving_append(ag__saving *saving, const char *name, ag__dtype dtype, const float *values,

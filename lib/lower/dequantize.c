@@ -18,10 +18,9 @@ typedef struct dequantizer {
 
 static bool reads_blocks(const ag__rewrite *r, ag__id user, size_t operand) {
     ag__opcode code = ag__op_at(r->old, user)->code;
-    if (code != AG__OP_DEQUANTIZE && !r->step->traits->bake) return false; /* until the CPU's matmuls do */
     if (operand != 0 || (code != AG__OP_LINEAR && code != AG__OP_LINEAR_DX && code != AG__OP_GATHER))
         return false;
-    return r->old_infos[user].lane == AG__LANE_DEVICE && r->step->traits->reads_blocks;
+    return r->old_infos[user].lane != AG__LANE_DEVICE || r->step->traits->reads_blocks;
 }
 
 static bool needs_dense(const ag__rewrite *r, ag__id user, size_t operand) {

@@ -55,21 +55,26 @@ static ag_status read_folder(ag_model *model, const char *config_path, const cJS
     return adapter->modules.count ? AG_OK : AG__FAIL(AG_ERR_FILE, "%s: holds no lora_A tensor", path);
 }
 
+static bool exists(const char *model) {
+    return ag__is_folder(model) || ag__is_file(model);
+}
+
 /* A relative path was written from the folder that training ran in, which is often above the adapter. */
 static ag_status find_folder(const char *adapter, const char *name, char **out) {
     char *above = name[0] == '/' ? NULL : realpath(adapter, NULL), *slash;
     *out        = ag__format("%s", name);
-    while (*out && !ag__is_folder(*out) && above && (slash = strrchr(above, '/'))) {
+    while (*out && !exists(*out) && above && (slash = strrchr(above, '/'))) {
         *slash = '\0';
         free(*out);
         *out = ag__format("%s/%s", above, name);
     }
     free(above);
     if (!*out) return AG__NO_MEMORY();
-    if (ag__is_folder(*out)) return AG_OK;
+    if (exists(*out)) return AG_OK;
     free(*out);
     *out = NULL;
-    return AG__FAIL(AG_ERR_FILE, "%s: its base model is \"%s\", and there is no such folder", adapter, name);
+    return AG__FAIL(AG_ERR_FILE, "%s: its base model is \"%s\", and there is no such folder or file", adapter,
+                    name);
 }
 
 ag_status ag_adapter_find_base(const char *adapter, char **folder) {

@@ -238,13 +238,12 @@ ag_status ag__model_tie_head(ag_model *model) {
     AG__TRY(create_graph(&model->config, model->registry, model->graph->lora, &tied));
     ag__runtime_destroy(model->runtime);
     move_params(model->graph, tied);
-    ag__block_format quantize = model->graph->quantize;
+    ag__mark_for_quantizing(tied, model->graph->quantize);
     ag__graph_destroy(model->graph);
     model->graph          = tied;
     model->runtime        = NULL;
     model->config.is_tied = true;
     model->was_untied     = false;
-    ag__model_quantize(model, quantize);
     return ag__runtime_create(model->graph, model->device, &model->runtime);
 }
 

@@ -19,6 +19,11 @@ bool ag__is_too_ragged(const ag__param *weight) {
     return weight->is_matrix && weight->cols % AG__BLOCK_VALUES != 0;
 }
 
+void ag__note_ragged(const ag__log *log, size_t count, const ag__param *first, const char *what) {
+    ag__notice(log, "%zu %s %s, since blocks need rows of a multiple of %d values: %s has %zu", count,
+               count == 1 ? "matrix is" : "matrices are", what, AG__BLOCK_VALUES, first->name, first->cols);
+}
+
 /* The head's errors go straight into the logits. A table of positions is too small to be worth any. */
 ag__block_format ag__quantized_format(const ag__graph *graph, const ag__param *weight, bool is_head,
                                       ag__block_format wanted) {
@@ -39,20 +44,20 @@ static ag__block_format smaller_format(const ag__graph *graph, const ag__param *
                                                                                               : AG__DENSE;
 }
 
-void ag__model_quantize(ag_model *model, ag__block_format wanted) {
-    const ag__graph *graph  = model->graph;
-    const ag__param *ragged = NULL;
-    size_t           count  = 0;
-    model->graph->quantize  = wanted;
-    for (size_t i = 0; wanted && i < graph->params.count; i++) {
-        ag__param *param   = &graph->params.items[i];
-        param->quantize_to = smaller_format(graph, param, wanted);
-        if (!param->is_adapter && ag__is_too_ragged(param) && count++ == 0) ragged = param;
+void ag__mark_for_quantizing(ag__graph *graph, ag__block_format wanted) {
+    graph->quantize = wanted;
+    for (size_t i = 0; i < graph->params.count; i++)
+        graph->params.items[i].quantize_to = smaller_format(graph, &graph->params.items[i], wanted);
+}
+
+static void note_ragged_params(const ag_model *model) {
+    const ag__param *first = NULL;
+    size_t           count = 0;
+    for (size_t i = 0; i < model->graph->params.count; i++) {
+        const ag__param *param = &model->graph->params.items[i];
+        if (!param->is_adapter && ag__is_too_ragged(param) && count++ == 0) first = param;
     }
-    if (ragged)
-        ag__notice(&model->device->log,
-                   "%zu %s not quantized, since a row must be a multiple of %d values: %s has %zu", count,
-                   count == 1 ? "matrix is" : "matrices are", AG__BLOCK_VALUES, ragged->name, ragged->cols);
+    if (first) ag__note_ragged(&model->device->log, count, first, "not quantized");
 }
 
 ag_status ag__model_choose_format(ag_model *model, const char *option) {
@@ -75,19 +80,10 @@ ag_status ag__model_choose_format(ag_model *model, const char *option) {
             "base as it is stored",
             adapter->folder, names[format]);
     }
-    ag__model_quantize(model, format < 0 ? AG__DENSE : (ag__block_format)format);
+    if (format <= AG__DENSE) return AG_OK;
+    ag__mark_for_quantizing(model->graph, (ag__block_format)format);
+    note_ragged_params(model);
     return AG_OK;
-}
-
-size_t ag__quantize_saving(const ag_model *model, ag__block_format wanted) {
-    size_t saving = 0;
-    for (size_t i = 0; i < model->graph->params.count; i++) {
-        const ag__param *param  = &model->graph->params.items[i];
-        ag__block_format format = param->trainable ? AG__DENSE : smaller_format(model->graph, param, wanted);
-        size_t           now    = ag__param_final_bytes(param);
-        if (format) saving += now - ag__min(now, ag__stored_bytes(format, AG__F32, ag__param_size(param)));
-    }
-    return saving;
 }
 
 /* ---- Converting ---- */

@@ -11,16 +11,17 @@ ag__block_format ag__quantized_format(const ag__graph *graph, const ag__param *w
                                       ag__block_format wanted);
 /* Whether a matrix stays dense only because its rows are no whole number of blocks. */
 bool ag__is_too_ragged(const ag__param *weight);
+/* Says that `count` such matrices, of which that is the first, are `what`. */
+void ag__note_ragged(const ag__log *log, size_t count, const ag__param *first, const char *what);
 
 /* In an adapter's metadata: the format that its base was quantised to on loading. */
 #define AG__QUANTIZE_KEY "anegrad_quantize"
 
-/* Marks each matrix that the format would make smaller, and says which must stay dense. */
-void ag__model_quantize(ag_model *model, ag__block_format wanted);
-/* The same for ag_model_options' `quantize`. Its default is what the model's adapter was trained with. */
+/* Marks each matrix that the format would make smaller, in place of any earlier marks. */
+void ag__mark_for_quantizing(ag__graph *graph, ag__block_format wanted);
+/* The same for ag_model_options' `quantize`, whose default is what the model's adapter was trained with. It
+ * says which matrices must stay dense. */
 ag_status ag__model_choose_format(ag_model *model, const char *option);
-/* The bytes that quantising would save in the frozen weights. */
-size_t ag__quantize_saving(const ag_model *model, ag__block_format wanted);
 
 /* Fills `blocks` from a marked parameter's `data`. It fails if a value is not finite, or is too large. */
 ag_status ag__param_quantize(const ag_model *model, const ag__param *param, void *blocks);

@@ -32,6 +32,9 @@ static void append_card(ag__string *card, const ag_run *run) {
     if (model->folder) {
         ag__string_printf(card, "\nThe base model:\n");
         append_block(card, model->folder);
+        if (is_adapter && model->graph->quantize)
+            ag__string_printf(card, "\nIt was quantized on loading, with `--quantize %s`.\n",
+                              ag__block_format_name(model->graph->quantize));
     }
     if (run->data.train_source) {
         ag__string_printf(card, "\nThe training data:\n");

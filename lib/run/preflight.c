@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "inference/memory.h"
+#include "model/quantize.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <errno.h>
@@ -128,34 +129,66 @@ static unsigned savings_left(const ag_run *run) {
            (options->lean || run->model->graph->lora.rank ? 0 : LEAN);
 }
 
-static const char *memory_remedy(const ag_run *run) {
-    static const char *const REMEDIES[ALL_SAVINGS + 1] = {
-        [SMALLER_BATCH]             = "it would fit with a smaller --batch and a larger --accum",
-        [RECOMPUTE]                 = "it would fit with --recompute",
-        [RECOMPUTE | SMALLER_BATCH] = "it would fit with --recompute, a smaller --batch and a larger --accum",
-        [LEAN]                      = "it would fit with --lean",
-        [LEAN | SMALLER_BATCH]      = "it would fit with --lean, a smaller --batch and a larger --accum",
-        [LEAN | RECOMPUTE]          = "it would fit with --lean and --recompute",
-        [ALL_SAVINGS] = "it would fit with --lean, --recompute, a smaller --batch and a larger --accum"};
+/* The cheapest savings with which the run would fit if its frozen weights were in that format, or -1. */
+static int savings_that_fit(const ag_run *run, ag__block_format format) {
+    ag__graph       *graph = run->model->graph;
+    ag__block_format own   = graph->quantize;
+    ag_estimate      tried;
+    int              found = -1;
+    if (format != own) ag__mark_for_quantizing(graph, format);
+    for (unsigned savings = format == own; found < 0 && savings <= ALL_SAVINGS; savings++)
+        if (!(savings & ~savings_left(run)) && estimate_saving(run, savings, &tried) &&
+            added_bytes(run, &tried) <= ag__available_memory())
+            found = (int)savings;
+    if (format != own) ag__mark_for_quantizing(graph, own);
+    return found;
+}
+
+enum { REMEDY_BYTES = 160 };
+
+/* Quantising comes last, since it changes the model. Q8_0 changes it least. */
+static bool find_sure_remedy(const ag_run *run, char *text) {
+    ag__block_format own = run->model->graph->quantize, format = own;
+    bool             has_frozen =
+        !run->model->is_prepared && run->plan.estimate.n_trainable < run->plan.estimate.n_params;
+    int savings = savings_that_fit(run, format);
+    while (savings < 0 && has_frozen && format < AG__Q4_0)
+        savings = savings_that_fit(run, ++format);
+    if (savings < 0) return false;
+    const char *items[5];
+    size_t      count = 0, length = (size_t)snprintf(text, REMEDY_BYTES, "it would fit with");
+    if (format != own) items[count++] = format == AG__Q8_0 ? "--quantize q8_0" : "--quantize q4_0";
+    if (savings & LEAN) items[count++] = "--lean";
+    if (savings & RECOMPUTE) items[count++] = "--recompute";
+    if (savings & SMALLER_BATCH) items[count++] = "a smaller --batch";
+    if (savings & SMALLER_BATCH) items[count++] = "a larger --accum";
+    for (size_t i = 0; i < count; i++)
+        length += (size_t)snprintf(text + length, REMEDY_BYTES - length, "%s %s",
+                                   i == 0           ? ""
+                                   : i + 1 == count ? " and"
+                                                    : ",",
+                                   items[i]);
+    return true;
+}
+
+static const char *likely_remedy(const ag_run *run) {
     const ag_estimate *own = &run->plan.estimate;
     ag_estimate        tried;
-    unsigned           left = savings_left(run);
-    for (unsigned savings = 1; savings <= ALL_SAVINGS; savings++)
-        if (!(savings & ~left) && estimate_saving(run, savings, &tried) &&
-            added_bytes(run, &tried) <= ag__available_memory())
-            return REMEDIES[savings];
     if (added_bytes(run, own) - (double)own->activation_bytes < ag__available_memory())
         return "try a shorter --seq";
-    if (left & LEAN && estimate_saving(run, LEAN, &tried) &&
+    if (savings_left(run) & LEAN && estimate_saving(run, LEAN, &tried) &&
         added_bytes(run, &tried) - (double)tried.activation_bytes < ag__available_memory())
         return "try --lean and a shorter --seq";
     bool could_adapt = run->model->is_loaded && own->n_trainable == own->n_params;
-    return could_adapt ? "try --lora-rank, or a smaller model" : "try a smaller model";
+    return could_adapt ? "try --lora-rank, alone or with --quantize q4_0, or a smaller model"
+                       : "try a smaller model";
 }
 
 ag_status ag__run_check_memory(const ag_run *run) {
     double added = added_bytes(run, &run->plan.estimate);
-    return added <= ag__available_memory() ? AG_OK : ag__memory_check(added, "this run", memory_remedy(run));
+    char   remedy[REMEDY_BYTES];
+    if (added <= ag__available_memory()) return AG_OK;
+    return ag__memory_check(added, "this run", find_sure_remedy(run, remedy) ? remedy : likely_remedy(run));
 }
 
 /* ---- The disk ---- */

@@ -16,15 +16,20 @@ enum { SEQ = 19 };
 #define EMBEDDING "model.embed_tokens.weight"
 #define QUERY "model.layers.1.self_attn.q_proj"
 
-/* The CPU may round the activations of a quantised layer to 8 bits, which is within 1/254 of a block's
- * largest. A misread block is off by about 1. */
-#define TOLERANCE 0.03
+/* In fp32 the portable loops dequantise, and are exact but for decoding. The others round the activations of
+ * a quantised layer to 8 bits: an error of 0.5% each time, which a gradient meets dozens of times. A misread
+ * block is off by about 1. */
+#define EXACT 1e-4
+#define ROUNDED 0.03
+#define ROUNDED_GRADIENT 0.1
 
 /* Rows of 256 take every format, those of 96 the 32-value ones, and those of 35 none. */
 static const char CONFIG[] =
     "{\"model_type\":\"qwen3\",\"hidden_size\":256,\"intermediate_size\":35,\"num_attention_heads\":3,"
     "\"num_key_value_heads\":1,\"head_dim\":32,\"num_hidden_layers\":2,\"vocab_size\":37,"
     "\"initializer_range\":0.05,\"tie_word_embeddings\":true}";
+
+static const small_setup PORTABLE = {.precision = "fp32"};
 
 static small_model open_model(const small_setup *setup, ag_model_options options) {
     ag_device_options wanted = {sizeof wanted,      "cpu",
@@ -33,6 +38,7 @@ static small_model open_model(const small_setup *setup, ag_model_options options
                                 .norm = setup->norm};
     small_model       m      = {0};
     options.size             = sizeof options;
+    if (setup == &PORTABLE) wanted.isa = "portable";
     assert_ok(ag_device_create(&wanted, &m.device));
     assert_ok(ag_model_create_from_json(m.device, CONFIG, &options, &m.model));
     return m;
@@ -90,28 +96,29 @@ static void expect_same_logits(const small_model *actual, const small_model *exp
     ag_decoder_destroy(decoders[1]);
 }
 
-static void expect_same_step(small_model *actual, small_model *expected, bool recompute) {
+static void expect_same_step(small_model *actual, small_model *expected, bool recompute, double tolerance) {
     small_model_train(actual, (ag_trainer_options){.seq = SEQ, .recompute = recompute});
     small_model_train(expected, (ag_trainer_options){.seq = SEQ});
     double loss = small_model_step(actual, 0, 1).loss;
     assert_true(fabs(loss / small_model_step(expected, 0, 1).loss - 1) < 0.005);
-    expect_same_gradients(actual, expected, TOLERANCE);
+    expect_same_gradients(actual, expected, tolerance);
 }
 
 static void every_format_runs_and_trains_an_adapter(void **state) {
     (void)state;
     ag_model_options options = {.lora_rank = 3, .lora_targets = "all-linear,embed_tokens"};
-    for (size_t turn = 0; turn < 2 * (size_t)(AG__N_BLOCK_FORMATS - 1); turn++) {
-        ag__block_format   format = (ag__block_format)(1 + turn / 2);
-        const small_setup *setup  = &SMALL_SETUPS[turn % 2 ? 1 + turn / 2 % 5 : 0];
-        small_model        m = open_model(setup, options), dense = open_model(SMALL_SETUPS, options);
-        ag__graph         *graph = m.model->graph;
+    for (size_t turn = 0; turn < 3 * (size_t)(AG__N_BLOCK_FORMATS - 1); turn++) {
+        ag__block_format   format = (ag__block_format)(1 + turn / 3);
+        const small_setup *setup =
+            turn % 3 == 0 ? &PORTABLE : &SMALL_SETUPS[turn % 3 == 1 ? 0 : 1 + turn / 3 % 5];
+        small_model m = open_model(setup, options), dense = open_model(SMALL_SETUPS, options);
+        ag__graph  *graph = m.model->graph;
         for (ag__param *p = graph->params.items; p < graph->params.items + graph->params.count; p++)
             if (p->is_matrix && !p->is_adapter && p->cols % ag__block_values(format) == 0)
                 give_blocks(p, format, false);
         copy_values(&m, &dense);
-        expect_same_logits(&m, &dense, TOLERANCE);
-        expect_same_step(&m, &dense, turn % 3 == 0);
+        expect_same_logits(&m, &dense, ROUNDED);
+        expect_same_step(&m, &dense, turn % 2, turn % 3 ? ROUNDED_GRADIENT : EXACT);
         assert_int_equal(ag__graph_param(graph, EMBEDDING)->format, format);
         for (size_t i = 0; i < graph->params.count; i++) /* the device keeps no dense copy */
             assert_true(!graph->params.items[i].format || !m.model->runtime->params[i].weights);
@@ -132,7 +139,7 @@ static void misaligned_blocks_are_copied(void **state) {
     assert_ok(ag__file_map(path, &file));
     param->data      = (void *)(file.data + 1);
     param->is_mapped = true;
-    expect_same_logits(&m, &dense, TOLERANCE);
+    expect_same_logits(&m, &dense, ROUNDED);
     assert_true(param->format == AG__Q5_K && !param->is_mapped);
     ag__file_unmap(&file);
     ag__pages_free(memory);
@@ -167,8 +174,8 @@ static void a_custom_node_gets_the_values(void **state) {
         options.quantize         = "q4_0";
         small_model m            = open_model(&SMALL_SETUPS[i], options);
         copy_values(&m, &dense);
-        expect_same_logits(&m, &dense, TOLERANCE);
-        expect_same_step(&m, &dense, false);
+        expect_same_logits(&m, &dense, ROUNDED);
+        expect_same_step(&m, &dense, false, ROUNDED_GRADIENT);
         assert_int_equal(ag__graph_param(m.model->graph, "model.layers.0.gate.weight")->format, AG__Q4_0);
         small_model_close(&m);
         small_model_close(&dense);
@@ -219,7 +226,6 @@ static void loading_marks_and_preparing_converts(void **state) {
     ag__graph  *graph = m.model->graph;
     assert_non_null(strstr(notices, "2 matrices are not quantized"));
     assert_non_null(strstr(notices, "down_proj.weight has 35"));
-    assert_int_equal(ag__quantize_saving(m.model, AG__Q4_0), 0);
 
     float      *before   = small_model_values(&m, QUERY ".weight");
     ag_estimate estimate = AG_INIT(ag_estimate), again = estimate;
@@ -239,7 +245,8 @@ static void loading_marks_and_preparing_converts(void **state) {
     small_model dense = {.model = load(scratch_path("dense"), (ag_model_options){.lora_rank = 2})};
     ag_estimate full  = AG_INIT(ag_estimate);
     assert_ok(ag_trainer_estimate(dense.model, NULL, &full));
-    size_t saving = ag__quantize_saving(dense.model, AG__Q4_0);
+    size_t saving =
+        (full.memory_bytes - full.activation_bytes) - (again.memory_bytes - again.activation_bytes);
     assert_int_equal(saving,
                      2 * 256 * (2 * 96 + 2 * 32 + 2 * 35) * (128 - 18) / 32 + 37 * 256 * (128 - 34) / 32);
     float *exact = small_model_values(&dense, QUERY ".weight");
@@ -271,13 +278,13 @@ static void trained_matrices_are_dense(void **state) {
     ag_trainer_destroy(m.trainer);
     m.trainer = NULL;
     copy_values(&m, &dense);
-    expect_same_logits(&m, &dense, TOLERANCE);
+    expect_same_logits(&m, &dense, ROUNDED);
     assert_ok(ag_model_train_only(m.model, "model"));
     assert_ok(ag_model_train_only(dense.model, "model"));
     small_model_train(&m, (ag_trainer_options){0});
     assert_non_null(strstr(notices, "7 quantized matrices are trained, so they are dequantized"));
     expect_same_logits(&m, &dense, 0);
-    expect_same_step(&m, &dense, false);
+    expect_same_step(&m, &dense, false, EXACT);
     small_model_close(&m);
     small_model_close(&dense);
 }

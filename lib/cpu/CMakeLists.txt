@@ -25,6 +25,7 @@ target_sources(anegrad_objects PRIVATE
   matmul_dots.c
   matmul_gemm.c
   pool.c
+  squares.c
   view.c
 )
 

@@ -314,6 +314,7 @@ ag_status ag__cpu_compile(ag__cpu *cpu, const ag__func *func, ag__cpu_mode mode,
 void ag__cpu_kernel_destroy(ag__cpu_kernel *kernel) {
     if (!kernel) return;
     free(kernel->steps.items);
+    free(kernel->squares.items);
     ag__arena_free(&kernel->arena);
     free(kernel);
 }
@@ -335,6 +336,7 @@ static void run_task(const void *context, size_t task, size_t thread) {
 void ag__cpu_run(const ag__cpu_kernel *kernel, void *const *ports, const bool *accumulate) {
     ag__cpu *cpu = kernel->cpu;
     cpu->n_runs++;
+    ag__clear_squares(kernel);
     for (size_t i = 0; i < kernel->steps.count; i++) {
         const ag__step *step    = &kernel->steps.items[i];
         running_step    running = {

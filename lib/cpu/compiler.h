@@ -15,7 +15,8 @@ typedef struct ag__view {
     ag__dtype        dtype;
     ag__shape        shape;
     size_t           stride[AG__MAX_RANK]; /* in elements */
-    ag__block_format format; /* a weight in blocks is only read whole, by a matmul or a gather */
+    ag__block_format format;  /* a weight in blocks is only read whole, by a matmul or a gather */
+    double          *squares; /* in a step's view of a gradient: a sum for each task, or NULL */
 } ag__view;
 
 /* A step as its tasks see it. */
@@ -48,10 +49,18 @@ typedef struct ag__temporary {
     size_t size_bytes, first_step, last_step, offset_bytes;
 } ag__temporary;
 
+typedef struct ag__task_squares {
+    size_t  output;
+    double *sums;
+    size_t  n_tasks;
+    bool    is_sparse;
+} ag__task_squares;
+
 struct ag__cpu_kernel {
     ag__cpu *cpu;
     size_t   n_inputs, n_outputs;
     AG__LIST(ag__step) steps;
+    AG__LIST(ag__task_squares) squares;
     ag__arena arena;
 };
 
@@ -156,6 +165,15 @@ ag__view ag__addend(ag__compiler *c, ag__id result);
 size_t ag__column_parts(const ag__compiler *c, size_t n_cols);
 /* The instructions for this kernel's matmuls. */
 const ag__gemm_isa *ag__gemm_of(const ag__compiler *c);
+
+/* ---- Gradients' sums of squares (squares.c) ---- */
+
+/* Says that the last step's tasks give ag__add_squares all that they write to this view. A sparse step adds
+ * the change that it makes to the view's `squares` instead. It does nothing unless the view is a gradient. */
+void ag__plan_squares(ag__compiler *c, size_t view_index, bool is_sparse);
+void ag__add_squares(const ag__job *job, size_t view_index, size_t task, ag__rows tile, size_t n_rows,
+                     size_t n_cols);
+void ag__clear_squares(const ag__cpu_kernel *kernel);
 
 /* ---- Lowering. `result` is the op's own id, or that of the op into which it was fused. ---- */
 

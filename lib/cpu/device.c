@@ -47,6 +47,11 @@ static ag_status submit_adding(ag_device *device, ag__call *call, const bool *ad
     return AG_OK;
 }
 
+static ag__squares squares(ag_device *device, const ag__call *call, size_t output) {
+    (void)device;
+    return ag__cpu_squares((const ag__cpu_kernel *)call->kernel, output);
+}
+
 static ag_status submit(ag_device *device, ag__call *call, double *span) {
     return submit_adding(device, call, NULL, span);
 }
@@ -65,6 +70,7 @@ ag_status ag__cpu_device_open(ag_device *device) {
         .call_destroy   = ag__plain_call_destroy,
         .submit         = submit,
         .submit_adding  = submit_adding,
+        .squares        = squares,
         .measure_peak   = measure_peak,
     };
     device->ops  = &OPS;

@@ -33,6 +33,9 @@ size_t    ag__cpu_kernel_ports(const ag__cpu_kernel *kernel);
  * Allocates nothing and cannot fail. */
 void ag__cpu_run(const ag__cpu_kernel *kernel, void *const *ports, const bool *accumulate);
 
+/* Of one output, as of the kernel's last run. The BLAS leaves it unknown. */
+ag__squares ag__cpu_squares(const ag__cpu_kernel *kernel, size_t output);
+
 /* Converts `count` elements with the vector unit, on the calling thread. Safe on any thread. */
 void ag__cpu_convert(const ag__cpu *cpu, void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype,
                      size_t count);

@@ -57,6 +57,14 @@ size_t ag__elementwise_regions(const ag__job *job, size_t row, size_t n_rows, si
     return count;
 }
 
+static void add_squares(const ag__job *job, size_t task, size_t row, size_t n_rows, size_t col,
+                        size_t n_cols) {
+    const program *p = job->params;
+    for (size_t i = p->first_stored; i < p->n_views; i++)
+        if (job->views[i].squares)
+            ag__add_squares(job, i, task, operand_at(job, i, row, col).rows, n_rows, n_cols);
+}
+
 static void run_elementwise(const ag__job *job, size_t task, size_t thread) {
     const program *p = job->params;
     size_t row = task % p->n_row_tasks * p->rows_per_task, col = task / p->n_row_tasks * p->cols_per_task;
@@ -64,6 +72,7 @@ static void run_elementwise(const ag__job *job, size_t task, size_t thread) {
            n_cols = ag__min(p->cols_per_task, p->n_cols - col);
     if (job->views[0].shape.rank != 2 || p->n_views > AG__MAX_EPILOGUE_VIEWS || n_cols > SHORT_ROW) {
         ag__elementwise_tile(job, row, n_rows, col, n_cols, thread);
+        add_squares(job, task, row, n_rows, col, n_cols);
         return;
     }
     /* Short rows are prefetched a few rows ahead. */
@@ -76,6 +85,7 @@ static void run_elementwise(const ag__job *job, size_t task, size_t thread) {
                 ag__prefetch_row(&regions[r], next);
         ag__elementwise_tile(job, row + done, ag__min(AHEAD, n_rows - done), col, n_cols, thread);
     }
+    add_squares(job, task, row, n_rows, col, n_cols);
 }
 
 /* ---- Compiling ---- */
@@ -137,7 +147,8 @@ static void add_program(ag__compiler *c, program *p, ag__view *views, size_t n_v
     p->result_view = p->n_views = n_views;
     size_t parts =
         ag__shape_rows(&views[0].shape) > 1 ? ag__column_parts(c, ag__shape_width(&views[0].shape)) : 1;
-    if (!fuse_as_epilogue(c, p, views)) simplify_axes(views, n_views, parts > 1);
+    bool is_epilogue = fuse_as_epilogue(c, p, views);
+    if (!is_epilogue) simplify_axes(views, n_views, parts > 1);
     p->n_rows          = ag__shape_rows(&views[0].shape);
     p->n_cols          = ag__shape_width(&views[0].shape);
     p->cols_per_task   = ag__min(ag__round_up(ag__ceil_div(p->n_cols, parts), 32), TASK_ELEMENTS);
@@ -146,6 +157,8 @@ static void add_program(ag__compiler *c, program *p, ag__view *views, size_t n_v
     c->workspace_bytes = ag__max(c->workspace_bytes, p->length * AG__REGISTER_BYTES);
     ag__add_step(c, run_elementwise, p->n_row_tasks * ag__ceil_div(p->n_cols, p->cols_per_task), views,
                  n_views, p, sizeof *p);
+    for (size_t i = p->first_stored; !is_epilogue && i < n_views; i++)
+        if (ag__view_is_dense(&views[i])) ag__plan_squares(c, i, false);
 }
 
 void ag__copy(ag__compiler *c, ag__view to, ag__view from) {

@@ -56,9 +56,12 @@ static void run_lines(const ag__job *job, size_t task, size_t thread) {
     size_t       first = task / l->n_tiles * l->outer_per_task, col = task % l->n_tiles * TILE_COLS;
     const float *from = (const float *)(void *)ag__address(job, FROM);
     float       *to   = (float *)(void *)ag__address(job, TO);
-    for (size_t outer = first; outer < ag__min(first + l->outer_per_task, l->n_outer); outer++)
-        l->run(job, l, to + outer * l->result_count * l->inner + col,
-               from + outer * l->count * l->inner + col, ag__min(TILE_COLS, l->inner - col));
+    for (size_t outer = first; outer < ag__min(first + l->outer_per_task, l->n_outer); outer++) {
+        float *results = to + outer * l->result_count * l->inner + col;
+        size_t width   = ag__min(TILE_COLS, l->inner - col);
+        l->run(job, l, results, from + outer * l->count * l->inner + col, width);
+        ag__add_squares(job, TO, task, (ag__rows){(char *)results, 0, AG__F32}, 1, width);
+    }
 }
 
 static void add_lines(ag__compiler *c, ag__view to, ag__view from, lines l) {
@@ -71,6 +74,7 @@ static void add_lines(ag__compiler *c, ag__view to, ag__view from, lines l) {
 
 void ag__sum_into(ag__compiler *c, ag__view to, ag__view from, size_t count, size_t inner) {
     add_lines(c, to, from, (lines){.count = count, .inner = inner, .run = sum_lines, .result_count = 1});
+    ag__plan_squares(c, TO, false);
 }
 
 static void abs_max_lines(const ag__job *job, const lines *l, float *to, const float *from, size_t width) {

@@ -45,17 +45,21 @@ static void run_scatter(const ag__job *job, size_t task, size_t thread) {
     (void)thread;
     float    block[TOKEN_BLOCK][CHANNEL_BLOCK];
     size_t   channel = task * CHANNEL_BLOCK, n_tokens = job->views[0].shape.dim[3];
-    size_t   width = ag__min(CHANNEL_BLOCK, job->views[0].shape.dim[1] - channel);
-    ag__rows rows  = {(char *)block, sizeof block[0], AG__F32};
+    size_t   width   = ag__min(CHANNEL_BLOCK, job->views[0].shape.dim[1] - channel);
+    ag__rows rows    = {(char *)block, sizeof block[0], AG__F32};
+    double  *squares = job->views[2].squares, change = 0;
     for (size_t first = 0; first < n_tokens; first += TOKEN_BLOCK) {
         size_t count = ag__min(TOKEN_BLOCK, n_tokens - first);
         job->isa->transpose(rows, ag__rows_from(ag__rows_of(job, 0), channel, first), width, count);
         for (size_t i = 0; i < count; i++) {
             float *sum =
                 (float *)(void *)ag__element(ag__rows_of(job, 2), (size_t)ids_of(job, 1)[first + i], channel);
+            if (squares) change -= job->isa->sum_squares(sum, width);
             job->isa->add(sum, block[i], width);
+            if (squares) change += job->isa->sum_squares(sum, width);
         }
     }
+    if (squares) squares[task] = change;
 }
 
 /* Each task takes the rows that fit in its cache, and gives one row. */
@@ -140,4 +144,5 @@ void ag__lower_token_op(ag__compiler *c, const ag__op *op, ag__id result) {
     }
     c->workspace_bytes = ag__max(c->workspace_bytes, n_floats * sizeof(float));
     ag__add_step(c, run, n_tasks, views, op->n_operands + 1, NULL, 0);
+    if (op->code == AG__OP_SCATTER) ag__plan_squares(c, op->n_operands, true);
 }

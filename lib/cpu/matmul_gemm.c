@@ -151,6 +151,7 @@ static void run_gemm(const ag__job *job, size_t task, size_t thread) {
                     ag__elementwise_regions(job->epilogue, row, block.m, col, block.n, ahead + block.n_ahead);
             prepare_chunk(job, thread, chunk_of_a(p, a, row, k), &next, &block);
             p->gemm->multiply(&block);
+            if (is_last) ag__add_squares(job, C, task, block.c, block.m, block.n);
             if (job->epilogue) ag__elementwise_tile(job->epilogue, row, block.m, col, block.n, thread);
         }
     }
@@ -233,6 +234,7 @@ static void add_grid(ag__compiler *c, ag__matmul_shape shape, ag__view *views) {
     if (is_split)
         c->workspace_bytes = ag__max(c->workspace_bytes, p.rows_per_task * p.cols_per_task * sizeof(float));
     ag__add_step(c, run_gemm, n_matrices * p.n_col_tasks * p.n_row_tasks, views, N_VIEWS, &p, sizeof p);
+    ag__plan_squares(c, C, false);
     ag__step *step = c->failed ? NULL : &c->kernel->steps.items[c->kernel->steps.count - 1];
     if (step && !is_split && n_matrices == 1) step->fusable_result = &step->views[C];
 }

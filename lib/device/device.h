@@ -46,6 +46,8 @@ typedef struct ag__device_ops {
     /* As `submit`, but an output whose flag in `adds` is set is added to what its buffer holds. NULL unless
      * the traits say that the device accumulates. */
     ag_status (*submit_adding)(ag_device *device, ag__call *call, const bool *adds, double *span);
+    /* Of an output of the call that `submit_adding` has just run. NULL where that is. */
+    ag__squares (*squares)(ag_device *device, const ag__call *call, size_t output);
     /* Returns once `call` and all before it are done; at once if they are. After a failure of either
      * function, no call is outstanding. NULL where `submit` does the work. */
     ag_status (*wait)(ag_device *device, ag__call *call);

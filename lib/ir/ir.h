@@ -103,9 +103,17 @@ typedef struct ag__port {
     ag__dtype        dtype;
     ag__block_format format;
     size_t           pitch;
+    bool             is_gradient; /* an fp32 output whose sum of squares is wanted, where it comes cheaply */
 } ag__port;
 
 typedef AG__LIST(ag__port) ag__ports;
+
+/* What a kernel's run has found of the sum of a gradient's squares, after adding to it if it did. */
+typedef struct ag__squares {
+    bool   is_known;
+    bool   is_change; /* the sum is what the run has added to that of the values before it */
+    double sum;
+} ag__squares;
 
 static inline const char *ag__port_type_name(const ag__port *port) {
     return port->format ? ag__block_format_name(port->format) : ag__dtype_name(port->dtype);

@@ -67,12 +67,19 @@ static ag_status assign_stage(outliner *o, ag__id id) {
     if (own->last) o->values[own->last].next = id;
     own->last           = id;
     o->values[id].stage = index;
-    for (size_t i = 0; i < op->n_operands; i++)
-        o->values[op->operands[i]].feeds_device |= own->group->lane == AG__LANE_DEVICE;
     return AG_OK;
 }
 
 /* ---- Values that cross a cut ---- */
+
+/* The queue reads the device's form of a value where there is one. A recomputed op counts even if nothing
+ * needs its result, or recomputing would change what its operands are rounded to. */
+static void note_device_operands(outliner *o, ag__id id, bool is_live) {
+    const ag__op *op = ag__op_at(o->step->func, id);
+    if (!is_live && ag__info(o->step, id)->phase != AG__RECOMPUTED) return;
+    for (size_t i = 0; i < op->n_operands; i++)
+        o->values[op->operands[i]].feeds_device |= lane_of(o, id) == AG__LANE_DEVICE;
+}
 
 static enum form form_for(const outliner *o, ag__id value, ag__lane reader) {
     const ag__device_traits *traits = o->step->traits;
@@ -152,9 +159,10 @@ static void finish_port(outliner *o, ag__func *func, ag__ports *ports, ag__port 
         ag__func_fail(func, AG_ERR_MEMORY, "out of memory");
         return;
     }
-    *added                                = binding;
-    ports->items[ports->count - 1].pitch  = like.pitch;
-    ports->items[ports->count - 1].format = like.format;
+    *added                                     = binding;
+    ports->items[ports->count - 1].pitch       = like.pitch;
+    ports->items[ports->count - 1].format      = like.format;
+    ports->items[ports->count - 1].is_gradient = binding.kind == AG__BIND_GRADIENT;
 }
 
 /* A value from outside the stage, as a constant or an input. */
@@ -278,8 +286,10 @@ static ag_status add_task(outliner *o, const stage *own, size_t kernel) {
 
 static ag_status outline(outliner *o, const bool *is_live) {
     const ag__func *whole = o->step->func;
-    for (ag__id id = 1; id < whole->ops.count; id++)
+    for (ag__id id = 1; id < whole->ops.count; id++) {
+        note_device_operands(o, id, is_live[id]);
         if (is_live[id] && ag__op_at(whole, id)->n_operands) AG__TRY(assign_stage(o, id));
+    }
     for (ag__id id = 1; id < whole->ops.count; id++)
         if (o->values[id].stage) AG__TRY(give_buffers(o, id));
     for (size_t index = 1; index < o->stages.count; index++) {

@@ -110,6 +110,21 @@ ag_status ag__runtime_refresh(ag__runtime *runtime) {
     return AG_OK;
 }
 
+/* A tall weight's pieces come in order. Any write that breaks the pattern leaves the sum unknown. */
+void ag__runtime_gradient_written(ag__runtime *runtime, size_t param, size_t first, size_t count,
+                                  ag__squares squares) {
+    ag__param_state *state = &runtime->params[param];
+    if (first == 0 && !squares.is_change) state->gradient_squares = 0, state->n_squared = 0;
+    bool follows = squares.is_change ? first + count <= state->n_squared : first == state->n_squared;
+    state->gradient_squares += squares.sum;
+    state->n_squared = squares.is_known && follows ? ag__max(state->n_squared, first + count) : 0;
+}
+
+void ag__runtime_gradients_changed(ag__runtime *runtime) {
+    for (size_t i = 0; i < runtime->graph->params.count; i++)
+        runtime->params[i].n_squared = 0;
+}
+
 /* Unlocks the trained parameters' copies, up to `end`. */
 static void unlock_until(ag__runtime *runtime, const ag__weight *end) {
     for (size_t i = 0; i < runtime->graph->params.count; i++)

@@ -22,6 +22,10 @@ typedef struct ag__param_state {
     ag__block_format format;
     ag__weight      *weights;
     bool             awaits_update;
+    /* The sum of the squares of the gradient's first `n_squared` values, as the kernels that wrote it found.
+     */
+    double gradient_squares;
+    size_t n_squared;
 } ag__param_state;
 
 /* An update that is applied to each trained parameter only when a plan is about to use it. */
@@ -56,6 +60,12 @@ void ag__runtime_weights_changed(ag__runtime *runtime);
 ag_status ag__runtime_weight(ag__runtime *runtime, size_t param, size_t first_row, size_t n_rows,
                              size_t pitch, const ag__weight **out);
 ag_status ag__runtime_refresh(ag__runtime *runtime);
+
+/* Records a kernel's write to `count` values of a gradient, from value `first` on. */
+void ag__runtime_gradient_written(ag__runtime *runtime, size_t param, size_t first, size_t count,
+                                  ag__squares squares);
+/* To be called after anything else has changed the gradients. */
+void ag__runtime_gradients_changed(ag__runtime *runtime);
 
 /* Brackets an update that writes the trained parameters and their copies in one pass. */
 ag_status ag__runtime_begin_update(ag__runtime *runtime);

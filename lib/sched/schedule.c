@@ -21,6 +21,25 @@ static const bool *outputs_that_add(const ag__event *event) {
                        : event->exe->bound.plan->tasks.items[event->task].adds;
 }
 
+/* The writers of one gradient never run at once, so any lane may call this as its task ends. */
+static void record_gradients(const ag__event *event) {
+    const ag__executable *exe    = event->exe;
+    const ag__task       *task   = &exe->bound.plan->tasks.items[event->task];
+    const ag__bound_task *bound  = &event->frame->tasks[event->task];
+    const ag__func       *func   = kernel_of(exe, event->task)->func;
+    ag_device            *device = exe->runtime->device;
+    for (size_t i = 0; i < func->outputs.count; i++) {
+        if (!bound->is_gradient[i]) continue;
+        size_t      port    = func->inputs.count + i;
+        ag__squares squares = event->lane == AG__LANE_DEVICE
+                                  ? device->ops->squares(device, bound->call, i)
+                                  : ag__cpu_squares(exe->bound.host_kernels[task->kernel], i);
+        squares.is_change &= outputs_that_add(event)[i];
+        ag__runtime_gradient_written(exe->runtime, task->bindings[port].index, task->bindings[port].offset,
+                                     bound->buffers[port].size_bytes / sizeof(float), squares);
+    }
+}
+
 static ag_status run_on_cpu(ag__event *event) {
     const ag__executable *exe      = event->exe;
     const ag__task       *task     = &exe->bound.plan->tasks.items[event->task];
@@ -34,8 +53,10 @@ static ag_status run_on_cpu(ag__event *event) {
         status = ag__buffer_lock(device, &bound->buffers[n_locked], n_locked >= n_inputs);
         n_locked += status == AG_OK;
     }
-    if (status == AG_OK)
+    if (status == AG_OK) {
         ag__cpu_run(exe->bound.host_kernels[task->kernel], bound->addresses, outputs_that_add(event));
+        record_gradients(event);
+    }
     while (n_locked-- > 0)
         ag__buffer_unlock(device, &bound->buffers[n_locked], n_locked >= n_inputs);
     event->span[1] = ag__now();
@@ -111,6 +132,7 @@ static ag_status start_task(ag__executable *exe, const ag__frame *frame, size_t 
             exe->n_device_done = exe->n_device_submitted;
             return status;
         }
+        record_gradients(event);
         exe->n_device_submitted++;
         exe->last_call = bound->call;
     } else {

@@ -108,6 +108,7 @@ static ag_status share_attempt(ag_trainer *trainer, ag_status own) {
     ag__pending       *p        = &trainer->pending;
     const ag_exchange *exchange = &trainer->group->exchange;
     double             began    = ag__now();
+    ag__runtime_gradients_changed(trainer->model->runtime);
     AG__TRY(ag__process_group_finish_sums(trainer->group, p->n_passes > 0));
     AG__TRY(ag_exchange_agree(exchange, own));
     AG__TRY(exchange->combine(exchange->user, &p->loss_sum, 1, AG_SUM));

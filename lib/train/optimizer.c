@@ -97,6 +97,7 @@ void ag__optimizer_destroy(ag__optimizer *optimizer) {
         ag__notice(&runtime->device->log, "the last update has not reached every weight: %s",
                    ag_last_error());
     runtime->deferred = (ag__deferred_update){0};
+    ag__runtime_gradients_changed(runtime);
     for (size_t i = 0; i < runtime->graph->params.count; i++) {
         runtime->graph->params.items[i].gradient = NULL;
         runtime->params[i].awaits_update         = false;
@@ -147,30 +148,51 @@ void ag__optimizer_import(ag__optimizer *optimizer, size_t param, const ag__opti
     }
 }
 
+/* Whether the kernels that wrote a gradient have left no sum of its squares. */
+static bool needs_measuring(const ag__optimizer *optimizer, size_t index) {
+    const ag__param *param = &optimizer->runtime->graph->params.items[index];
+    return param->trainable && optimizer->runtime->params[index].n_squared != ag__param_size(param);
+}
+
 static void measure_chunk(const void *context, size_t task, size_t thread) {
     (void)thread;
     const ag__optimizer *optimizer = context;
     chunk               *own       = &optimizer->chunks.items[task];
     const ag__param     *param     = &optimizer->runtime->graph->params.items[own->param];
-    own->sum_squares               = optimizer->runtime->device->host->isa->sum_squares(
-                      param->gradient + own->first_row * param->cols, own->n_rows * param->cols);
+    if (needs_measuring(optimizer, own->param))
+        own->sum_squares = optimizer->runtime->device->host->isa->sum_squares(
+            param->gradient + own->first_row * param->cols, own->n_rows * param->cols);
+}
+
+static double squares_of(const ag__optimizer *optimizer, size_t index) {
+    const param_states *states = &optimizer->states[index];
+    /* A sparse change can take a sum just below zero. */
+    if (!needs_measuring(optimizer, index)) return fabs(optimizer->runtime->params[index].gradient_squares);
+    double total = 0;
+    for (size_t i = 0; i < states->n_chunks; i++)
+        total += optimizer->chunks.items[states->first_chunk + i].sum_squares;
+    return total;
 }
 
 double ag__optimizer_measure(ag__optimizer *optimizer) {
-    ag__pool_run(optimizer->runtime->device->host->pool, optimizer->chunks.count, measure_chunk, optimizer);
+    const ag__graph *graph      = optimizer->runtime->graph;
+    bool             needs_pass = false;
+    for (size_t i = 0; i < graph->params.count; i++)
+        needs_pass |= needs_measuring(optimizer, i);
+    if (needs_pass)
+        ag__pool_run(optimizer->runtime->device->host->pool, optimizer->chunks.count, measure_chunk,
+                     optimizer);
     double total = 0;
-    for (size_t i = 0; i < optimizer->chunks.count; i++)
-        total += optimizer->chunks.items[i].sum_squares;
+    for (size_t i = 0; i < graph->params.count; i++)
+        if (graph->params.items[i].trainable) total += squares_of(optimizer, i);
     return sqrt(total);
 }
 
 const ag__param *ag__optimizer_find_zero(const ag__optimizer *optimizer) {
-    double total = 0;
-    for (size_t i = 0; i < optimizer->chunks.count; i++) {
-        const chunk     *own   = &optimizer->chunks.items[i];
-        const ag__param *param = &optimizer->runtime->graph->params.items[own->param];
-        total                  = own->sum_squares + (own->first_row ? total : 0);
-        if (own->first_row + own->n_rows == param->rows && total == 0 && !param->is_adapter) return param;
+    const ag__graph *graph = optimizer->runtime->graph;
+    for (size_t i = 0; i < graph->params.count; i++) {
+        const ag__param *param = &graph->params.items[i];
+        if (param->trainable && !param->is_adapter && squares_of(optimizer, i) == 0) return param;
     }
     return NULL;
 }

@@ -63,7 +63,7 @@ void                     *ag__optimizer_state(const ag__optimizer *optimizer, si
 void ag__optimizer_import(ag__optimizer *optimizer, size_t param, const ag__optimizer_rule *rule,
                           ag__update_span from);
 
-/* The L2 norm of all gradients. */
+/* The L2 norm of all gradients. It reads only those that the BLAS wrote, or that were summed over ranks. */
 double ag__optimizer_measure(ag__optimizer *optimizer);
 /* As of that measurement, the first parameter whose gradient is all zero, or NULL. Adapters do not count:
  * A has no gradient while B is zero. */

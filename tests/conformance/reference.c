@@ -1,5 +1,7 @@
 #include "conformance/reference.h"
 
+#include "base/random.h"
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -405,6 +407,12 @@ static tensor tensor_of(const reference *r, ag__id id) {
     return (tensor){r->values[id], ag__shape_of(r->func, id), reference_size(r, id)};
 }
 
+static void add_noise(const reference *r, ag__id id) {
+    uint64_t seed = ag__hash_word(r->noise_seed, id);
+    EACH (i, reference_size(r, id))
+        r->values[id][i] *= 1 + r->noise * (2 * ag__random_uniform(&seed) - 1);
+}
+
 void reference_run(const reference *r) {
     for (ag__id id = 1; id < r->func->ops.count; id++) {
         const ag__op *op = ag__op_at(r->func, id);
@@ -412,12 +420,13 @@ void reference_run(const reference *r) {
         EACH (i, AG__MAX_OPERANDS)
             in[i] = tensor_of(r, i < op->n_operands ? op->operands[i] : 0);
         if (op->code != AG__OP_INPUT) compute(op, in, tensor_of(r, id));
+        if (r->noise != 0 && op->n_operands && !ag__op_is(op->code, AG__VIEW)) add_noise(r, id);
     }
 }
 
 reference reference_create(const ag__func *func) {
     assert_ok(ag__func_status(func));
-    reference r = {func, calloc(func->ops.count, sizeof *r.values)};
+    reference r = {func, .values = calloc(func->ops.count, sizeof *r.values)};
     REQUIRE(r.values);
     for (ag__id id = 0; id < func->ops.count; id++) {
         r.values[id] = calloc(reference_size(&r, id), sizeof(double));

@@ -8,6 +8,10 @@
 typedef struct reference {
     const ag__func *func;
     double        **values; /* by id; dense, and zero at first */
+    /* Unless it is 0, each computed element is off by a factor of up to 1 +- noise, as if it had been
+     * rounded. The factors depend only on the seed and the element's place, so the function stays smooth. */
+    double   noise;
+    uint64_t noise_seed;
 } reference;
 
 reference reference_create(const ag__func *func);

@@ -16,6 +16,8 @@
 
 enum { N_SEEDS = 200, VOCAB = 11, BATCH = 2, SEQ = 5, N_TOKENS = BATCH * SEQ, MAX_PARAMS = 32 };
 
+static uint64_t n_seeds = N_SEEDS;
+
 static const float   FREQUENCIES[RANDOM_HEAD_DIM / 2] = {1, 0.25f};
 static const int32_t TOKENS[N_TOKENS]                 = {3, 1, 4, 1, 5, 9, 2, 6, 10, 0};
 static const int32_t TARGETS[N_TOKENS]                = {1, 4, 1, -1, 9, 2, 6, 10, 0, 7};
@@ -174,7 +176,7 @@ static void fused_kernels_and_their_text_agree_with_the_reference(void **state) 
     for (size_t isa = 0; ag__cpu_isa_at(isa); isa++) {
         cpu_trial trial = {.allowed = {1e-4, true}}; /* some fifty ops, forward and backward, in fp32 */
         assert_ok(ag__cpu_create(ag__cpu_isa_at(isa), 2, &trial.cpu));
-        for (uint64_t seed = 0; seed < N_SEEDS; seed++) {
+        for (uint64_t seed = 0; seed < n_seeds; seed++) {
             model m;
             model_create(&m, seed);
             ag__func *func = kernel_function(&m);
@@ -208,11 +210,13 @@ static double moved_loss(const reference *r, size_t param, double step) {
     return r->values[r->func->outputs.items[0].value][0];
 }
 
-static slopes finite_differences(model *m) {
+static slopes finite_differences(model *m, double noise, uint64_t noise_seed) {
     const double step = 1e-6;
     ag__func    *func = loss_function(m);
     reference    r    = evaluate(m, func);
     slopes       s    = {0};
+    r.noise           = noise;
+    r.noise_seed      = noise_seed;
     for (size_t i = 0; i < m->graph->params.count; i++) {
         double above  = moved_loss(&r, i, step);
         s.of_param[i] = (above - moved_loss(&r, i, -2 * step)) / (2 * step);
@@ -236,9 +240,22 @@ static const lowering LOWERINGS[] = {
     {"queued", "fp32", {.host_norm = true, .host_dw = true}, 1e-4},
     {"the ANE's limits", "fp32", {AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 1e-4},
     {"the same, baked", "fp32", {AG__ANE_LIMITS, .bake = true}, 1e-4},
-    {"bf16", "bf16", {.precision = AG__BF16, .accumulates = true}, 0.25},
+    {"bf16", "bf16", {.precision = AG__BF16, .accumulates = true}, 0.03},
     {"fp16", "fp16", {AG__F16, AG__ANE_LIMITS, .host_norm = true, .host_dw = true}, 0.03},
 };
+
+/* Where the kernels have summed a gradient's squares as they wrote it. */
+static void expect_squares(const model *m, const ag__runtime *runtime) {
+    for (size_t index = 0; index < m->graph->params.count; index++) {
+        const ag__param *param = &m->graph->params.items[index];
+        double           exact = 0, found = runtime->params[index].gradient_squares;
+        if (runtime->params[index].n_squared != ag__param_size(param)) continue;
+        for (size_t i = 0; i < ag__param_size(param); i++)
+            exact += (double)param->gradient[i] * param->gradient[i];
+        if (!(fabs(found - exact) <= 1e-5 * exact + 1e-37))
+            FAIL("%s: the squares of %s sum to %g, not %g", m->name, param->name, exact, found);
+    }
+}
 
 /* The second run adds to the gradients of the first. Returns the sum of its losses. */
 static double run_twice(const model *m, ag_device *device, bool recompute) {
@@ -260,6 +277,7 @@ static double run_twice(const model *m, ag_device *device, bool recompute) {
         assert_ok(ag__executable_run(exe, &(ag__launch){.adds = run > 0}));
     }
     assert_ok(ag__executable_finish(exe));
+    expect_squares(m, runtime);
     for (size_t i = 0; i < exe->bound.plan->feed_size[AG__LOSSES]; i++)
         loss += ((const float *)exe->bound.feeds[AG__LOSSES])[i];
     ag__packer_free(&packer);
@@ -269,7 +287,7 @@ static double run_twice(const model *m, ag_device *device, bool recompute) {
     return loss;
 }
 
-static void expect_slopes(const model *m, const lowering *l, bool recompute, const slopes *expected) {
+static double run_lowered(const model *m, const lowering *l, bool recompute) {
     ag_device        *device;
     ag_device_options options = {
         .size = sizeof options, .name = "cpu", .precision = l->precision, .threads = 1};
@@ -277,37 +295,109 @@ static void expect_slopes(const model *m, const lowering *l, bool recompute, con
     device->traits = l->traits;
     double loss    = run_twice(m, device, recompute);
     ag_device_destroy(device);
-    if (!(fabs(loss - expected->loss) <= l->tolerance / 10 * expected->loss))
-        FAIL("%s, %s: the loss is %g, not %g", m->name, l->name, loss, expected->loss);
-    for (size_t index = 0; index < m->graph->params.count; index++) {
+    return loss;
+}
+
+/* How far rounding to bf16 moves the slopes of the model itself, whatever computes it: the root mean square,
+ * over trials in double precision with noise of that size, of the largest move as a share of `typical`. */
+static double bf16_sensitivity(model *m, const slopes *exact) {
+    enum { N_TRIALS = 32 };
+    double total = 0;
+    for (uint64_t trial = 0; trial < N_TRIALS; trial++) {
+        slopes noisy   = finite_differences(m, 0x1p-8, trial);
+        double largest = 0;
+        for (size_t i = 0; i < m->graph->params.count; i++)
+            largest = fmax(largest, fabs(noisy.of_param[i] - exact->of_param[i]));
+        total = hypot(total, largest);
+    }
+    return total / sqrt(N_TRIALS) / exact->typical;
+}
+
+/* The largest error of a parameter's slope, as a share of `typical`. A loss's relative error counts tenfold.
+ */
+static double error_of(const model *m, double loss, const slopes *expected, const char **place) {
+    double worst = 10 * fabs(loss / expected->loss - 1);
+    *place       = "the loss";
+    for (size_t index = 0; index < m->graph->params.count && !isnan(worst); index++) {
         const ag__param *param = &m->graph->params.items[index];
         double           slope = 0;
         for (size_t i = 0; i < ag__param_size(param); i++)
             slope += param->gradient[i] * direction(index, i);
-        if (!(fabs(slope - expected->of_param[index]) <= l->tolerance * expected->typical))
-            FAIL("%s, %s: the slope along %s is %g, and by finite differences %g (all together: %g)", m->name,
-                 l->name, param->name, slope, expected->of_param[index], expected->typical);
+        double error = fabs(slope - expected->of_param[index]) / expected->typical;
+        if (!(error <= worst)) worst = error, *place = param->name;
     }
+    return worst;
+}
+
+/* No one bound suits bf16. About one model in a hundred is so steep that rounding alone moves it by more than
+ * the tolerance. Such a model may be off by three times what its own sensitivity is measured to be. */
+static void expect_slopes(model *m, const lowering *l, bool recompute, const slopes *expected) {
+    const char *place;
+    double      error = error_of(m, run_lowered(m, l, recompute), expected, &place), bound = l->tolerance;
+    if (error > bound && l->traits.precision == AG__BF16) bound = 3 * bf16_sensitivity(m, expected);
+    if (!(error <= bound))
+        FAIL("%s, %s: %s is off by %g against finite differences, and the bound is %g", m->name, l->name,
+             place, error, bound);
+}
+
+static void check_derived_gradients(uint64_t seed, bool tries_fp16) {
+    model m;
+    model_create(&m, seed);
+    slopes expected = finite_differences(&m, 0, 0);
+    for (const lowering *l = LOWERINGS; l < LOWERINGS + AG__COUNT(LOWERINGS); l++)
+        if (tries_fp16 || l->traits.precision != AG__F16) expect_slopes(&m, l, seed % 2, &expected);
+    model_destroy(&m);
 }
 
 static void derived_gradients_agree_with_finite_differences(void **state) {
     (void)state;
-    for (uint64_t seed = 0; seed < N_SEEDS; seed++) {
+    for (uint64_t seed = 0; seed < n_seeds; seed++)
+        check_derived_gradients(seed, seed < N_SEEDS / 4); /* the emulator is slow */
+}
+
+/* These are the two steepest of the first 3,000. The first squares its stream, and gives the result to
+ * attention with no norm. Its scores are in the hundreds, where bf16's last bit is worth more than 1. */
+static void steep_models_are_off_by_what_rounding_explains(void **state) {
+    (void)state;
+    static const uint64_t STEEP_SEEDS[] = {2058, 1403};
+    for (size_t i = 0; i < AG__COUNT(STEEP_SEEDS); i++)
+        check_derived_gradients(STEEP_SEEDS[i], false);
+}
+
+static uint64_t hash_gradients(const model *m) {
+    uint64_t hash = 0;
+    for (size_t i = 0; i < m->graph->params.count; i++) {
+        const ag__param *param = &m->graph->params.items[i];
+        hash                   = ag__hash_bytes(hash, param->gradient, ag__param_size(param) * sizeof(float));
+    }
+    return hash;
+}
+
+/* In bf16 a saved value is rounded where a fused one is not, and recomputing changes which are saved. */
+static void recomputing_changes_no_bit(void **state) {
+    (void)state;
+    for (uint64_t seed = 0; seed < N_SEEDS / 10; seed++) {
         model m;
         model_create(&m, seed);
-        slopes expected = finite_differences(&m);
         for (const lowering *l = LOWERINGS; l < LOWERINGS + AG__COUNT(LOWERINGS); l++) {
-            bool is_emulated = l->traits.precision == AG__F16; /* which is slow */
-            if (!is_emulated || seed < N_SEEDS / 4) expect_slopes(&m, l, seed % 2, &expected);
+            if (l->traits.precision == AG__BF16) continue;
+            run_lowered(&m, l, false);
+            uint64_t kept = hash_gradients(&m);
+            run_lowered(&m, l, true);
+            if (hash_gradients(&m) != kept) FAIL("%s, %s: the gradients have moved", m.name, l->name);
         }
         model_destroy(&m);
     }
 }
 
-int main(void) {
+/* usage: test_random_kernels [N_SEEDS] */
+int main(int argc, char **argv) {
+    if (argc > 1) n_seeds = strtoull(argv[1], NULL, 10);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(fused_kernels_and_their_text_agree_with_the_reference),
         cmocka_unit_test(derived_gradients_agree_with_finite_differences),
+        cmocka_unit_test(steep_models_are_off_by_what_rounding_explains),
+        cmocka_unit_test(recomputing_changes_no_bit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -63,17 +63,19 @@ static void every_parameter_is_trained(void **state) {
     close_model(&self);
 }
 
+/* The embedding's product is not run again, but its weight gradient must read the same rounded operand. That
+ * shows only from the second step on, since fp16 holds the initial weights exactly. */
 static void recomputing_changes_no_gradient(void **state) {
     (void)state;
-    static const char *const precisions[] = {"fp32", "fp16"};
-    const char              *config =
-        CONFIG_WITH("\"0\": [\"gated_heads\", \"geglu\"], \"1\": [\"experts\", \"written\"]");
-    for (size_t i = 0; i < AG__COUNT(precisions); i++) {
-        test_model kept = open_model(config, (setting){.device.precision = precisions[i]});
-        take_steps(&kept, 1);
-        assert_gradients_agree(config, (setting){.device.precision = precisions[i], .recompute = 1}, &kept,
-                               0);
+    for (size_t i = 0; i < AG__COUNT(DEVICES); i++) {
+        test_model kept  = open_model(EVERY_SAMPLE, (setting){.device = DEVICES[i].device});
+        test_model again = open_model(EVERY_SAMPLE, (setting){.device = DEVICES[i].device, .recompute = 1});
+        take_steps(&kept, 2);
+        take_steps(&again, 2);
+        if (gradient_error(&again, &kept) != 0)
+            FAIL("device setting %zu: the gradients have moved by %g", i, gradient_error(&again, &kept));
         close_model(&kept);
+        close_model(&again);
     }
 }
 

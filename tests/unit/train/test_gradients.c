@@ -105,6 +105,41 @@ static void a_tied_weight_gets_the_sum_of_both_gradients(void **state) {
     small_model_close(&untied);
 }
 
+static void expect_norm_without_a_pass(small_setup setup, ag_trainer_options options, size_t n_windows) {
+    small_model m = small_model_open(&setup);
+    small_model_train(&m, options);
+    small_model_step(&m, 1, n_windows); /* whose sums must not be left in the next one's */
+    double norm = small_model_step(&m, 0, n_windows).gradient_norm, exact = 0;
+    for (size_t i = 0; i < m.model->graph->params.count; i++) {
+        const ag__param *param = &m.model->graph->params.items[i];
+        if (!param->trainable) continue;
+        float *gradient = small_model_gradient(&m, param->name);
+        for (size_t j = 0; j < ag__param_size(param); j++)
+            exact = hypot(exact, gradient[j]);
+        free(gradient);
+        if (!m.device->traits.host_dw && m.model->runtime->params[i].n_squared != ag__param_size(param))
+            FAIL("%s: %s was read again for its norm", setup.precision, param->name);
+    }
+    if (!(fabs(norm - exact) < 1e-6 * exact))
+        FAIL("%s: the norm is %.9g, not %.9g", setup.precision, norm, exact);
+    small_model_close(&m);
+}
+
+/* In one pass and in several, which add to the gradients. The last has enough tokens for each thread to keep
+ * its own. */
+static void the_kernels_that_write_the_gradients_find_their_norm(void **state) {
+    (void)state;
+    for (size_t i = 0; i < 5; i++) /* all but baked weights */
+        for (size_t kind = 0; kind < 3; kind++) {
+            small_setup setup = SMALL_SETUPS[i];
+            setup.untied      = kind == 1;
+            setup.lora_rank   = kind == 2 ? 3 : 0;
+            expect_norm_without_a_pass(setup, (ag_trainer_options){.batch = 2}, (i + kind) % 2 ? 2 : 5);
+        }
+    expect_norm_without_a_pass((small_setup){"fp32", .threads = 2},
+                               (ag_trainer_options){.seq = 8, .batch = 56}, 56);
+}
+
 /* Windows with 10, 90, no and 30 targets. */
 static void every_target_weighs_the_same(void **state) {
     (void)state;
@@ -193,6 +228,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_gradient_is_right_on_every_back_end),
         cmocka_unit_test(a_tied_weight_gets_the_sum_of_both_gradients),
+        cmocka_unit_test(the_kernels_that_write_the_gradients_find_their_norm),
         cmocka_unit_test(every_target_weighs_the_same),
         cmocka_unit_test(windows_of_one_token_train),
         cmocka_unit_test(a_vocabulary_beyond_the_anes_extents_trains),

@@ -104,7 +104,7 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
      .text = &(options)->isa},                                                                              \
     {"--dw", "auto|cblas|device", "Where weight gradients are computed. Default: auto.",                   \
      .text = &(options)->dw},                                                                               \
-    {"--weights", "auto|inputs|baked", "In fp16, whether weights are inputs or constants. Default: auto.",  \
+    {"--weights", "auto|inputs|baked|streamed", "In fp16, how weights reach kernels. Default: auto.",      \
      .text = &(options)->weights},                                                                          \
     {"--norm", "auto|host|fused", "Where a block's first RMSNorm runs. Default: auto.",                    \
      .text = &(options)->norm}

@@ -188,7 +188,8 @@ int cli_mil_dump(const cli_call *call) {
            {"--chip", "NAME", "Write the plan for this chip, such as m4. Default: the six kernels.",
             .text = &options.chip},
            {"--dw", "auto|cblas|device", "Where weight gradients are computed.", .text = &options.dw},
-           {"--weights", "auto|inputs|baked", "How weights reach the kernels.", .text = &options.weights},
+           {"--weights", "auto|inputs|baked|streamed", "How weights reach the kernels.",
+            .text = &options.weights},
            {"--norm", "auto|host|fused", "Where a block's first RMSNorm runs.", .text = &options.norm},
     };
     int exit_status;

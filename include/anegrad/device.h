@@ -20,7 +20,9 @@ typedef struct ag_device_options {
     /* Where cblas is used, a number also caps OpenBLAS, for the whole process. Default: one for each core. */
     size_t      threads;
     const char *dw; /* Weight gradients are computed by "cblas", beside the kernels, or on the "device". */
-    const char *weights; /* In fp16, weights are the kernels' "inputs", or are "baked" in as constants. */
+    const char *weights; /* In fp16, weights are the kernels' "inputs", or are "baked" in as constants. In
+                          * both, quantised ones become int8. "streamed" keeps those in their blocks, and the
+                          * host unpacks them for each use. */
     const char *norm;    /* A block's first norm runs on the "host", or is "fused" into the block's kernel. */
     ag_log_fn   log;     /* Receives the notices of the device, and of all that is made on it. */
     void       *log_user;

@@ -6,6 +6,7 @@ set(sources
   faults.c
   foundation.c
   inspect.c
+  int8.c
   layout.c
   model.c
   open.c

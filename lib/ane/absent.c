@@ -44,6 +44,10 @@ void ag__ane_describe_bundle(ag_device *device, ag__report report) {
     (void)device, (void)report;
 }
 
+void ag__ane_probe_int8(ag_device *device, ag__report report) {
+    (void)device, (void)report;
+}
+
 void ag__ane_probe_sharing(ag_device *device, ag__report report) {
     (void)device, (void)report;
 }

@@ -6,6 +6,7 @@
  *   selfcheck, batchcheck             comparing with the CPU, on seeded inputs and on real ones
  *   variants, compile                 which variant of which programs, or else the CPU
  *   open, faults, device              start-up, the vtable, and recovery from a failed call
+ *   int8                              which compressed forms work here
  *   share                             the caller's surfaces and events */
 #ifndef AG_ANE_ANE_H
 #define AG_ANE_ANE_H
@@ -52,7 +53,7 @@ typedef struct ag__ane {
     bool            has_other_path;
     size_t          program_budget, n_live_programs, n_compiles;
     unsigned        faults; /* a set of ag__fault */
-    bool            faults_are_measured, events_have_failed;
+    bool            faults_are_measured, has_tried_int8, events_have_failed;
     AG__LIST(ag__ane_cached_fallback) cached_fallbacks;
     const ag__report *kernel_report;              /* gets each kernel's error; may be NULL */
     char              failure[AG__MESSAGE_BYTES]; /* why the engine was given up; empty while it works */
@@ -220,6 +221,13 @@ ag_status ag__ane_drain(ag__ane *ane);
 /* Sets ane->faults. If the check cannot run, they are those reported for the chip. */
 ag_status ag__ane_find_faults(ag__ane *ane);
 void      ag__ane_report_faults(const ag__ane *ane, const ag__report *report);
+
+/* ---- int8.c ---- */
+
+/* The vtable's try_int8. The worker is idle. */
+ag_status ag__ane_try_int8(ag__ane *ane);
+/* With the thread's message as the cause. */
+void ag__ane_give_up_int8_inputs(ag__ane *ane);
 
 /* ---- share.c ---- */
 

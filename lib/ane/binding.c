@@ -107,8 +107,9 @@ ag_status ag__ane_binding_prepare(ag__ane_binding *binding) {
     for (size_t i = 0; i < n_ports; i++) {
         ag__buffer *staging = &binding->procedure->staging[i];
         binding->staged[i]  = signature->ports[i].used && needs_staging(binding, i);
+        size_t int8_pitch   = signature->ports[i].element_bytes == 1 ? signature->ports[i].row_stride : 0;
         if (binding->staged[i] && !staging->handle)
-            AG__TRY(ag__surface_create(runtime, staging_bytes(binding, i), staging));
+            AG__TRY(ag__surface_create_as(runtime, staging_bytes(binding, i), int8_pitch, staging));
     }
     void      *pool    = runtime->pool_push();
     ag__object request = ag__ane_binding_request(binding, NULL);

@@ -5,6 +5,7 @@
 
 #include "ane/process.h"
 #include "base/random.h"
+#include "ir/int8.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -87,7 +88,8 @@ static ag__ane_cached_fallback *cached_fallback_for(ag__ane *ane, const ag__func
     uint64_t kind = 0;
     for (size_t i = 1; i < func->ops.count; i++) {
         const ag__op *op = ag__op_at(func, (ag__id)i);
-        kind             = ag__hash_bytes(ag__hash_word(kind, op->code), &op->shape, sizeof op->shape);
+        kind = ag__hash_bytes(ag__hash_word(ag__hash_word(kind, op->code), op->data_format != AG__DENSE),
+                              &op->shape, sizeof op->shape);
     }
     for (size_t i = 0; i < ane->cached_fallbacks.count; i++)
         if (ane->cached_fallbacks.items[i].kind == kind) return &ane->cached_fallbacks.items[i];
@@ -173,6 +175,19 @@ static bool asks_for_six_kernels(ag__ane *ane, const ag__func *func) {
     return true;
 }
 
+/* The same, for a function that has int8 inputs. */
+static bool asks_for_fp16_weights(ag__ane *ane, const ag__func *func) {
+    if (!ag__has_int8_input(func) || ane->worker.hung) return false;
+    if (ane->kernel_report) ag__report_text(ane->kernel_report, func->name, ag_last_error(), true);
+    name_the_failure(ane, func->name);
+    ag__ane_give_up_int8_inputs(ane);
+    return true;
+}
+
+static bool asks_for_another_plan(ag__ane *ane, const ag__func *func) {
+    return asks_for_six_kernels(ane, func) || asks_for_fp16_weights(ane, func);
+}
+
 static ag_status move_to_cpu(ag__ane *ane, const char *name, ag_status cause,
                              ag__ane_cached_fallback *cached) {
     if (ane->kernel_report) ag__report_text(ane->kernel_report, name, ag_last_error(), true);
@@ -208,7 +223,7 @@ ag_status ag__ane_kernel_fall_back(ag__ane *ane, ag__kernel *kernel) {
     }
     kernel->has_failed = true;
     ag__set_error("%s", cause);
-    return asks_for_six_kernels(ane, kernel->func)
+    return asks_for_another_plan(ane, kernel->func)
                ? AG_OK
                : move_to_cpu(ane, kernel->func->name, AG_ERR_DEVICE, cached);
 }
@@ -220,7 +235,7 @@ static ag_status place_alone(job *self, size_t member) {
     if (cached->variant == AG__N_VARIANTS || self->ane->failure[0]) return AG_OK;
     ag_status status = place(self, member, 1, cached);
     if (status == AG_OK || status == AG_ERR_MEMORY || status == AG_ERR_RESTART) return status;
-    if (asks_for_six_kernels(self->ane, func)) return AG_ERR_UNSUPPORTED;
+    if (asks_for_another_plan(self->ane, func)) return AG_ERR_UNSUPPORTED;
     return move_to_cpu(self->ane, func->name, status, cached);
 }
 

@@ -186,6 +186,17 @@ static ag_status buffer_create(ag_device *device, size_t size_bytes, ag__buffer 
     return ag__surface_create(runtime_of(device), size_bytes, buffer);
 }
 
+static ag_status int8_buffer_create(ag_device *device, size_t n_rows, size_t pitch, ag__buffer *buffer) {
+    return ag__surface_create_as(runtime_of(device), n_rows * pitch, pitch, buffer);
+}
+
+static ag_status try_int8(ag_device *device) {
+    ag__ane *ane = device->state;
+    if (ane->has_tried_int8) return AG_OK;
+    AG__TRY(ag__ane_drain(ane));
+    return ag__ane_try_int8(ane);
+}
+
 static void buffer_destroy(ag_device *device, ag__buffer *buffer) {
     ag__surface_destroy(runtime_of(device), buffer);
 }
@@ -203,18 +214,20 @@ static void destroy(ag_device *device) {
 }
 
 static const ag__device_ops ops = {
-    .destroy        = destroy,
-    .compile        = compile,
-    .kernel_destroy = kernel_destroy,
-    .buffer_create  = buffer_create,
-    .buffer_destroy = buffer_destroy,
-    .buffer_lock    = buffer_lock,
-    .buffer_unlock  = buffer_unlock,
-    .call_create    = call_create,
-    .call_destroy   = call_destroy,
-    .submit         = submit,
-    .wait           = wait_for,
-    .measure_peak   = ag__measure_peak_chain,
+    .destroy            = destroy,
+    .compile            = compile,
+    .kernel_destroy     = kernel_destroy,
+    .buffer_create      = buffer_create,
+    .buffer_destroy     = buffer_destroy,
+    .buffer_lock        = buffer_lock,
+    .buffer_unlock      = buffer_unlock,
+    .int8_buffer_create = int8_buffer_create,
+    .try_int8           = try_int8,
+    .call_create        = call_create,
+    .call_destroy       = call_destroy,
+    .submit             = submit,
+    .wait               = wait_for,
+    .measure_peak       = ag__measure_peak_chain,
 };
 
 ag__ane *ag__ane_of(const ag_device *device) {

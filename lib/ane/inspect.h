@@ -22,6 +22,8 @@ void ag__ane_describe_bundle(ag_device *device, ag__report report);
 void ag__ane_report_kernels(ag_device *device, const ag__report *report);
 /* Tries the forms on which public reports disagree, or that none covers. */
 void ag__ane_probe(ag_device *device, ag__report report);
+/* Tries each form of int8. */
+void ag__ane_probe_int8(ag_device *device, ag__report report);
 /* Tries a surface and events that are shared with Metal. */
 void ag__ane_probe_sharing(ag_device *device, ag__report report);
 

@@ -2,8 +2,6 @@
 
 #include <stdio.h>
 
-enum { ELEMENT_BYTES = 2 };
-
 /* Three keys have the k...Key form and the others do not. */
 typedef struct direction {
     const char *symbols, *indices, *live, *suffix;
@@ -20,11 +18,16 @@ typedef struct report {
     ag__object             description, procedure, status;
 } report;
 
-ag__ane_layout ag__ane_layout_assume(const char *name, size_t symbol, ag__shape shape) {
+ag__ane_layout ag__ane_layout_assume(const char *name, size_t symbol, ag__shape shape, ag__dtype dtype) {
     size_t         width = ag__shape_width(&shape), rows = ag__shape_rows(&shape);
-    ag__ane_layout layout = {
-        .used = true, .symbol = symbol, .batches = 1, .channels = rows, .height = 1, .width = width};
-    layout.row_stride = layout.plane_stride = width * ELEMENT_BYTES;
+    ag__ane_layout layout = {.used          = true,
+                             .symbol        = symbol,
+                             .element_bytes = ag__dtype_bytes(dtype),
+                             .batches       = 1,
+                             .channels      = rows,
+                             .height        = 1,
+                             .width         = width};
+    layout.row_stride = layout.plane_stride = width * layout.element_bytes;
     layout.batch_stride                     = rows * layout.plane_stride;
     snprintf(layout.name, sizeof layout.name, "%s", name);
     return layout;
@@ -36,7 +39,7 @@ size_t ag__ane_layout_bytes(const ag__ane_layout *layout) {
 }
 
 bool ag__ane_layout_is_dense(const ag__ane_layout *layout) {
-    size_t row = layout->width * ELEMENT_BYTES, plane = layout->height * row;
+    size_t row = layout->width * layout->element_bytes, plane = layout->height * row;
     return (layout->height == 1 || layout->row_stride == row) &&
            (layout->channels == 1 || layout->plane_stride == plane) &&
            (layout->batches == 1 || layout->batch_stride == layout->channels * plane);
@@ -49,9 +52,9 @@ void ag__ane_layout_copy(const ag__ane_layout *layout, void *surface, size_t fir
         size_t plane = row / layout->height, run = ag__min(layout->width - column, count - done);
         char  *strided = (char *)surface + plane / layout->channels * layout->batch_stride +
                         plane % layout->channels * layout->plane_stride +
-                        row % layout->height * layout->row_stride + column * ELEMENT_BYTES;
-        char *packed = (char *)dense + done * ELEMENT_BYTES;
-        memcpy(to_surface ? strided : packed, to_surface ? packed : strided, run * ELEMENT_BYTES);
+                        row % layout->height * layout->row_stride + column * layout->element_bytes;
+        char *packed = (char *)dense + done * layout->element_bytes;
+        memcpy(to_surface ? strided : packed, to_surface ? packed : strided, run * layout->element_bytes);
         done += run;
     }
 }
@@ -100,11 +103,13 @@ static ag_status read_layout(const ag__ane_runtime *runtime, ag__object entry, a
     ag__ns_size(runtime, ag__ns_get(runtime, entry, "Depth"), &depth);
     ag__ns_size(runtime, ag__ns_get(runtime, entry, "Interleave"), &interleave);
     const char *type = ag__ns_text(runtime, ag__ns_get(runtime, entry, "Type"));
-    if (depth != 1 || interleave != 1 || (type && strcmp(type, "Float16") != 0))
+    /* No report says how the type of an int8 port is spelt. */
+    if (depth != 1 || interleave != 1 ||
+        (type && (strcmp(type, "Float16") == 0) != (layout->element_bytes == 2)))
         return unreadable("Depth, Interleave or Type");
     size_t rows = ag__size_mul(ag__size_mul(layout->batches, layout->channels), layout->height);
     if (ag__size_mul(rows, layout->width) != n_elements) return unreadable("extents");
-    bool fits = layout->row_stride >= layout->width * ELEMENT_BYTES &&
+    bool fits = layout->row_stride >= layout->width * layout->element_bytes &&
                 layout->plane_stride >= ag__size_mul(layout->height, layout->row_stride) &&
                 (layout->batches == 1 ||
                  layout->batch_stride >= ag__size_mul(layout->channels, layout->plane_stride));

@@ -11,6 +11,7 @@ typedef struct ag__ane_layout {
     char   name[AG__NAME_BYTES];
     bool   used;   /* false for an input that the compiler dropped */
     size_t symbol; /* counts through the whole program, inputs and outputs apart */
+    size_t element_bytes;
     size_t batches, channels, height, width;
     size_t batch_stride, plane_stride, row_stride; /* bytes */
 } ag__ane_layout;
@@ -23,7 +24,7 @@ typedef struct ag__ane_signature {
 } ag__ane_signature;
 
 /* What a lone function gets when nothing is reported: dense rows, and symbols in the order of names. */
-ag__ane_layout ag__ane_layout_assume(const char *name, size_t symbol, ag__shape shape);
+ag__ane_layout ag__ane_layout_assume(const char *name, size_t symbol, ag__shape shape, ag__dtype dtype);
 
 /* Replaces an assumed signature with what modelAttributes reports for the function, matching ports
  * by name. After a failure the signature is as it was. */

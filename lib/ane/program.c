@@ -117,7 +117,8 @@ static ag_status print(ag__ane_program *program) {
     ag__mil_emit_options options = {.old_header = machine->macos_major > 0 && machine->macos_major < 15,
                                     .file_per_tensor =
                                         joined && (machine->macos_major < 27 || program->is_probe),
-                                    .join_outputs = joined};
+                                    .join_outputs  = joined,
+                                    .affine_scales = program->rewrites & AG__INT8_BY_AFFINE};
     const ag__func     **funcs   = calloc(program->n_procedures + 1, sizeof(const ag__func *));
     if (!funcs) return AG__NO_MEMORY();
     for (size_t i = 0; i < program->n_procedures; i++)
@@ -141,12 +142,13 @@ static ag_status assume_signature(ag__ane_procedure *procedure, ag__ane_variant 
                         func->inputs.count, func->outputs.count, AG__ANE_MAX_PORTS);
     for (size_t i = 0; i < signature->n_inputs; i++) {
         const ag__port *port = &func->inputs.items[i];
-        signature->ports[i]  = ag__ane_layout_assume(port->name, i, ag__shape_of(func, port->value));
+        signature->ports[i] =
+            ag__ane_layout_assume(port->name, i, ag__shape_of(func, port->value), port->dtype);
     }
     for (size_t i = 0; i < signature->n_outputs; i++) {
         const ag__port *port  = &func->outputs.items[i];
         ag__shape       shape = joined ? ag__mil_joined_shape(func) : ag__shape_of(func, port->value);
-        signature->ports[signature->n_inputs + i] = ag__ane_layout_assume(port->name, i, shape);
+        signature->ports[signature->n_inputs + i] = ag__ane_layout_assume(port->name, i, shape, port->dtype);
     }
     return AG_OK;
 }

@@ -7,6 +7,7 @@
 
 #include "base/random.h"
 #include "cpu/emulator.h"
+#include "ir/int8.h"
 #include "mil/patterns.h"
 
 #include <stdlib.h>
@@ -50,6 +51,14 @@ static double matmul_scale(const ag__func *func, ag__id input, bool *is_weight) 
     return 1;
 }
 
+/* For the row scales of an int8 weight, the factor that does the same. Otherwise 1. */
+static double int8_scale(const ag__func *func, ag__id input) {
+    for (ag__id id = 1; id < func->ops.count; id++)
+        if (ag__int8_input_of(func, id) && ag__behind_views(func, ag__op_at(func, id)->operands[1]) == input)
+            return sqrt(3.0 / (double)ag__shape_of(func, id).dim[3]);
+    return 1;
+}
+
 static void randomize_input(const trial *self, size_t index, const distribution *how, uint64_t seed) {
     const ag__func *source    = self->procedure->source;
     ag__id          input     = source->inputs.items[index].value;
@@ -58,13 +67,18 @@ static void randomize_input(const trial *self, size_t index, const distribution 
     double          high      = matmul_scale(source, input, &is_weight) * (is_weight ? 1 : how->scale);
     double          low       = how->positive && !is_weight ? high / 4 : -high;
     if (!is_weight && (ag__shape_rows(&shape) == 1 || ag__shape_width(&shape) == 1)) { /* a gain or a scale */
-        low  = 0.5;
-        high = 1.5;
+        low  = 0.5 * int8_scale(source, input);
+        high = 3 * low;
     }
-    uint16_t *values = self->engine[index];
-    uint64_t  state  = ag__hash_word(seed, index);
+    ag__dtype dtype = source->inputs.items[index].dtype;
+    if (dtype == AG__I8) {
+        low  = -1;
+        high = 1;
+    }
+    uint64_t state = ag__hash_word(seed, index);
     for (size_t i = 0, count = ag__ane_port_size(source, index); i < count; i++)
-        values[i] = ag__float_to_f16((float)(low + (high - low) * ag__random_uniform(&state)));
+        ag__dtype_set(self->engine[index], dtype, i,
+                      (float)(low + (high - low) * ag__random_uniform(&state)));
 }
 
 /* ---- Comparing ---- */
@@ -181,8 +195,10 @@ static ag_status set_up(trial *self, ag__ane_program *program, size_t index) {
     self->cpu      = self->engine + self->n_ports;
     self->emulated = self->cpu + self->n_ports;
     for (size_t i = 0; i < self->n_ports; i++) {
-        size_t size_bytes = ag__ane_port_size(func, i) * sizeof(uint16_t);
-        AG__TRY(ag__surface_create(&self->ane->runtime, size_bytes, &self->buffers[i]));
+        const ag__port *port       = ag__port_at(func, i);
+        size_t          size_bytes = ag__port_bytes(func, port);
+        AG__TRY(ag__surface_create_as(&self->ane->runtime, size_bytes,
+                                      port->dtype == AG__I8 ? port->pitch : 0, &self->buffers[i]));
         self->engine[i] = self->buffers[i].data;
         self->cpu[i]    = i < self->n_inputs ? self->engine[i] : ag__arena_alloc(&self->arena, size_bytes, 1);
         if (!self->cpu[i]) return AG__NO_MEMORY();

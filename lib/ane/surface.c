@@ -6,18 +6,21 @@
 enum {
     PAGE_BYTES     = 16384, /* the engine maps whole pages */
     SMALLEST_BYTES = 65536, /* above every minimum that has been reported */
-    LOCK_READ_ONLY = 1
+    LOCK_READ_ONLY = 1,
+    INT8_PIXELS    = 0x4c303038 /* 'L008' */
 };
 
 static void create_objects(const ag__ane_runtime *runtime, ag__surface *surface) {
     void      *pool       = runtime->pool_push();
     ag__object properties = ag__ns_dictionary(runtime), size = ag__ns_number(runtime, surface->size_bytes);
-    ag__ns_set(runtime, properties, "IOSurfaceWidth", size);
-    ag__ns_set(runtime, properties, "IOSurfaceHeight", ag__ns_number(runtime, 1));
+    size_t     width = surface->int8_pitch ? surface->int8_pitch : surface->size_bytes;
+    ag__ns_set(runtime, properties, "IOSurfaceWidth", ag__ns_number(runtime, width));
+    ag__ns_set(runtime, properties, "IOSurfaceHeight", ag__ns_number(runtime, surface->size_bytes / width));
     ag__ns_set(runtime, properties, "IOSurfaceBytesPerElement", ag__ns_number(runtime, 1));
-    ag__ns_set(runtime, properties, "IOSurfaceBytesPerRow", size);
+    ag__ns_set(runtime, properties, "IOSurfaceBytesPerRow", ag__ns_number(runtime, width));
     ag__ns_set(runtime, properties, "IOSurfaceAllocSize", size);
-    ag__ns_set(runtime, properties, "IOSurfacePixelFormat", ag__ns_number(runtime, 0));
+    ag__ns_set(runtime, properties, "IOSurfacePixelFormat",
+               ag__ns_number(runtime, surface->int8_pitch ? INT8_PIXELS : 0));
     surface->reference = runtime->surface_create(properties);
     if (surface->reference)
         surface->wrapper = ag__retain(
@@ -38,10 +41,16 @@ static ag_status map_and_zero(const ag__ane_runtime *runtime, ag__buffer *buffer
 }
 
 ag_status ag__surface_create(const ag__ane_runtime *runtime, size_t size_bytes, ag__buffer *buffer) {
+    return ag__surface_create_as(runtime, size_bytes, 0, buffer);
+}
+
+ag_status ag__surface_create_as(const ag__ane_runtime *runtime, size_t size_bytes, size_t int8_pitch,
+                                ag__buffer *buffer) {
     *buffer              = (ag__buffer){0};
     ag__surface *surface = size_bytes < SIZE_MAX / 4 ? calloc(1, sizeof *surface) : NULL;
     if (!surface) return AG__NO_MEMORY();
     surface->size_bytes = ag__max(ag__round_up(size_bytes, PAGE_BYTES), SMALLEST_BYTES);
+    surface->int8_pitch = int8_pitch;
     *buffer             = (ag__buffer){.size_bytes = size_bytes, .handle = surface};
     create_objects(runtime, surface);
     ag_status status = map_and_zero(runtime, buffer);

@@ -10,11 +10,16 @@ typedef struct ag__surface {
     void      *reference;   /* IOSurfaceRef */
     ag__object wrapper;     /* what a request takes */
     size_t     size_bytes;  /* as allocated */
+    size_t     int8_pitch;  /* of one that is made for an int8 port; else 0 */
     bool       is_imported; /* the caller made it, and may have it mapped elsewhere */
     bool       abandoned;   /* a call that hung may still use it */
 } ag__surface;
 
 ag_status ag__surface_create(const ag__ane_runtime *runtime, size_t size_bytes, ag__buffer *buffer);
+/* With an `int8_pitch` it is a picture of that width with 8-bit pixels, as incoai/splash gives an int8 port.
+ */
+ag_status ag__surface_create_as(const ag__ane_runtime *runtime, size_t size_bytes, size_t int8_pitch,
+                                ag__buffer *buffer);
 /* Retains the caller's IOSurfaceRef, and leaves its contents alone. */
 ag_status ag__surface_import(const ag__ane_runtime *runtime, void *reference, size_t size_bytes,
                              ag__buffer *buffer);

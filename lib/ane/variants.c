@@ -27,13 +27,13 @@ static ag_status attempt(search *self) {
 }
 
 /* A program that loads but goes wrong next avoids the disputed forms. One that does not load keeps to the
- * proven ops. Last come the ops as they were expanded. A choice that gives the same text as an earlier one is
- * skipped. */
+ * proven ops. Both have their weights in fp16. Last come the ops as they were expanded. A choice that gives
+ * the same text as an earlier one is skipped. */
 static ag_status try_each_choice_of_ops(search *self, unsigned wanted) {
     unsigned  tried[N_OP_CHOICES];
     ag_status status = AG_OK;
     for (size_t i = 0; i < N_OP_CHOICES; i++) {
-        unsigned plainer = wanted & ~(unsigned)AG__SPEED_REWRITES;
+        unsigned plainer = wanted & ~(unsigned)(AG__SPEED_REWRITES | AG__INT8_REWRITES);
         plainer =
             self->has_loaded ? plainer | AG__DEFENSIVE_REWRITES : plainer & ~(unsigned)AG__UNPROVEN_REWRITES;
         AG__TRY(ag__ane_program_rewrite(self->program, i == 0 ? wanted : i == 1 ? plainer : 0));

@@ -1,11 +1,12 @@
 #include "base/dtype.h"
 
 const char *ag__dtype_name(ag__dtype dtype) {
-    static const char *const names[] = {"fp32", "bf16", "fp16", "int32"};
+    static const char *const names[] = {"fp32", "bf16", "fp16", "int32", "int8"};
     return names[dtype];
 }
 
 float ag__dtype_get(const void *array, ag__dtype dtype, size_t index) {
+    if (dtype == AG__I8) return AG__I8_UNIT * (float)((const int8_t *)array)[index];
     if (ag__dtype_bytes(dtype) == 2) {
         uint16_t half;
         memcpy(&half, (const char *)array + 2 * index, 2);
@@ -17,7 +18,9 @@ float ag__dtype_get(const void *array, ag__dtype dtype, size_t index) {
 }
 
 void ag__dtype_set(void *array, ag__dtype dtype, size_t index, float value) {
-    if (ag__dtype_bytes(dtype) == 2) {
+    if (dtype == AG__I8) {
+        ((int8_t *)array)[index] = ag__float_to_i8(value);
+    } else if (ag__dtype_bytes(dtype) == 2) {
         uint16_t half = dtype == AG__BF16 ? ag__float_to_bf16(value) : ag__float_to_f16(value);
         memcpy((char *)array + 2 * index, &half, 2);
     } else {

@@ -6,13 +6,16 @@
 #include <stdint.h>
 #include <string.h>
 
-typedef enum ag__dtype { AG__F32, AG__BF16, AG__F16, AG__I32 } ag__dtype;
+/* AG__I8 is fixed point: the integer q stands for q / 128. Only a kernel's inputs and constants have it. */
+typedef enum ag__dtype { AG__F32, AG__BF16, AG__F16, AG__I32, AG__I8 } ag__dtype;
+
+#define AG__I8_UNIT 0x1p-7f
 
 static inline size_t ag__dtype_bytes(ag__dtype dtype) {
-    return dtype == AG__BF16 || dtype == AG__F16 ? 2 : 4;
+    return dtype == AG__BF16 || dtype == AG__F16 ? 2 : dtype == AG__I8 ? 1 : 4;
 }
 
-const char *ag__dtype_name(ag__dtype dtype); /* "fp32", "bf16", "fp16", "int32" */
+const char *ag__dtype_name(ag__dtype dtype); /* "fp32", "bf16", "fp16", "int32", "int8" */
 
 static inline uint32_t ag__float_bits(float value) {
     uint32_t bits;
@@ -51,6 +54,14 @@ static inline uint16_t ag__float_to_f16(float value) {
     if (magnitude < 0x38800000)
         return (uint16_t)(sign | (ag__float_bits(ag__bits_float(magnitude) + 0.5f) - 0x3f000000));
     return (uint16_t)(sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
+}
+
+/* It saturates, and NaN gives the least value. Beside 1.5 * 2^23, the last bit of a float is worth 1. */
+static inline int8_t ag__float_to_i8(float value) {
+    float units = value / AG__I8_UNIT;
+    units       = units > INT8_MIN ? units : INT8_MIN;
+    units       = units < INT8_MAX ? units : INT8_MAX;
+    return (int8_t)(units + 0x1.8p23f - 0x1.8p23f);
 }
 
 /* Element `index` of an array of any alignment. */

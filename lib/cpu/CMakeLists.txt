@@ -17,6 +17,7 @@ target_sources(anegrad_objects PRIVATE
   lower_columns.c
   visible_keys.c
   lower_elementwise.c
+  lower_int8.c
   lower_matmul.c
   lower_norm.c
   lower_reduction.c

@@ -137,7 +137,7 @@ static void lower_constant(ag__compiler *c, const ag__op *op, ag__id id) {
         view = (ag__view){.shape = op->shape, .dtype = AG__F32, .constant = (const char *)number};
     }
     view.home          = AG__IN_CONSTANT;
-    c->values[id].view = view;
+    c->values[id].view = ag__widen_int8(c, view);
 }
 
 static void lower_view(ag__compiler *c, const ag__op *op, ag__id id) {
@@ -181,6 +181,7 @@ static lower_fn lowering_of(ag__opcode code) {
     case AG__OP_RMS_NORM:
     case AG__OP_RMS_NORM_DX:
     case AG__OP_RMS_NORM_DGAIN: return ag__lower_norm;
+    case AG__OP_ROUND_TO_INT8: return ag__lower_round_to_int8;
     case AG__OP_ROPE: return ag__lower_rope;
     case AG__OP_ATTENTION:
     case AG__OP_ATTENTION_DQ:
@@ -224,7 +225,8 @@ static bool can_fuse(const ag__compiler *c, const ag__op *op, ag__id operand) {
 static void analyse(ag__compiler *c) {
     const ag__func *func = c->func;
     for (size_t i = 0; i < func->inputs.count; i++)
-        c->values[func->inputs.items[i].value].view = port_view(c, &func->inputs.items[i], i);
+        c->values[func->inputs.items[i].value].view =
+            ag__widen_int8(c, port_view(c, &func->inputs.items[i], i));
     for (size_t i = 0; i < func->outputs.count; i++)
         c->values[func->outputs.items[i].value].n_uses++;
     for (size_t id = func->ops.count; id-- > 1;)

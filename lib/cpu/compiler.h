@@ -194,8 +194,11 @@ void ag__lower_attention(ag__compiler *c, const ag__op *op, ag__id result);
 void ag__lower_reduction(ag__compiler *c, const ag__op *op, ag__id result);
 /* `from` is dense fp32, seen as [outer][count][inner]; `to` is dense fp32 too, and may accumulate. */
 void ag__sum_into(ag__compiler *c, ag__view to, ag__view from, size_t count, size_t inner);
-void ag__lower_column_op(ag__compiler *c, const ag__op *op, ag__id result);
-void ag__lower_dequantize(ag__compiler *c, const ag__op *op, ag__id result);
-void ag__lower_token_op(ag__compiler *c, const ag__op *op, ag__id result);
+/* A port or a constant in fp32 if it is int8, and otherwise itself. */
+ag__view ag__widen_int8(ag__compiler *c, ag__view leaf);
+void     ag__lower_round_to_int8(ag__compiler *c, const ag__op *op, ag__id result);
+void     ag__lower_column_op(ag__compiler *c, const ag__op *op, ag__id result);
+void     ag__lower_dequantize(ag__compiler *c, const ag__op *op, ag__id result);
+void     ag__lower_token_op(ag__compiler *c, const ag__op *op, ag__id result);
 
 #endif

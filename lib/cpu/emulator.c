@@ -75,6 +75,8 @@ static bool make_view(const ag__emulator_kernel *kernel, const ag__op *op, ag__e
 }
 
 static ag_status describe_constant(ag__emulator_kernel *kernel, const ag__op *op, ag__emulated_value *value) {
+    value->is_int8 = op->data && op->data_dtype == AG__I8;
+    if (value->is_int8) return AG_OK;
     if (op->data && op->data_dtype == AG__F16) {
         value->constant = op->data;
         return AG_OK;
@@ -94,7 +96,7 @@ static ag_status describe_constant(ag__emulator_kernel *kernel, const ag__op *op
 
 static ag_status require_halves(const ag__func *func, const ag__ports *ports) {
     for (size_t i = 0; i < ports->count; i++)
-        if (ports->items[i].dtype != AG__F16)
+        if (ports->items[i].dtype != AG__F16 && (ports->items[i].dtype != AG__I8 || ports != &func->inputs))
             return AG__FAIL(AG_ERR_UNSUPPORTED, "%s: port %s is %s, not fp16", func->name,
                             ports->items[i].name, ag__dtype_name(ports->items[i].dtype));
     return AG_OK;
@@ -104,9 +106,10 @@ static ag_status describe_values(ag__emulator_kernel *kernel) {
     const ag__func     *func   = kernel->func;
     ag__emulated_value *values = kernel->values;
     for (size_t i = 0; i < func->inputs.count; i++) {
-        const ag__port *port = &func->inputs.items[i];
-        values[port->value]  = own_memory(port->value, &ag__op_at(func, port->value)->shape, port->pitch);
-        values[port->value].place = i;
+        const ag__port *port     = &func->inputs.items[i];
+        values[port->value]      = own_memory(port->value, &ag__op_at(func, port->value)->shape, port->pitch);
+        values[port->value].port = i;
+        values[port->value].is_int8 = port->dtype == AG__I8;
     }
     for (ag__id id = 1; id < func->ops.count; id++) {
         const ag__op *op = ag__op_at(func, id);
@@ -164,8 +167,8 @@ static ag_status place_values(ag__emulator *emulator, ag__emulator_kernel *kerne
     for (ag__id id = 1; id < func->ops.count; id++) {
         const ag__op       *op    = ag__op_at(func, id);
         ag__emulated_value *value = &kernel->values[id];
-        if (value->home != id || op->n_operands == 0) continue;
-        size_t count = ag__round_up(ag__min(ag__shape_size(&op->shape), PTRDIFF_MAX), PLACE_ALIGN);
+        if (value->home != id || (op->n_operands == 0 && !value->is_int8)) continue;
+        size_t count = ag__round_up(ag__min(ag__emulated_size(kernel, id), PTRDIFF_MAX), PLACE_ALIGN);
         value->place = occupy(live, &n_live, id, value->last_use, count);
         n_halves     = ag__max(n_halves, ag__size_add(value->place, count));
         n_floats     = ag__max(n_floats, ag__emulator_scratch_floats(func, op));

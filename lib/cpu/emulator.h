@@ -17,7 +17,7 @@ ag_status ag__emulator_create(const ag__cpu *cpu, unsigned faults, ag__emulator 
 void      ag__emulator_destroy(ag__emulator *emulator);
 size_t    ag__emulator_shared_bytes(const ag__emulator *emulator); /* for the kernels compiled so far */
 
-/* Ports are fp16, with any pitch. `func` and `emulator` outlive the kernel. */
+/* Ports are fp16, or int8 for an input, with any pitch. `func` and `emulator` outlive the kernel. */
 ag_status ag__emulator_compile(ag__emulator *emulator, const ag__func *func, ag__emulator_kernel **out);
 void      ag__emulator_kernel_destroy(ag__emulator_kernel *kernel);
 

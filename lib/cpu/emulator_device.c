@@ -72,7 +72,8 @@ static ag_status compile(ag_device *device, const ag__func *const *funcs, size_t
 static size_t constant_bytes(const ag__func *func) {
     size_t total = 0;
     for (const ag__op *op = func->ops.items; op < func->ops.items + func->ops.count; op++)
-        if (op->code == AG__OP_CONST && op->data) total += ag__shape_size(&op->shape) * sizeof(uint16_t);
+        if (op->code == AG__OP_CONST && op->data)
+            total += ag__shape_size(&op->shape) * ag__dtype_bytes(op->data_dtype);
     return total;
 }
 

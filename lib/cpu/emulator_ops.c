@@ -40,7 +40,8 @@ static const ag__op *op_at(const machine *m, ag__id id) {
 static const uint16_t *address_of(const machine *m, ag__id id) {
     const ag__emulated_value *value = &m->kernel->values[id], *home = &m->kernel->values[value->home];
     if (home->constant) return home->constant + value->offset;
-    if (op_at(m, value->home)->code == AG__OP_INPUT) return (uint16_t *)m->ports[home->place] + value->offset;
+    if (op_at(m, value->home)->code == AG__OP_INPUT && !home->is_int8)
+        return (uint16_t *)m->ports[home->port] + value->offset;
     return m->kernel->emulator->temporaries + home->place + value->offset;
 }
 
@@ -160,6 +161,18 @@ static void run_sigmoid(const machine *m, const ag__op *op, uint16_t *result) {
         result[i] = table[result[i]];
 }
 
+static void widen_int8(const machine *m, ag__id leaf, uint16_t *result) {
+    const int8_t *values =
+        op_at(m, leaf)->data ? op_at(m, leaf)->data : m->ports[m->kernel->values[leaf].port];
+    float floats[CHUNK];
+    for (size_t first = 0, size = ag__emulated_size(m->kernel, leaf); first < size; first += CHUNK) {
+        size_t count = ag__min(CHUNK, size - first);
+        for (size_t i = 0; i < count; i++)
+            floats[i] = AG__I8_UNIT * (float)values[first + i];
+        convert(m, result + first, AG__F16, floats, AG__F32, count);
+    }
+}
+
 static void apply_elementwise(const machine *m, const ag__op *op, float *restrict x, const float *restrict y,
                               size_t count) {
 #define EACH(expression)               \
@@ -196,6 +209,10 @@ static void apply_elementwise(const machine *m, const ag__op *op, float *restric
         break;
     case AG__OP_SILU:
         EACH (ag__engine_silu(x[i], m->faults))
+            ;
+        break;
+    case AG__OP_ROUND_TO_INT8:
+        EACH (AG__I8_UNIT *(float)ag__float_to_i8(x[i]))
             ;
         break;
     case AG__OP_SLICE: apply_ceiling(x, count, nextafterf(WIDTH_SLICE_CEILING, INFINITY)); break;
@@ -454,7 +471,9 @@ const ag__op *ag__emulator_run(const ag__emulator_kernel *kernel, void *const *p
     machine m = {kernel, ports, emulator->cpu, emulator->scratch, emulator->faults, false};
     for (ag__id id = 1; id < func->ops.count; id++) {
         const ag__op *op = ag__op_at(func, id);
-        if (kernel->values[id].home != id || op->n_operands == 0) continue;
+        if (kernel->values[id].home != id) continue;
+        if (kernel->values[id].is_int8) widen_int8(&m, id, emulator->temporaries + kernel->values[id].place);
+        if (op->n_operands == 0) continue;
         run_op(&m, op, emulator->temporaries + kernel->values[id].place);
         if (is_exp_in_denominator(func, op)) m.overflowed = false;
         if (m.overflowed && !culprit) culprit = op;

@@ -23,7 +23,9 @@ typedef struct ag__emulated_value {
 
     /* Of a home. */
     const uint16_t *constant;
-    size_t          place; /* an input's port, or the offset among the temporaries */
+    bool            is_int8; /* a leaf that is widened into the temporaries in each run */
+    size_t          port;    /* of an input */
+    size_t          place;   /* the offset among the temporaries */
     ag__id          last_use;
 } ag__emulated_value;
 
@@ -33,6 +35,13 @@ struct ag__emulator_kernel {
     ag__emulated_value *values; /* by op */
     ag__arena           arena;
 };
+
+/* The elements in a home's memory. An input's rows may have gaps. */
+static inline size_t ag__emulated_size(const ag__emulator_kernel *kernel, ag__id home) {
+    const ag__op *op = ag__op_at(kernel->func, home);
+    if (op->code != AG__OP_INPUT) return ag__shape_size(&op->shape);
+    return ag__shape_rows(&op->shape) * kernel->func->inputs.items[kernel->values[home].port].pitch;
+}
 
 /* How many floats of scratch the op needs. */
 size_t ag__emulator_scratch_floats(const ag__func *func, const ag__op *op);

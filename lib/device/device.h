@@ -34,6 +34,12 @@ typedef struct ag__device_ops {
     ag_status (*buffer_lock)(ag_device *device, const ag__buffer *buffer, bool writes);
     void (*buffer_unlock)(ag_device *device, const ag__buffer *buffer, bool writes);
 
+    /* For an int8 port. NULL where buffer_create serves. */
+    ag_status (*int8_buffer_create)(ag_device *device, size_t n_rows, size_t pitch, ag__buffer *buffer);
+    /* Finds out, once, which int8 forms work here, and sets the traits to those. It is called before planning
+     * for weights in blocks. NULL where the traits are right from the start. */
+    ag_status (*try_int8)(ag_device *device);
+
     /* `buffers` has the function's inputs, then its outputs, each laid out as its port says. The
      * array is copied. A call is destroyed before its kernel and its buffers. */
     ag_status (*call_create)(ag_device *device, ag__kernel *kernel, const ag__buffer *buffers,
@@ -86,6 +92,9 @@ typedef struct ag__device_traits {
     bool may_move_dw; /* the user left the place of weight gradients open */
     /* Set by the device when it has failed at a function that has a fallback. Plans are then made again. */
     bool keeps_six_kernels;
+    /* A frozen weight in blocks is an int8 input with a scale for each row: see ir/int8.h. The device clears
+     * this when it has failed at that form, and plans are then made again. */
+    bool int8_inputs;
 } ag__device_traits;
 
 enum {
@@ -123,6 +132,7 @@ struct ag_device {
 
 /* Buffers: the device's own if `on_device` and it has such, and otherwise plain memory. */
 ag_status ag__buffer_create(ag_device *device, size_t size_bytes, bool on_device, ag__buffer *buffer);
+ag_status ag__int8_buffer_create(ag_device *device, size_t n_rows, size_t pitch, ag__buffer *buffer);
 void      ag__buffer_destroy(ag_device *device, ag__buffer *buffer); /* accepts a zeroed one */
 
 static inline ag_status ag__buffer_lock(ag_device *device, const ag__buffer *buffer, bool writes) {

@@ -18,39 +18,61 @@ static void randomize_weights(void *values, ag__dtype dtype, size_t channels, ui
         ag__dtype_set(values, dtype, row * channels + (row + 1) % channels, 1);
 }
 
+/* The int8 weights need no scaling, so each row's scale is 1. */
+static ag__id int8_weight(ag__microbenchmark *self, ag__matmul_chain chain) {
+    ag__func *f = self->func;
+    size_t    n = chain.channels;
+    if (!chain.baked) {
+        ag__id values = ag__input(f, "w", ag__shape4(1, n, 1, n), AG__I8);
+        return ag__mul(
+            f, values,
+            ag__reshape(f, ag__input(f, "s", ag__shape4(1, 1, 1, n), AG__F16), ag__shape4(1, n, 1, 1)));
+    }
+    float *ones = ag__arena_alloc(&f->arena, n, sizeof *ones);
+    if (!ones) return ag__func_fail(f, AG_ERR_MEMORY, "out of memory");
+    for (size_t i = 0; i < n; i++)
+        ones[i] = 1;
+    ag__id values = ag__constant(f, ag__shape4(n, n, 1, 1), self->weights, AG__I8);
+    return ag__mul(f, values, ag__constant(f, ag__shape4(n, 1, 1, 1), ones, AG__F32));
+}
+
 static ag_status build(ag__microbenchmark *self, ag__matmul_chain chain) {
     ag__dtype dtype = self->device->traits.precision;
     ag__shape shape = ag__shape4(1, chain.channels, 1, chain.channels);
     if (chain.baked) {
         self->weights = malloc(ag__shape_size(&shape) * ag__dtype_bytes(dtype));
         if (!self->weights) return AG__NO_MEMORY();
-        randomize_weights(self->weights, dtype, chain.channels, chain.seed);
+        randomize_weights(self->weights, chain.int8_weights ? AG__I8 : dtype, chain.channels, chain.seed);
     }
     AG__TRY(ag__func_create("bench", &self->func));
     ag__id x = ag__input(self->func, "x", ag__shape4(1, chain.channels, 1, chain.width), dtype);
-    ag__id w = chain.baked ? ag__constant(self->func, shape, self->weights, dtype)
-                           : ag__input(self->func, "w", shape, dtype);
-    for (size_t i = 0; i < chain.depth; i++)
-        x = ag__binary(self->func, AG__OP_LINEAR, w, x);
+    ag__id w = chain.int8_weights ? int8_weight(self, chain)
+               : chain.baked      ? ag__constant(self->func, shape, self->weights, dtype)
+                                  : ag__input(self->func, "w", shape, dtype);
+    for (size_t i = 0; i < chain.depth; i++) {
+        if (i > 0 && chain.int8_activations) x = ag__unary(self->func, AG__OP_ROUND_TO_INT8, x);
+        x = chain.int8_weights && chain.baked ? ag__binary(self->func, AG__OP_CONV, x, w)
+                                              : ag__binary(self->func, AG__OP_LINEAR, w, x);
+    }
     ag__output(self->func, "y", x, dtype);
     return ag__func_status(self->func);
 }
 
 static ag_status make_buffers(ag__microbenchmark *self, ag__matmul_chain chain) {
     ag_device *device   = self->device;
-    ag__dtype  dtype    = device->traits.precision;
     size_t     n_inputs = self->func->inputs.count;
     for (size_t i = 0; i <= n_inputs; i++) {
-        bool        is_weight = i == 1 && !chain.baked;
-        size_t      count     = chain.channels * (is_weight ? chain.channels : chain.width);
-        ag__buffer *buffer    = &self->buffers[i];
-        AG__TRY(ag__buffer_create(device, count * ag__dtype_bytes(dtype), true, buffer));
+        const ag__port *port       = ag__port_at(self->func, i);
+        size_t          size_bytes = ag__port_bytes(self->func, port);
+        ag__buffer     *buffer     = &self->buffers[i];
+        AG__TRY(port->dtype == AG__I8 ? ag__int8_buffer_create(device, chain.channels, port->pitch, buffer)
+                                      : ag__buffer_create(device, size_bytes, true, buffer));
         if (i == n_inputs) break;
         AG__TRY(ag__buffer_lock(device, buffer, true));
-        if (is_weight)
-            randomize_weights(buffer->data, dtype, chain.channels, chain.seed);
-        else
-            randomize(buffer->data, dtype, count, 1, chain.seed);
+        if (i == 0) randomize(buffer->data, port->dtype, chain.channels * chain.width, 1, chain.seed);
+        if (i == 1) randomize_weights(buffer->data, port->dtype, chain.channels, chain.seed);
+        for (size_t row = 0; i == 2 && row < chain.channels; row++)
+            ag__dtype_set(buffer->data, port->dtype, row, 1);
         ag__buffer_unlock(device, buffer, true);
     }
     return AG_OK;

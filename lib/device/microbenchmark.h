@@ -8,6 +8,7 @@
 typedef struct ag__matmul_chain {
     size_t   channels, width, depth;
     bool     baked; /* the weight is a constant, so the ANE gets 1x1 convs; else an input, and matmuls */
+    bool     int8_weights, int8_activations; /* for an fp16 device. The second is between the layers */
     uint64_t seed;
 } ag__matmul_chain;
 
@@ -17,7 +18,7 @@ typedef struct ag__microbenchmark {
     void       *weights;
     ag__kernel *kernel;
     ag__call   *call;
-    ag__buffer  buffers[3];
+    ag__buffer  buffers[4];
     double      compile_s;
 } ag__microbenchmark;
 

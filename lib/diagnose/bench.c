@@ -89,6 +89,25 @@ static ag_status matmul_against_conv(bench *self) {
     return throughput(self, "1x1 conv, weights as a constant", chain, &call_s);
 }
 
+/* One chain in each form. Reports have int8 activations pay from about 256 tokens on. */
+static ag_status int8_against_fp16(bench *self) {
+    static const struct {
+        const char *name;
+        bool        baked, int8_weights, int8_activations;
+    } forms[] = {{"fp16 constants", true, false, false},
+                 {"int8 constants", true, true, false},
+                 {"int8 constants and activations", true, true, true},
+                 {"fp16 inputs", false, false, false},
+                 {"int8 inputs", false, true, false}};
+    for (size_t i = 0; self->device->traits.own_ports && i < AG__COUNT(forms); i++) {
+        double           call_s;
+        ag__matmul_chain chain = {
+            1024, 256, 8, forms[i].baked, forms[i].int8_weights, forms[i].int8_activations, 0};
+        AG__TRY(throughput(self, forms[i].name, chain, &call_s));
+    }
+    return AG_OK;
+}
+
 /* The rate drops where the ANE has to read a weight several times, or where the matrices leave a CPU's cache.
  * The sweep ends early on a device so slow that the next size would take too long. */
 static ag_status working_set(bench *self) {
@@ -149,7 +168,8 @@ ag_status ag_device_bench(ag_device *device, double seconds, ag_reading_fn repor
         const char *section;
         ag_status (*measure)(bench *self);
     } parts[] = {{"dispatch", dispatch},       {"throughput", peak},      {"throughput", matmul_against_conv},
-                 {"working set", working_set}, {"compile", compile_time}, {"power", power}};
+                 {"working set", working_set}, {"compile", compile_time}, {"power", power},
+                 {"int8", int8_against_fp16}}; /* last, since a refused program can stall the compiler */
     if (!device || !report) return AG__FAIL(AG_ERR_INVALID, "ag_device_bench needs a device and a function");
     if (!(seconds >= 0 && seconds <= 3600)) return AG__FAIL(AG_ERR_INVALID, "seconds must be from 0 to 3600");
     bench self = {device, seconds > 0 ? seconds : 0.2, {report, user, NULL}};

@@ -89,6 +89,7 @@ static void examine(ag_device *device, ag_device_options options, ag__report rep
     ag_device_destroy(baked);
     report.section = "probes"; /* last, since a refused program can stall the compiler */
     ag__ane_probe(device, report);
+    ag__ane_probe_int8(device, report);
     ag__ane_probe_sharing(device, report);
 }
 

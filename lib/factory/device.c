@@ -11,9 +11,10 @@
 enum { AUTO = -1 };
 enum { ANE, CPU };
 enum { FP32, BF16, FP16 };
+enum { INPUTS, BAKED, STREAMED };
 
 typedef struct choices {
-    int             name, precision, dw_on_device, baked, fused, decodes;
+    int             name, precision, dw_on_device, weights, fused, decodes;
     const ag__chip *chip;
 } choices;
 
@@ -24,8 +25,8 @@ static ag_status read_choices(const ag_device_options *options, choices *out) {
                                (const char *[]){"fp32", "bf16", "fp16", NULL}, &out->precision));
     AG__TRY(
         ag__options_choice("dw", options->dw, (const char *[]){"cblas", "device", NULL}, &out->dw_on_device));
-    AG__TRY(ag__options_choice("weights", options->weights, (const char *[]){"inputs", "baked", NULL},
-                               &out->baked));
+    AG__TRY(ag__options_choice("weights", options->weights,
+                               (const char *[]){"inputs", "baked", "streamed", NULL}, &out->weights));
     AG__TRY(ag__options_choice("norm", options->norm, (const char *[]){"host", "fused", NULL}, &out->fused));
     AG__TRY(ag__options_choice("workload", options->workload, (const char *[]){"train", "decode", NULL},
                                &out->decodes));
@@ -51,7 +52,8 @@ static ag__device_traits traits_of(const choices *chosen, int precision) {
     ag__device_traits traits = precision == FP16 ? ag__ane_traits() : on_cpu;
     if (chosen->fused != AUTO) traits.host_norm = !chosen->fused;
     if (chosen->dw_on_device != AUTO) traits.host_dw = !chosen->dw_on_device;
-    traits.bake         = precision == FP16 && chosen->baked == 1;
+    traits.bake         = precision == FP16 && chosen->weights == BAKED;
+    traits.int8_inputs  = precision == FP16 && chosen->weights != STREAMED;
     traits.reads_blocks = precision != FP16 || traits.bake;
     traits.may_move_dw  = precision == FP16 && chosen->dw_on_device == AUTO;
     traits.overlaps     = chosen->chip != NULL;

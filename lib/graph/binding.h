@@ -32,7 +32,8 @@ typedef enum ag__binding_kind {
     AG__BIND_WEIGHT,   /* the device's copy of those rows of the parameter */
     AG__BIND_GRADIENT, /* the parameter's */
     AG__BIND_FEED,
-    AG__BIND_CACHE
+    AG__BIND_CACHE,
+    AG__BIND_ROW_SCALES /* of the device's copy, where that is int8 */
 } ag__binding_kind;
 
 typedef struct ag__binding {

@@ -126,7 +126,7 @@ ag_status ag__score_memory_count(const ag_model *model, size_t batch, size_t seq
 
 bool ag__has_weight_copies(const ag_model *model) {
     for (size_t i = 0; i < model->graph->params.count; i++)
-        if (model->runtime->params[i].weights) return true;
+        if (model->runtime->params[i].weights || model->runtime->params[i].int8_weights) return true;
     return false;
 }
 

@@ -4,5 +4,6 @@ target_sources(anegrad_objects PRIVATE
   gelu.c
   gradient.c
   infer.c
+  int8.c
   ir.c
 )

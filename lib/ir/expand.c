@@ -2,6 +2,7 @@
 
 #include "ir/attention.h"
 #include "ir/gelu.h"
+#include "ir/int8.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -63,8 +64,21 @@ static const uint16_t *dequantized_in_f16(ag__func *to, const ag__op *weight, bo
     return data;
 }
 
-static ag__id linear(ag__func *to, const ag__op *op, bool transposed) {
+/* The scales multiply the activations, so that the engine streams the integers straight into the matmul. */
+static ag__id int8_linear(ag__func *to, const ag__op *op, bool transposed) {
+    ag__id values = ag__op_at(to, op->operands[0])->operands[0],
+           scales = ag__op_at(to, op->operands[0])->operands[1];
+    if (transposed) return layer_matmul(to, op, values, true, ag__mul(to, op->operands[1], scales), false);
+    return ag__mul(to, layer_matmul(to, op, values, false, op->operands[1], false), scales);
+}
+
+static ag__id linear(ag__func *to, const ag__op *op, bool transposed, bool bakes_int8) {
+    if (ag__int8_input_of(to, op->operands[0])) return int8_linear(to, op, transposed);
     ag__op weight = *ag__op_at(to, op->operands[0]);
+    if (weight.data_format && bakes_int8)
+        return named(
+            to, op,
+            ag__binary(to, AG__OP_CONV, op->operands[1], ag__int8_conv_weight(to, &weight, transposed)));
     if (weight.code != AG__OP_CONST || !weight.data)
         return layer_matmul(to, op, op->operands[0], transposed, op->operands[1], false);
     if (transposed || weight.data_format) {
@@ -220,7 +234,7 @@ static ag__id refuse(ag__func *to, const ag__op *op) {
                          ag__op_name(op->code), ag__shape_text(&op->shape).text);
 }
 
-static ag__id expand_op(ag__func *to, const ag__op *op) {
+static ag__id expand_op(ag__func *to, const ag__op *op, bool bakes_int8) {
     ag__id x = op->operands[0], y = op->operands[1];
     if (op->attrs.has_layout) return refuse(to, op); /* lowering decomposes it, with masks from the host */
     switch (op->code) {
@@ -235,9 +249,10 @@ static ag__id expand_op(ag__func *to, const ag__op *op) {
     case AG__OP_GELU_TANH:
     case AG__OP_GELU_TANH_SLOPE: return ag__gelu_decompose(to, op->code, x);
     case AG__OP_REDUCE_MEAN: return mean(to, x, op->attrs.axis);
+    case AG__OP_ROUND_TO_INT8: return ag__emit(to, *op);
     case AG__OP_RESHAPE: return ag__reshape(to, x, op->shape);
-    case AG__OP_LINEAR: return linear(to, op, false);
-    case AG__OP_LINEAR_DX: return linear(to, op, true);
+    case AG__OP_LINEAR: return linear(to, op, false, bakes_int8);
+    case AG__OP_LINEAR_DX: return linear(to, op, true, bakes_int8);
     case AG__OP_LINEAR_DW: return layer_matmul(to, op, y, false, x, true);
     case AG__OP_RMS_NORM: return rms_norm(to, op);
     case AG__OP_RMS_NORM_DX: return rms_norm_dx(to, op);
@@ -251,13 +266,13 @@ static ag__id expand_op(ag__func *to, const ag__op *op) {
     }
 }
 
-static ag__id expand_value(ag__func *to, const ag__func *from, ag__id value, ag__id *map) {
+static ag__id expand_value(ag__func *to, const ag__func *from, ag__id value, ag__id *map, bool bakes_int8) {
     if (map[value] || to->status != AG_OK) return map[value];
     ag__op op = *ag__op_at(from, value);
     for (size_t i = 0; i < op.n_operands; i++)
-        op.operands[i] = expand_value(to, from, op.operands[i], map);
+        op.operands[i] = expand_value(to, from, op.operands[i], map, bakes_int8);
     size_t first_new = to->ops.count;
-    map[value]       = to->status == AG_OK ? expand_op(to, &op) : 0;
+    map[value]       = to->status == AG_OK ? expand_op(to, &op, bakes_int8) : 0;
     for (size_t id = first_new; id < to->ops.count; id++) /* so that a message can name the layer */
         if (!to->ops.items[id].name) to->ops.items[id].name = op.name;
     return map[value];
@@ -288,9 +303,11 @@ static void expand_inputs(ag__func *to, const ag__func *from, ag__id *map) {
     for (size_t i = 0; i < from->inputs.count; i++) {
         const ag__port *port  = &from->inputs.items[i];
         ag__shape       shape = ag__shape_of(from, port->value), padded = port_shape(&shape, port->pitch);
-        ag__id          x = ag__input(to, name_port('i', i, from->inputs.count).text, padded, port->dtype);
-        x                 = ag__slice(to, x, padded.rank - 1, 0, ag__shape_width(&shape));
-        map[port->value]  = ag__reshape(to, x, shape);
+        if (port->dtype == AG__I8)
+            padded = ag__shape4(1, 1, ag__shape_rows(&shape), port->pitch); /* as reported */
+        ag__id x         = ag__input(to, name_port('i', i, from->inputs.count).text, padded, port->dtype);
+        x                = ag__slice(to, x, padded.rank - 1, 0, ag__shape_width(&shape));
+        map[port->value] = ag__reshape(to, x, shape);
     }
 }
 
@@ -300,12 +317,13 @@ static bool is_port(const ag__func *func, ag__id value) {
     return ag__op_at(func, value)->n_operands == 0;
 }
 
-static void expand_outputs(ag__func *to, const ag__func *from, ag__id *map) {
+static void expand_outputs(ag__func *to, const ag__func *from, ag__id *map, bool bakes_int8) {
     for (size_t i = 0; i < from->outputs.count; i++) {
         const ag__port *port  = &from->outputs.items[i];
         ag__shape       shape = ag__shape_of(from, port->value);
         size_t          width = ag__shape_width(&shape);
-        ag__id y = ag__reshape(to, expand_value(to, from, port->value, map), port_shape(&shape, width));
+        ag__id          y =
+            ag__reshape(to, expand_value(to, from, port->value, map, bakes_int8), port_shape(&shape, width));
         if (port->pitch > width) {
             ag__op zeros    = {.code = AG__OP_CONST, .shape = port_shape(&shape, port->pitch - width)};
             ag__id parts[2] = {y, ag__emit(to, zeros)};
@@ -346,7 +364,7 @@ static void prune(ag__func *to, ag__func *from, ag__id *map) {
     }
 }
 
-ag_status ag__expand(const ag__func *func, ag__func **out) {
+static ag_status expand(const ag__func *func, bool bakes_int8, ag__func **out) {
     *out = NULL;
     AG__TRY(ag__func_status(func));
     ag__func *draft  = NULL;
@@ -357,8 +375,8 @@ ag_status ag__expand(const ag__func *func, ag__func **out) {
         expand_inputs(draft, func, map);
         draft->keeps_order = func->keeps_order;
         for (ag__id id = 1; func->keeps_order && id < func->ops.count; id++)
-            expand_value(draft, func, id, map);
-        expand_outputs(draft, func, map);
+            expand_value(draft, func, id, map, bakes_int8);
+        expand_outputs(draft, func, map, bakes_int8);
         status = ag__func_status(draft);
     }
     free(map);
@@ -377,4 +395,12 @@ ag_status ag__expand(const ag__func *func, ag__func **out) {
     ag__func_destroy(*out);
     *out = NULL;
     return status;
+}
+
+ag_status ag__expand(const ag__func *func, ag__func **out) {
+    return expand(func, false, out);
+}
+
+ag_status ag__expand_with_int8(const ag__func *func, ag__func **out) {
+    return expand(func, true, out);
 }

@@ -11,5 +11,7 @@
  * in an output. Every output is an op of its own. A linear layer whose weight is a constant becomes
  * a 1x1 conv. An op with no proven form is refused by name. `func` outlives the result. */
 ag_status ag__expand(const ag__func *func, ag__func **out);
+/* The same, but a constant weight that is in blocks becomes int8 and not fp16: see ir/int8.h. */
+ag_status ag__expand_with_int8(const ag__func *func, ag__func **out);
 
 #endif

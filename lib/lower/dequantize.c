@@ -1,6 +1,6 @@
 /* Where an op cannot read a weight in blocks, the host dequantises that weight into a buffer just before the
  * node that needs it. The buffer is an activation like any other, so the layers share it, and the model stays
- * quantised in memory. That serves the ANE when its weights are inputs, and a custom node's own ops. */
+ * quantised in memory. That serves the ANE when it takes no int8, and a custom node's own ops. */
 #include "lower/passes.h"
 
 #include <stdlib.h>
@@ -20,7 +20,8 @@ static bool reads_blocks(const ag__rewrite *r, ag__id user, size_t operand) {
     ag__opcode code = ag__op_at(r->old, user)->code;
     if (operand != 0 || (code != AG__OP_LINEAR && code != AG__OP_LINEAR_DX && code != AG__OP_GATHER))
         return false;
-    return r->old_infos[user].lane != AG__LANE_DEVICE || r->step->traits->reads_blocks;
+    return r->old_infos[user].lane != AG__LANE_DEVICE || r->step->traits->reads_blocks ||
+           r->step->traits->int8_inputs;
 }
 
 static bool needs_dense(const ag__rewrite *r, ag__id user, size_t operand) {

@@ -165,6 +165,17 @@ static void finish_port(outliner *o, ag__func *func, ag__ports *ports, ag__port 
     ports->items[ports->count - 1].is_gradient = binding.kind == AG__BIND_GRADIENT;
 }
 
+/* The scales come as one row, since a column would be padded to 64 times its size. */
+static ag__id import_int8_weight(outliner *o, ag__func *func, ag__shape shape, ag__binding binding) {
+    ag__shape row    = ag__shape4(1, 1, 1, shape.dim[1]);
+    ag__id    values = ag__input(func, "", shape, AG__I8);
+    finish_port(o, func, &func->inputs, port_for(o, &shape, IN_DEVICE_PRECISION), binding);
+    ag__id scales = ag__input(func, "", row, AG__F16);
+    binding.kind  = AG__BIND_ROW_SCALES;
+    finish_port(o, func, &func->inputs, port_for(o, &row, IN_DEVICE_PRECISION), binding);
+    return ag__mul(func, values, ag__reshape(func, scales, ag__shape4(1, shape.dim[1], 1, 1)));
+}
+
 /* A value from outside the stage, as a constant or an input. */
 static ag__id import_value(outliner *o, ag__func *func, ag__id value, const ag__group *group) {
     const ag__op *op = ag__op_at(o->step->func, value);
@@ -186,6 +197,8 @@ static ag__id import_value(outliner *o, ag__func *func, ag__id value, const ag__
                                        .data  = (char *)param->data + ag__param_bytes(param, binding.offset),
                                        .data_dtype  = param->format ? AG__F32 : param->dtype,
                                        .data_format = param->format});
+    if (param && o->step->traits->int8_inputs && ag__format_in_plan(o->step->plan, param))
+        return import_int8_weight(o, func, op->shape, binding);
     ag__id input = ag__input(func, "", op->shape, port.dtype);
     finish_port(o, func, &func->inputs, port, binding);
     return input;

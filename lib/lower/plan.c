@@ -43,7 +43,7 @@ bool ag__plan_spec_equal(const ag__plan_spec *a, const ag__plan_spec *b) {
            a->is_weighted == b->is_weighted && a->n_sequences == b->n_sequences &&
            a->skips_loss == b->skips_loss && a->gives_logits == b->gives_logits &&
            a->hidden_end == b->hidden_end && a->skips_adapter == b->skips_adapter &&
-           a->matrix_dtype == b->matrix_dtype;
+           a->matrix_dtype == b->matrix_dtype && a->traits.int8_inputs == b->traits.int8_inputs;
 }
 
 /* Padding would enter the sums of a node that mixes tokens. Its ports are still padded, but no op sees that.

@@ -9,6 +9,7 @@ target_sources(anegrad_objects PRIVATE
   document.c
   emit.c
   import.c
+  import_int8.c
   import_ops.c
   lexer.c
   parse.c

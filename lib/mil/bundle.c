@@ -11,7 +11,8 @@ ag_status ag__mil_emit_kernel(const ag__func *kernel, unsigned rewrites, ag__mil
     ag__func *expanded;
     *out = (ag__mil_bundle){0};
     AG__TRY(ag__expand_and_rewrite(kernel, rewrites, &expanded, NULL));
-    ag_status status = ag__mil_emit((const ag__func *[]){expanded}, 1, NULL, out);
+    ag__mil_emit_options options = {.affine_scales = rewrites & AG__INT8_BY_AFFINE};
+    ag_status            status  = ag__mil_emit((const ag__func *[]){expanded}, 1, &options, out);
     ag__func_destroy(expanded);
     return status;
 }

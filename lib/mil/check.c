@@ -129,6 +129,20 @@ static void check_variable(ag__checker *c, const ag__mil_decl *decl) {
 
 /* ---- Ports ---- */
 
+static void check_strides(ag__checker *c, const ag__mil_type *type, unsigned bits) {
+    size_t expected = 1;
+    for (size_t axis = type->rank; bits >= 8 && axis-- > 0;) {
+        if (type->stride[axis] != expected) {
+            ag__checker_report(c, AG__RULE_BUFFER_STRIDES, "the stride of axis %zu is %zu, not %zu", axis,
+                               type->stride[axis], expected);
+            return;
+        }
+        expected = ag__size_mul(expected, type->dim[axis]);
+        if (axis + 1 == type->rank)
+            expected = ag__round_up(ag__min(expected, PTRDIFF_MAX), 8 * ROW_BYTES / bits);
+    }
+}
+
 static void check_port(ag__checker *c, const ag__mil_type *type, const char *previous_name) {
     if (previous_name && strcmp(previous_name, c->name) > 0)
         ag__checker_report(c, AG__RULE_PORT_ORDER, "it follows %s, but buffers are bound in order of name",
@@ -137,12 +151,16 @@ static void check_port(ag__checker *c, const ag__mil_type *type, const char *pre
     if (!element) return;
     if (ag__mil_is_tensor_of(type, "fp32"))
         ag__checker_report(c, AG__RULE_FP16_PORTS, "an fp32 port fails before the M3");
-    else if (!ag__mil_is_tensor_of(type, "fp16"))
+    else if (ag__mil_is_tensor_of(type, "int8") && !type->stride)
+        ag__checker_report_error(c, AG__RULE_FP16_PORTS, "a port of int8 must be a tensor_buffer");
+    else if (!ag__mil_is_one_of(type->name, "fp16 int8"))
         ag__checker_report_error(c, AG__RULE_FP16_PORTS, "no chip takes a port of %s", type->name);
 
     size_t width = type->rank ? type->dim[type->rank - 1] : 1;
     if (width == AG__MIL_UNKNOWN_EXTENT) return;
-    if (width % (8 * ROW_BYTES) * element->bits % (8 * ROW_BYTES) != 0)
+    if (type->stride)
+        check_strides(c, type, element->bits);
+    else if (width % (8 * ROW_BYTES) * element->bits % (8 * ROW_BYTES) != 0)
         ag__checker_report(c, AG__RULE_PORT_WIDTH, "a width of %zu does not fill whole %d-byte rows", width,
                            ROW_BYTES);
     else if (width < MIN_PORT_WIDTH)

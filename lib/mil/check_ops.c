@@ -216,6 +216,19 @@ static void check_nonlinearity(ag__checker *c, const ag__mil_statement *statemen
                            x->dim[x->rank - 1]);
 }
 
+/* The older op has attributes in place of arguments. */
+static void check_compressed(ag__checker *c, const ag__mil_statement *statement) {
+    const ag__mil_node *given = argument(statement, "data");
+    const ag__mil_type *data =
+        tensor_type(given ? given : ag__mil_find(statement->attributes, "quantized_data"), 1);
+    const ag__mil_type *scale = tensor_type(argument(statement, "scale"), 2);
+    if (ag__mil_is_tensor_of(data, "uint8"))
+        ag__checker_report(c, AG__RULE_INT8_FORM, "uint8 data compiles, and gives wrong numbers");
+    if (scale && ag__mil_type_size(scale) > scale->dim[0])
+        ag__checker_report(c, AG__RULE_INT8_FORM, "its scales, %s, cut a row into blocks",
+                           ag__mil_type_text(scale).text);
+}
+
 static const struct {
     const char *ops;
     void (*check)(ag__checker *c, const ag__mil_statement *statement);
@@ -226,6 +239,7 @@ static const struct {
     {"softmax", check_softmax},
     {"scaled_dot_product_attention", check_attention},
     {"mul", check_mul},
+    {"constexpr_blockwise_shift_scale constexpr_affine_dequantize", check_compressed},
     {"sqrt rsqrt", check_root},
     {"sigmoid tanh silu gelu relu exp log sqrt rsqrt softmax sin cos erf", check_nonlinearity},
 };

@@ -4,6 +4,7 @@
 #include "mil/emit.h"
 
 #include "base/random.h"
+#include "ir/int8.h"
 #include "mil/check.h"
 
 #include <math.h>
@@ -22,6 +23,7 @@ typedef struct variable {
 
 typedef struct stored_tensor {
     uint64_t hash;
+    unsigned code;
     size_t   file, offset, size_bytes;
 } stored_tensor;
 
@@ -44,10 +46,14 @@ static void write_list(ag__string *text, const size_t *numbers, size_t count) {
         ag__string_printf(text, "%s%zu", i ? "," : "", numbers[i]);
 }
 
-static void write_type(emitter *e, const ag__shape *shape) {
-    ag__string_printf(&e->text, "tensor<fp16, [");
+static void write_type_of(emitter *e, const char *element, const ag__shape *shape) {
+    ag__string_printf(&e->text, "tensor<%s, [", element);
     write_list(&e->text, shape->dim, shape->rank);
     ag__string_printf(&e->text, "]>");
+}
+
+static void write_type(emitter *e, const ag__shape *shape) {
+    write_type_of(e, "fp16", shape);
 }
 
 /* Exact, and written as C's %a would, whose point follows the locale. */
@@ -102,12 +108,16 @@ static void pass_vector(emitter *e, const char *key, const size_t *numbers, size
     ag__string_printf(&e->text, "])];\n");
 }
 
-static void finish_statement(emitter *e, const char *op, const ag__shape *shape) {
-    write_type(e, shape);
+static void finish_statement_of(emitter *e, const char *op, const char *element, const ag__shape *shape) {
+    write_type_of(e, element, shape);
     ag__string_printf(&e->text, " %s = %s(%.*s)[name = string(\"%s\")];\n", e->result, op,
                       (int)ag__max(e->arguments.length, 1) - 1,
                       e->arguments.data ? e->arguments.data + 1 : "", e->result);
     e->arguments.length = 0;
+}
+
+static void finish_statement(emitter *e, const char *op, const ag__shape *shape) {
+    finish_statement_of(e, op, "fp16", shape);
 }
 
 /* ---- Constants ---- */
@@ -121,18 +131,23 @@ static ag_status round_to_half(double value, uint16_t *half) {
 }
 
 static bool is_stored(const emitter *e, const stored_tensor *tensor, const stored_tensor *wanted,
-                      const uint16_t *halves) {
-    if (tensor->hash != wanted->hash || tensor->size_bytes != wanted->size_bytes) return false;
+                      const void *bytes) {
+    if (tensor->hash != wanted->hash || tensor->code != wanted->code ||
+        tensor->size_bytes != wanted->size_bytes)
+        return false;
     const ag__string *file = &e->files->list.items[tensor->file].contents;
     ag__blob_record   record;
     return ag__blob_read(file->data, file->length, tensor->offset, &record) == AG_OK &&
-           memcmp(record.data, halves, record.size_bytes) == 0;
+           memcmp(record.data, bytes, record.size_bytes) == 0;
 }
 
-static ag_status store_halves(emitter *e, const uint16_t *halves, size_t size_bytes, stored_tensor *out) {
-    *out = (stored_tensor){.hash = ag__hash_bytes(0, halves, size_bytes), .size_bytes = size_bytes};
+static ag_status store_bytes(emitter *e, const char *element, const void *bytes, size_t size_bytes,
+                             stored_tensor *out) {
+    unsigned code = ag__mil_element_named(element)->blob_code;
+    *out =
+        (stored_tensor){.hash = ag__hash_bytes(0, bytes, size_bytes), .code = code, .size_bytes = size_bytes};
     for (size_t i = 0; i < e->stored.count; i++) {
-        if (!is_stored(e, &e->stored.items[i], out, halves)) continue;
+        if (!is_stored(e, &e->stored.items[i], out, bytes)) continue;
         *out = e->stored.items[i];
         return AG_OK;
     }
@@ -141,44 +156,140 @@ static ag_status store_halves(emitter *e, const uint16_t *halves, size_t size_by
     if (e->options.file_per_tensor || e->stored.count == 0)
         if (!ag__mil_files_add(e->files, path)) return AG__NO_MEMORY();
 
-    out->file        = e->files->list.count - 1;
-    ag__string *file = &e->files->list.items[out->file].contents;
-    out->offset      = ag__blob_append(file, ag__mil_element_named("fp16")->blob_code, halves, size_bytes);
+    out->file             = e->files->list.count - 1;
+    ag__string *file      = &e->files->list.items[out->file].contents;
+    out->offset           = ag__blob_append(file, code, bytes, size_bytes);
     stored_tensor *stored = file->failed ? NULL : AG__PUSH(&e->stored);
     if (!stored) return AG__NO_MEMORY();
     *stored = *out;
     return AG_OK;
 }
 
-static ag_status store_tensor(emitter *e, const ag__op *op, stored_tensor *out) {
+static ag_status store_halves(emitter *e, const ag__op *op, double factor, stored_tensor *out) {
     size_t    count  = ag__shape_size(&op->shape);
     uint16_t *halves = calloc(count, sizeof *halves);
     ag_status status = halves ? AG_OK : AG__NO_MEMORY();
     for (size_t i = 0; i < count && status == AG_OK; i++)
-        status = round_to_half(op->data ? ag__dtype_get(op->data, op->data_dtype, i) : op->attrs.number,
-                               &halves[i]);
-    if (status == AG_OK) status = store_halves(e, halves, count * sizeof *halves, out);
+        status = round_to_half(
+            factor * (op->data ? ag__dtype_get(op->data, op->data_dtype, i) : op->attrs.number), &halves[i]);
+    if (status == AG_OK) status = store_bytes(e, "fp16", halves, count * sizeof *halves, out);
     free(halves);
     return status;
+}
+
+/* A typed BLOBFILE value: the constant's integers as int8, or its numbers times `factor` as fp16. */
+static ag_status write_blob(emitter *e, const ag__op *op, const char *element, double factor) {
+    stored_tensor stored;
+    AG__TRY(strcmp(element, "int8") == 0
+                ? store_bytes(e, element, op->data, ag__shape_size(&op->shape), &stored)
+                : store_halves(e, op, factor, &stored));
+    write_type_of(e, element, &op->shape);
+    ag__string_printf(&e->text,
+                      "(BLOBFILE(path = string(\"" AG__MIL_PATH_PREFIX "%s\"), offset = uint64(%zu)))",
+                      e->files->list.items[stored.file].path, stored.offset);
+    return AG_OK;
 }
 
 static ag_status write_constant(emitter *e, const ag__op *op) {
     write_type(e, &op->shape);
     ag__string_printf(&e->text, " %s = const()[name = string(\"%s\"), val = ", e->result, e->result);
-    write_type(e, &op->shape);
     if (op->shape.rank == 0) {
         uint16_t half;
         AG__TRY(
             round_to_half(op->data ? ag__dtype_get(op->data, op->data_dtype, 0) : op->attrs.number, &half));
-        ag__string_printf(&e->text, "(%s)];\n", half_text(half).text);
+        ag__string_printf(&e->text, "fp16(%s)];\n", half_text(half).text);
         return AG_OK;
     }
-    stored_tensor stored;
-    AG__TRY(store_tensor(e, op, &stored));
-    ag__string_printf(&e->text,
-                      "(BLOBFILE(path = string(\"" AG__MIL_PATH_PREFIX "%s\"), offset = uint64(%zu)))];\n",
-                      e->files->list.items[stored.file].path, stored.offset);
+    AG__TRY(write_blob(e, op, "fp16", 1));
+    ag__string_printf(&e->text, "];\n");
     return AG_OK;
+}
+
+/* ---- int8 ---- */
+
+#define UNIT_TEXT "0x1p-7" /* AG__I8_UNIT */
+
+static ag_status pass_blob(emitter *e, const char *key, const ag__op *op, const char *element,
+                           double factor) {
+    ag__string_printf(&e->arguments, ",%s = %s_%s", key, e->result, key);
+    write_type_of(e, element, &op->shape);
+    ag__string_printf(&e->text, " %s_%s = const()[name = string(\"%s_%s\"), val = ", e->result, key,
+                      e->result, key);
+    AG__TRY(write_blob(e, op, element, factor));
+    ag__string_printf(&e->text, "];\n");
+    return AG_OK;
+}
+
+/* An int8 constant, with a scale for each row unless `scales` is NULL. */
+static ag_status write_int8_constant(emitter *e, const ag__op *values, const ag__op *scales) {
+    if (scales && !e->options.affine_scales && !e->options.old_header) {
+        AG__TRY(pass_blob(e, "data", values, "int8", 1));
+        AG__TRY(pass_blob(e, "scale", scales, "fp16", AG__I8_UNIT));
+        finish_statement(e, "constexpr_blockwise_shift_scale", &values->shape);
+        return AG_OK;
+    }
+    write_type(e, &values->shape);
+    ag__string_printf(
+        &e->text,
+        " %s = constexpr_affine_dequantize()[axis = int32(0), name = string(\"%s\"), quantized_data = ",
+        e->result, e->result);
+    AG__TRY(write_blob(e, values, "int8", 1));
+    ag__string_printf(&e->text, ", scale = %s", scales ? "" : "fp16(" UNIT_TEXT ")");
+    if (scales) {
+        ag__op vector = *scales;
+        vector.shape  = (ag__shape){1, {scales->shape.dim[0]}};
+        AG__TRY(write_blob(e, &vector, "fp16", AG__I8_UNIT));
+    }
+    ag__string_printf(&e->text, ", zero_point = int8(0)];\n");
+    return AG_OK;
+}
+
+/* The result is `source` as fp16, by way of an int8 tensor that `op` makes of it. */
+static void write_through_int8(emitter *e, const char *op, const char *source, const ag__shape *shape) {
+    const char *result = e->result;
+    variable    integers;
+    snprintf(integers.text, sizeof integers.text, "%.88s_int8", result);
+    e->result = integers.text;
+    pass_variable(e, "input", source);
+    if (strcmp(op, "quantize") == 0) {
+        pass_scalar(e, "output_dtype", "string", "\"int8\"");
+        pass_scalar(e, "scale", "fp16", UNIT_TEXT);
+    }
+    finish_statement_of(e, op, "int8", shape);
+    e->result = result;
+    pass_variable(e, "input", integers.text);
+    pass_scalar(e, "scale", "fp16", UNIT_TEXT);
+    finish_statement(e, "dequantize", shape);
+}
+
+/* Its rows are whole multiples of 64 bytes already. */
+static void write_buffer_type(emitter *e, const ag__shape *shape) {
+    size_t strides[AG__MAX_RANK], ones[AG__MAX_RANK];
+    for (size_t axis = shape->rank, stride = 1; axis-- > 0; stride *= shape->dim[axis]) {
+        strides[axis] = stride;
+        ones[axis]    = 1;
+    }
+    ag__string_printf(&e->text, "tensor_buffer<int8, shape=[");
+    write_list(&e->text, shape->dim, shape->rank);
+    ag__string_printf(&e->text, "], strides=[");
+    write_list(&e->text, strides, shape->rank);
+    ag__string_printf(&e->text, "], interleave_factors=[");
+    write_list(&e->text, ones, shape->rank);
+    ag__string_printf(&e->text, "]>");
+}
+
+/* Whether a tensor constant is written only as a part of compressed weights. */
+static bool is_only_compressed(const ag__func *func, ag__id constant) {
+    bool is_used = false;
+    for (ag__id id = constant + 1; ag__op_at(func, constant)->data && id < func->ops.count; id++) {
+        const ag__op *user = ag__op_at(func, id);
+        for (size_t i = 0; i < user->n_operands; i++) {
+            if (user->operands[i] != constant) continue;
+            if (!ag__is_scaled_int8_constant(func, user)) return false;
+            is_used = true;
+        }
+    }
+    return is_used;
 }
 
 /* ---- Ops ---- */
@@ -230,6 +341,14 @@ static void pass_leading_arguments(emitter *e, const ag__op *op) {
 }
 
 static ag_status write_op(emitter *e, const ag__op *op) {
+    if (ag__is_scaled_int8_constant(e->func, op))
+        return write_int8_constant(e, ag__op_at(e->func, op->operands[0]),
+                                   ag__op_at(e->func, op->operands[1]));
+    if (op->data && op->data_dtype == AG__I8) return write_int8_constant(e, op, NULL);
+    if (op->code == AG__OP_ROUND_TO_INT8) {
+        write_through_int8(e, "quantize", e->variables[op->operands[0]].text, &op->shape);
+        return AG_OK;
+    }
     bool is_from_rewrite = op->code == AG__OP_EXP || op->code == AG__OP_DIV || op->code == AG__OP_REDUCE_MAX;
     if (!ag__op_is(op->code, AG__PROVEN) && !is_from_rewrite)
         return AG__FAIL(AG_ERR_UNSUPPORTED, "%s is not one of the ANE's proven ops", ag__op_name(op->code));
@@ -316,8 +435,25 @@ static variable name_variable(const ag__op *op, size_t index) {
 
 static void name_ports(emitter *e, const ag__ports *ports) {
     for (size_t i = 0; i < ports->count; i++)
-        snprintf(e->variables[ports->items[i].value].text, sizeof e->variables->text, "%s",
-                 ports->items[i].name);
+        snprintf(e->variables[ports->items[i].value].text, sizeof e->variables->text, "%s%s",
+                 ports->items[i].name, ports->items[i].dtype == AG__I8 ? "_fp16" : "");
+}
+
+static void write_inputs(emitter *e) {
+    const ag__ports *inputs = &e->func->inputs;
+    for (size_t i = 0; i < inputs->count; i++) {
+        const ag__port *port = &inputs->items[i];
+        (port->dtype == AG__I8 ? write_buffer_type : write_type)(e, &ag__op_at(e->func, port->value)->shape);
+        ag__string_printf(&e->text, " %s%s", port->name, i + 1 < inputs->count ? "," : "");
+    }
+    ag__string_printf(&e->text, ") {\n");
+    for (size_t i = 0; i < inputs->count; i++) {
+        const ag__port *port = &inputs->items[i];
+        e->result            = e->variables[port->value].text;
+        if (port->dtype == AG__I8)
+            write_through_int8(e, "tensor_buffer_to_tensor<ios17>", port->name,
+                               &ag__op_at(e->func, port->value)->shape);
+    }
 }
 
 static ag_status write_function(emitter *e, const char *name) {
@@ -329,15 +465,10 @@ static ag_status write_function(emitter *e, const char *name) {
     if (!join) name_ports(e, &func->outputs);
 
     ag__string_printf(&e->text, "func %s<%s>(", name, e->options.old_header ? "ios16" : "ios18");
-    for (size_t i = 0; i < func->inputs.count; i++) {
-        write_type(e, &ag__op_at(func, func->inputs.items[i].value)->shape);
-        ag__string_printf(&e->text, " %s%s", func->inputs.items[i].name,
-                          i + 1 < func->inputs.count ? "," : "");
-    }
-    ag__string_printf(&e->text, ") {\n");
+    write_inputs(e);
     for (ag__id id = 1; id < func->ops.count; id++) {
         e->result = e->variables[id].text;
-        if (ag__op_at(func, id)->code == AG__OP_INPUT) continue;
+        if (ag__op_at(func, id)->code == AG__OP_INPUT || is_only_compressed(func, id)) continue;
         ag_status status = write_op(e, ag__op_at(func, id));
         if (status != AG_OK) return AG__CONTEXT(status, "%s: %s", func->name, e->result);
     }

@@ -10,6 +10,7 @@ typedef struct ag__mil_emit_options {
     bool old_header;      /* program(1.0) and ios16, for macOS 13 and 14, in place of 1.3 and ios18 */
     bool file_per_tensor; /* weights/w000.bin, ... in place of weights/weight.bin */
     bool join_outputs;    /* each function has one output, o00, of ag__mil_joined_shape() */
+    bool affine_scales;   /* int8 rows by constexpr_affine_dequantize, and not the blockwise op of ios18 */
 } ag__mil_emit_options;
 
 /* What a program's folder holds. There is no blob file if there is no tensor constant. */
@@ -19,8 +20,8 @@ typedef struct ag__mil_bundle {
     ag__mil_files files;
 } ag__mil_bundle;
 
-/* Takes what ag__expand returns. Constants are rounded to fp16, and equal tensors are stored once; a
- * NaN, or a finite value too large for fp16, is an error. NULL options are zeroed ones. On failure
+/* Takes what ag__expand returns. Constants but int8 ones are rounded to fp16, and equal tensors are stored
+ * once; a NaN, or a finite value too large for fp16, is an error. NULL options are zeroed ones. On failure
  * *out is empty. The same functions always give the same bytes. */
 ag_status ag__mil_emit(const ag__func *const *funcs, size_t n_funcs, const ag__mil_emit_options *options,
                        ag__mil_bundle *out);

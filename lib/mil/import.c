@@ -8,10 +8,10 @@
 /* ---- Types ---- */
 
 static bool dtype_of(const ag__mil_type *type, ag__dtype *out) {
-    static const ag__dtype floats[] = {AG__F16, AG__F32, AG__BF16};
-    for (size_t i = 0; i < AG__COUNT(floats); i++) {
-        *out = floats[i];
-        if (ag__mil_is_tensor_of(type, ag__dtype_name(floats[i]))) return true;
+    static const ag__dtype dtypes[] = {AG__F16, AG__F32, AG__BF16, AG__I8};
+    for (size_t i = 0; i < AG__COUNT(dtypes); i++) {
+        *out = dtypes[i];
+        if (ag__mil_is_tensor_of(type, ag__dtype_name(dtypes[i]))) return true;
     }
     return false;
 }
@@ -20,7 +20,7 @@ static bool dtype_of(const ag__mil_type *type, ag__dtype *out) {
 static bool shape_of(ag__importer *im, const ag__mil_type *type, ag__shape *shape, ag__dtype *dtype) {
     const char *problem = NULL;
     if (!dtype_of(type, dtype))
-        problem = "only tensors of fp16, bf16 or fp32 can be computed with";
+        problem = AG__NOT_A_FLOAT;
     else if (!ag__mil_type_is_static(type))
         problem = "every extent must be fixed";
     else if (type->rank > AG__MAX_RANK)
@@ -66,7 +66,7 @@ static ag__id import_literal(ag__importer *im, const ag__mil_node *value, ag__sh
     if (!numbers) return ag__func_fail(im->func, AG_ERR_MEMORY, "out of memory");
     ag__mil_read_tensor(value, numbers);
     for (size_t i = 0; i < count; i++)
-        ag__dtype_set(data, dtype, i, (float)numbers[i]);
+        ag__dtype_set(data, dtype, i, (float)numbers[i] * (dtype == AG__I8 ? AG__I8_UNIT : 1));
     free(numbers);
     if (shape.rank == 0) return ag__scalar(im->func, ag__dtype_get(data, dtype, 0));
     return ag__constant(im->func, shape, data, dtype);
@@ -95,10 +95,22 @@ static ag__id value_of(ag__importer *im, const ag__mil_node *operand) {
     return id;
 }
 
-ag__id ag__import_operand(ag__importer *im, const ag__mil_node *operand, const char *key) {
+ag__id ag__import_stored(ag__importer *im, const ag__mil_node *operand, const char *key) {
     if (!operand) return ag__func_fail(im->func, AG_ERR_INVALID, "argument %s is missing", key);
-    ag__id id = value_of(im, operand);
-    if (!id) return 0;
+    return value_of(im, operand);
+}
+
+static bool require_float(ag__importer *im, const ag__mil_type *type) {
+    if (!ag__mil_is_tensor_of(type, "int8")) return true;
+    ag__func_fail(im->func, AG_ERR_UNSUPPORTED, "%s: " AG__NOT_A_FLOAT, ag__mil_type_text(type).text);
+    return false;
+}
+
+ag__id ag__import_operand(ag__importer *im, const ag__mil_node *operand, const char *key) {
+    ag__id id = ag__import_stored(im, operand, key);
+    if (!id || !require_float(im, ag__mil_type_of(operand))) return 0;
+    if (ag__mil_type_of(operand)->stride)
+        return ag__func_fail(im->func, AG_ERR_INVALID, "%s is a tensor_buffer, and not a tensor", key);
     const char *element = ag__mil_type_of(operand)->name;
     if (!im->element) im->element = element;
     /* Only conv may have weights of another type than its input. */
@@ -113,6 +125,7 @@ void ag__import_result(ag__importer *im, ag__id value) {
     ag__dtype           dtype;
     if (!decl) ag__func_fail(im->func, AG_ERR_INVALID, "it has more results than are declared");
     if (!decl || im->func->status != AG_OK || !shape_of(im, decl->type, &declared, &dtype)) return;
+    if (strcmp(im->statement->op, "cast") == 0 && !require_float(im, decl->type)) return;
     if (!ag__shape_equal(&declared, &inferred) || !ag__mil_is_tensor_of(decl->type, im->element))
         ag__func_fail(im->func, AG_ERR_INVALID, "%s is declared %s, but the op gives %s %s", decl->name,
                       ag__mil_type_text(decl->type).text, im->element, ag__shape_text(&inferred).text);
@@ -136,7 +149,7 @@ static void import_statement(ag__importer *im, const ag__mil_statement *statemen
         if (ag__mil_find(statement->arguments, node->key) != node)
             ag__func_fail(im->func, AG_ERR_INVALID, "argument %s is given twice", node->key);
     }
-    ag__import_op(im);
+    if (!ag__import_int8_op(im)) ag__import_op(im);
     if (im->result) ag__func_fail(im->func, AG_ERR_INVALID, "it has fewer results than are declared");
 }
 
@@ -185,7 +198,8 @@ static ag_status import_function(ag__importer *im, const ag__mil_function *funct
     for (const ag__mil_node *output = function->outputs; output; output = output->next) {
         require_port_name(im, output->text);
         ag__id value = value_of(im, output);
-        if (value && dtype_of(ag__mil_type_of(output), &dtype)) ag__output(func, output->text, value, dtype);
+        if (value && require_float(im, ag__mil_type_of(output)) && dtype_of(ag__mil_type_of(output), &dtype))
+            ag__output(func, output->text, value, dtype);
         AG__TRY(status_at(func, function->outputs_line, "output", output->text));
     }
     return AG_OK;

@@ -90,7 +90,7 @@ static bool at_word(const parser *p, const char *word) {
 }
 
 static void expect_word(parser *p, const char *word) {
-    char quoted[16];
+    char quoted[24];
     snprintf(quoted, sizeof quoted, "'%s'", word);
     if (!at_word(p, word)) fail_expecting(p, quoted);
     advance(p);
@@ -189,19 +189,51 @@ static void set_extents(parser *p, ag__mil_type *type, const size_t *extents, si
     type->rank = rank;
 }
 
-static void parse_tensor_type(parser *p, ag__mil_type *type) {
-    size_t extents[AG__MIL_MAX_RANK], rank = 0;
-    expect(p, '<');
-    type->name = take(p, AG__TOKEN_NAME, "an element type");
+/* ", [a, b, ...]", or ", key=[a, b, ...]". Returns their number. */
+static size_t parse_extents(parser *p, const char *key, size_t extents[AG__MIL_MAX_RANK]) {
+    size_t rank = 0;
     expect(p, ',');
+    if (key) {
+        expect_word(p, key);
+        expect(p, '=');
+    }
     expect(p, '[');
     for (bool more = p->token.kind != ']'; more && rank < AG__MIL_MAX_RANK; more = accept(p, ','))
         extents[rank++] = parse_extent(p);
     if (rank == AG__MIL_MAX_RANK && p->token.kind == AG__TOKEN_NUMBER)
         fail(p, "a tensor has more than %d axes", AG__MIL_MAX_RANK);
     expect(p, ']');
+    return rank;
+}
+
+static void parse_tensor_type(parser *p, ag__mil_type *type) {
+    size_t extents[AG__MIL_MAX_RANK];
+    expect(p, '<');
+    type->name  = take(p, AG__TOKEN_NAME, "an element type");
+    size_t rank = parse_extents(p, NULL, extents);
     expect(p, '>');
     set_extents(p, type, extents, rank);
+}
+
+/* Takes a tensor_buffer that has strides and is not interleaved. Any other is left unread. */
+static bool accept_buffer_type(parser *p, ag__mil_type *type) {
+    size_t extents[AG__MIL_MAX_RANK], strides[AG__MIL_MAX_RANK], factors[AG__MIL_MAX_RANK];
+    parser trial = *p;
+    expect(&trial, '<');
+    const char *element = take(&trial, AG__TOKEN_NAME, "an element type");
+    size_t      rank    = parse_extents(&trial, "shape", extents);
+    bool        fits    = rank > 0 && parse_extents(&trial, "strides", strides) == rank &&
+                parse_extents(&trial, "interleave_factors", factors) == rank && accept(&trial, '>');
+    for (size_t axis = 0; fits && axis < rank; axis++)
+        fits = factors[axis] == 1;
+    if (trial.status == AG_ERR_MEMORY) stop(p, AG_ERR_MEMORY);
+    if (!fits || trial.status != AG_OK) return false;
+    *p         = trial;
+    type->name = element;
+    set_extents(p, type, strides, rank);
+    type->stride = type->dim;
+    set_extents(p, type, extents, rank);
+    return true;
 }
 
 static void parse_container_type(parser *p, ag__mil_type *type) {
@@ -258,6 +290,7 @@ static ag__mil_type *parse_type(parser *p) {
     ag__mil_type *type = make(p, sizeof *type);
     if (!type) return NULL;
     bool is_tensor = at_word(p, "tensor");
+    bool is_buffer = at_word(p, "tensor_buffer");
     bool is_container =
         at_word(p, "state") || at_word(p, "list") || at_word(p, "dict") || at_word(p, "tuple");
     type->name = take(p, AG__TOKEN_NAME, "a type");
@@ -265,7 +298,7 @@ static ag__mil_type *parse_type(parser *p) {
         parse_tensor_type(p, type);
     else if (is_container)
         parse_container_type(p, type);
-    else if (!ag__mil_element_named(type->name))
+    else if (is_buffer ? !accept_buffer_type(p, type) : !ag__mil_element_named(type->name))
         parse_opaque_type(p, type);
     return type;
 }
@@ -392,7 +425,11 @@ static ag__mil_statement *parse_statement(parser *p, ag__mil_function *function)
         statement->results = parse_decls(p, statement);
         expect(p, '=');
     }
-    statement->op         = take(p, AG__TOKEN_NAME, "an op's name");
+    statement->op = take(p, AG__TOKEN_NAME, "an op's name");
+    if (accept(p, '<')) {
+        statement->opset = take(p, AG__TOKEN_NAME, "an opset such as ios17");
+        expect(p, '>');
+    }
     statement->arguments  = parse_list(p, "()", parse_keyed);
     statement->attributes = parse_attributes(p);
     expect(p, ';');

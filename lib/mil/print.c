@@ -21,17 +21,27 @@ static void print_extent(printer *p, size_t extent) {
         ag__string_printf(&p->text, "%zu", extent);
 }
 
+static void print_extents(printer *p, const char *open, const size_t *extents, size_t rank) {
+    put(p, open);
+    for (size_t axis = 0; axis < rank; axis++) {
+        if (axis) put(p, ", ");
+        print_extent(p, extents ? extents[axis] : 1);
+    }
+    put(p, "]");
+}
+
 static void print_tensor_type(printer *p, const ag__mil_type *type) {
     if (type->rank == 0 && !p->scalars_as_tensors && ag__mil_element_named(type->name)) {
         put(p, type->name);
         return;
     }
-    ag__string_printf(&p->text, "tensor<%s, [", type->name);
-    for (size_t axis = 0; axis < type->rank; axis++) {
-        if (axis) put(p, ", ");
-        print_extent(p, type->dim[axis]);
+    ag__string_printf(&p->text, "%s<%s", type->stride ? "tensor_buffer" : "tensor", type->name);
+    print_extents(p, type->stride ? ", shape=[" : ", [", type->dim, type->rank);
+    if (type->stride) {
+        print_extents(p, ", strides=[", type->stride, type->rank);
+        print_extents(p, ", interleave_factors=[", NULL, type->rank);
     }
-    put(p, "]>");
+    put(p, ">");
 }
 
 static void print_type(printer *p, const ag__mil_type *type) {
@@ -91,6 +101,7 @@ static void print_statement(printer *p, const ag__mil_statement *statement) {
     print_decls(p, statement->results);
     if (statement->results) put(p, " = ");
     put(p, statement->op);
+    if (statement->opset) ag__string_printf(&p->text, "<%s>", statement->opset);
     print_list(p, "(", statement->arguments, ")");
     if (statement->attributes) print_list(p, "[", statement->attributes, "]");
     put(p, ";\n");

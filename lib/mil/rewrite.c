@@ -1,6 +1,7 @@
 #include "mil/rewriter.h"
 
 #include "ir/expand.h"
+#include "ir/int8.h"
 #include "mil/patterns.h"
 
 #include <stdlib.h>
@@ -86,6 +87,7 @@ static ag__id rewrite_op(ag__rewriter *self, ag__id id) {
             ag__applies(self, AG__SCALARS_AS_ROWS))
             op.operands[i] = as_row(to, op.operands[i], op.shape.dim[3]);
     }
+    if (ag__is_scaled_int8_constant(self->from, original)) ag__applies(self, AG__INT8_REWRITES);
     ag__id gate = self->map[ag__silu_operand(self->from, original)];
     if (gate && ag__applies(self, AG__SILU_BY_EXP)) return over_one_plus_exp(to, gate, gate);
     if (op.code == AG__OP_SIGMOID && is_part_of_silu(self->from, id) && ag__applies(self, AG__SILU_BY_EXP))
@@ -107,8 +109,9 @@ static void find_weights(ag__rewriter *self, const ag__func *kernel) {
     for (ag__id id = 1; id < kernel->ops.count; id++) {
         const ag__op *op = ag__op_at(kernel, id);
         if (op->code != AG__OP_LINEAR && op->code != AG__OP_LINEAR_DX) continue;
+        ag__id int8 = ag__int8_input_of(kernel, op->operands[0]);
         for (size_t i = 0; i < kernel->inputs.count; i++)
-            if (kernel->inputs.items[i].value == ag__behind_views(kernel, op->operands[0]))
+            if (kernel->inputs.items[i].value == (int8 ? int8 : ag__behind_views(kernel, op->operands[0])))
                 self->is_weight[self->from->inputs.items[i].value] = true;
     }
 }
@@ -157,7 +160,7 @@ ag_status ag__expand_and_rewrite(const ag__func *kernel, unsigned rewrites, ag__
                                  unsigned *applied) {
     ag__rewriter self      = {.wanted = rewrites};
     ag__func    *rewritten = NULL;
-    ag_status    status    = ag__expand(kernel, &self.from);
+    ag_status status = (rewrites & AG__INT8_REWRITES ? ag__expand_with_int8 : ag__expand)(kernel, &self.from);
     if (status == AG_OK && rewrites) status = rewrite(&self, kernel, &rewritten);
     *out = status != AG_OK ? NULL : rewritten ? rewritten : self.from;
     if (applied) *applied = self.applied;

@@ -1,6 +1,7 @@
 /* Rewrites of a matmul or a 1x1 conv: its operands are scaled, and then it is padded or split. */
 #include "mil/rewriter.h"
 
+#include "ir/int8.h"
 #include "mil/patterns.h"
 
 enum {
@@ -15,6 +16,7 @@ typedef struct operand {
     size_t sum_axis, free_axis;
     bool   is_weight;
     bool   is_small; /* it stays under the ceiling of a slice on the last axis */
+    bool   is_int8;
 } operand;
 
 /* The result is left times right. A conv's weight is on the left. */
@@ -80,6 +82,7 @@ static void scale_operands(ag__rewriter *self, const ag__op *op, matmul *m, scal
     /* dy x^T, of two whole matrices */
     bool is_dw = op->attrs.transpose_y && ag__shape_rows(&op->shape) == op->shape.dim[op->shape.rank - 2];
     if (m->left.is_weight) {
+        if (ag__op_at(to, m->right.value)->code == AG__OP_ROUND_TO_INT8) return; /* its range is fixed */
         if (ag__applies(self, AG__SCALE_MATMULS)) undo[1] = normalise(to, m, &m->right, 256, 16);
     } else if (is_attention && ag__applies(self, AG__SCALE_ATTENTION)) { /* each row of p sums to 1 */
         m->left.value   = ag__scale(to, m->left.value, 64);
@@ -119,17 +122,32 @@ static operand part_of(ag__rewriter *self, operand x, bool along_sum, size_t fir
         x.value = slice_constant(self, op, axis, first, count);
         return x;
     }
+    if (ag__is_scaled_int8_constant(self->to, &op)) {
+        ag__id values = slice_constant(self, *ag__op_at(self->to, op.operands[0]), axis, first, count);
+        ag__id scales = axis ? op.operands[1]
+                             : slice_constant(self, *ag__op_at(self->to, op.operands[1]), 0, first, count);
+        x.value       = ag__mul(self->to, values, scales);
+        return x;
+    }
     /* On some chips a slice from an offset on the last axis turns values over 4094 into infinity. */
     if (axis + 1 == op.shape.rank && !x.is_small) {
-        x = (operand){ag__swap_axes(self->to, x.value, axis - 1, axis), x.free_axis, x.sum_axis, false,
-                      false};
+        x = (operand){
+            ag__swap_axes(self->to, x.value, axis - 1, axis), x.free_axis, x.sum_axis, false, false, false};
         axis--;
     }
     x.value = ag__slice(self->to, x.value, axis, first, count);
     return x;
 }
 
-static ag__id emit_matmul(ag__func *to, matmul m) {
+static ag__id emit_matmul(const ag__rewriter *self, matmul m) {
+    ag__func *to     = self->to;
+    ag__op    weight = *ag__op_at(to, m.left.value);
+    if (m.is_conv && self->wanted & AG__INT8_BY_ONE_SCALE && ag__is_scaled_int8_constant(to, &weight)) {
+        ag__op scales = *ag__op_at(to, weight.operands[1]);
+        ag__id sums   = ag__binary(to, AG__OP_CONV, m.right.value, weight.operands[0]);
+        scales.shape  = ag__shape4(1, scales.shape.dim[0], 1, 1);
+        return ag__mul(to, sums, ag__emit(to, scales));
+    }
     if (m.is_conv) return ag__binary(to, AG__OP_CONV, m.right.value, m.left.value);
     return ag__matmul(to, m.left.value,
                       m.left.sum_axis<m.left.free_axis, m.right.value, m.right.sum_axis> m.right.free_axis);
@@ -139,9 +157,9 @@ static ag__id emit_matmul(ag__func *to, matmul m) {
 static ag__id avoid_notch(ag__rewriter *self, matmul m) {
     ag__shape shape = ag__shape_of(self->to, m.left.value);
     size_t    rows = shape.dim[m.left.free_axis], cut = rows * 3 / 8 / SPLIT_ALIGN * SPLIT_ALIGN;
-    if (!m.left.is_weight || ag__shape_size(&shape) * sizeof(uint16_t) % AG__NOTCH_BYTES != 0 || cut == 0 ||
-        !ag__applies(self, AG__SPLIT_AT_NOTCHES))
-        return emit_matmul(self->to, m);
+    if (!m.left.is_weight || ag__shape_size(&shape) * (m.left.is_int8 ? 1 : 2) % AG__NOTCH_BYTES != 0 ||
+        cut == 0 || !ag__applies(self, AG__SPLIT_AT_NOTCHES))
+        return emit_matmul(self, m);
     ag__id parts[2];
     for (size_t i = 0; i < 2; i++)
         parts[i] = avoid_notch(
@@ -167,17 +185,20 @@ static ag__id sum_in_pieces(ag__rewriter *self, matmul m, size_t first, size_t c
 
 static operand matrix_operand(const ag__rewriter *self, ag__id value, bool sums_along_last) {
     size_t last = ag__shape_of(self->from, value).rank - 1;
-    return (operand){self->map[value], last - !sums_along_last, last - sums_along_last, false, false};
+    return (operand){self->map[value], last - !sums_along_last, last - sums_along_last, false, false, false};
 }
 
 static matmul describe(const ag__rewriter *self, const ag__op *op) {
     if (op->code == AG__OP_CONV)
         return (matmul){true,
-                        {self->map[op->operands[1]], 1, 0, true, true},
-                        {self->map[op->operands[0]], 1, 3, false, false}};
+                        {self->map[op->operands[1]], 1, 0, true, true,
+                         ag__is_scaled_int8_constant(self->from, ag__op_at(self->from, op->operands[1]))},
+                        {self->map[op->operands[0]], 1, 3, false, false, false}};
     matmul m         = {false, matrix_operand(self, op->operands[0], !op->attrs.transpose_x),
                         matrix_operand(self, op->operands[1], op->attrs.transpose_y)};
-    m.left.is_weight = m.left.is_small = self->is_weight[ag__behind_views(self->from, op->operands[0])];
+    ag__id source    = ag__behind_views(self->from, op->operands[0]);
+    m.left.is_weight = m.left.is_small = self->is_weight[source];
+    m.left.is_int8                     = ag__is_int8_input(self->from, source);
     return m;
 }
 

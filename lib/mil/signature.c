@@ -38,6 +38,7 @@ static const struct {
     {"quantize", "input scale output_dtype:s zero_point? axis:i?"},
     {"dequantize", "input scale zero_point? axis:i?"},
     {"constexpr_blockwise_shift_scale", "data scale offset?"},
+    {"tensor_buffer_to_tensor", "input"},
 };
 
 /* The first row that lists an op counts. An op with a signature and no row is unproven. */

@@ -28,7 +28,7 @@ typedef struct ag__mil_element {
 const ag__mil_element *ag__mil_element_named(const char *name); /* NULL if there is none */
 
 typedef enum ag__mil_type_kind {
-    AG__MIL_TENSOR,    /* `name` is the element type; both spellings of a scalar have rank 0 */
+    AG__MIL_TENSOR,    /* `name` is the element type; a scalar has rank 0. A tensor_buffer is one too */
     AG__MIL_CONTAINER, /* `name` is state, dict, tuple or list; a list's length is dim[0] */
     AG__MIL_OPAQUE     /* any other type; `name` is all of its text */
 } ag__mil_type_kind;
@@ -38,6 +38,7 @@ typedef struct ag__mil_type {
     const char          *name;
     size_t               rank;
     const size_t        *dim;
+    const size_t        *stride;       /* in elements, of a tensor_buffer; NULL for any other type */
     struct ag__mil_type *first, *next; /* a container's types */
 } ag__mil_type;
 
@@ -75,6 +76,7 @@ typedef struct ag__mil_decl {
 
 typedef struct ag__mil_statement {
     const char               *op;
+    const char               *opset; /* as in op<ios17>(...); NULL if it is the function's */
     ag__mil_decl             *results;
     ag__mil_node             *arguments, *attributes;
     size_t                    line;

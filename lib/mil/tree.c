@@ -31,6 +31,8 @@ bool ag__mil_is_tensor_of(const ag__mil_type *type, const char *element) {
 bool ag__mil_type_equal(const ag__mil_type *a, const ag__mil_type *b) {
     if (a->kind != b->kind || a->rank != b->rank || strcmp(a->name, b->name) != 0) return false;
     if (a->rank && memcmp(a->dim, b->dim, a->rank * sizeof *a->dim) != 0) return false;
+    if (!a->stride != !b->stride) return false;
+    if (a->stride && memcmp(a->stride, b->stride, a->rank * sizeof *a->stride) != 0) return false;
     for (a = a->first, b = b->first; a && b; a = a->next, b = b->next)
         if (!ag__mil_type_equal(a, b)) return false;
     return !a && !b;

@@ -3,6 +3,7 @@
 
 #include "base/options.h"
 #include "graph/builder.h"
+#include "ir/int8.h"
 #include "mil/document.h"
 #include "mil/import.h"
 
@@ -42,6 +43,10 @@ ag_status ag_kernel_create_from_mil(ag_device *device, ag_mil *mil, const char *
     ag__func               *func;
     ag_status               status = ag__mil_find_function(mil->program, function, &found);
     if (status == AG_OK) status = ag__mil_import(found, &mil->files, &func);
+    if (status == AG_OK && ag__has_int8_input(func)) {
+        ag__func_destroy(func);
+        status = AG__FAIL(AG_ERR_UNSUPPORTED, "an input is int8, and a kernel's caller gives only floats");
+    }
     if (status == AG_OK) status = ag__raw_kernel_create(device, func, out);
     return ag__mil_locate(mil, status);
 }

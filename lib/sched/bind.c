@@ -143,12 +143,16 @@ static ag_status bind_port(ag__executable *exe, ag__frame *frame, const ag__func
         *buffer              = exe->caches->items[binding.index].buffer;
         task->hazards[index] = &bound->hazards[graph->params.count + binding.index];
         break;
-    case AG__BIND_WEIGHT: {
+    case AG__BIND_WEIGHT:
+    case AG__BIND_ROW_SCALES: { /* which follow their weight */
         const ag__weight *weight;
-        AG__TRY(ag__runtime_weight(
-            exe->runtime, binding.index, binding.offset / graph->params.items[binding.index].cols,
-            ag__shape_rows(&ag__op_at(func, port->value)->shape), port->pitch, &weight));
-        *buffer = weight->buffer;
+        bool              is_scales = binding.kind == AG__BIND_ROW_SCALES;
+        const ag__port   *matrix    = port - is_scales;
+        AG__TRY(ag__runtime_weight(exe->runtime, binding.index,
+                                   binding.offset / graph->params.items[binding.index].cols,
+                                   ag__shape_rows(&ag__op_at(func, matrix->value)->shape), matrix->pitch,
+                                   matrix->dtype == AG__I8, &weight));
+        *buffer = is_scales ? weight->scales : weight->buffer;
         break;
     }
     case AG__BIND_GRADIENT:

@@ -84,7 +84,8 @@ static ag_status bind_new_plan(ag__executable *exe, const ag__plan_spec *spec) {
 }
 
 static bool must_fall_back(const ag_device *device, const ag__bound_plan *bound) {
-    return bound->plan && bound->plan->has_fallback && device->traits.keeps_six_kernels;
+    return bound->plan && ((bound->plan->has_fallback && device->traits.keeps_six_kernels) ||
+                           (bound->plan->spec.traits.int8_inputs && !device->traits.int8_inputs));
 }
 
 static ag_status select_and_compile(ag__executable *exe, ag__plan_spec spec) {
@@ -105,8 +106,9 @@ static ag_status select_and_compile(ag__executable *exe, ag__plan_spec spec) {
 }
 
 ag_status ag__executable_select(ag__executable *exe, ag__plan_spec spec) {
+    AG__TRY(ag__runtime_try_int8(exe->runtime));
     ag_status status = select_and_compile(exe, spec);
-    if (status == AG_ERR_UNSUPPORTED && must_fall_back(exe->runtime->device, &exe->bound))
+    while (status == AG_ERR_UNSUPPORTED && must_fall_back(exe->runtime->device, &exe->bound))
         status = select_and_compile(exe, spec);
     AG__TRY(status);
     AG__TRY(ag__executable_use_frame(exe, 0));

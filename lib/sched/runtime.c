@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "cpu/cpu.h"
+#include "ir/int8.h"
 
 #include <stdlib.h>
 
@@ -21,15 +22,22 @@ ag_status ag__runtime_create(ag__graph *graph, ag_device *device, ag__runtime **
     return AG_OK;
 }
 
+static void destroy_weights(ag_device *device, ag__weight *weight) {
+    for (ag__weight *next; weight; weight = next) {
+        next = weight->next;
+        ag__buffer_destroy(device, &weight->buffer);
+        ag__buffer_destroy(device, &weight->scales);
+        free(weight);
+    }
+}
+
 void ag__runtime_destroy(ag__runtime *runtime) {
     if (!runtime) return;
     if (runtime->scorer) runtime->scorer_destroy(runtime->scorer);
-    for (size_t i = 0; i < runtime->graph->params.count; i++)
-        for (ag__weight *weight = runtime->params[i].weights, *next; weight; weight = next) {
-            next = weight->next;
-            ag__buffer_destroy(runtime->device, &weight->buffer);
-            free(weight);
-        }
+    for (size_t i = 0; i < runtime->graph->params.count; i++) {
+        destroy_weights(runtime->device, runtime->params[i].weights);
+        destroy_weights(runtime->device, runtime->params[i].int8_weights);
+    }
     free(runtime->params);
     free(runtime);
 }
@@ -45,23 +53,41 @@ void ag__runtime_weights_changed(ag__runtime *runtime) {
         state->format = param->format;
         for (ag__weight *weight = state->weights; weight; weight = weight->next)
             weight->is_stale = runtime->has_stale_weights = true;
+        for (ag__weight *weight = state->int8_weights; weight; weight = weight->next)
+            weight->is_stale = runtime->has_stale_weights = true;
     }
     if (runtime->device->traits.bake) runtime->baked_version++;
 }
 
+ag_status ag__runtime_try_int8(ag__runtime *runtime) {
+    ag_device *device = runtime->device;
+    for (size_t i = 0; device->ops->try_int8 && i < runtime->graph->params.count; i++)
+        if (runtime->graph->params.items[i].format) return device->ops->try_int8(device);
+    return AG_OK;
+}
+
+static ag_status create_buffers(ag_device *device, ag__weight *weight, bool is_int8) {
+    size_t element_bytes = ag__dtype_bytes(device->traits.precision);
+    if (!is_int8)
+        return ag__buffer_create(device, weight->n_rows * weight->pitch * element_bytes, true,
+                                 &weight->buffer);
+    AG__TRY(ag__int8_buffer_create(device, weight->n_rows, weight->pitch, &weight->buffer));
+    return ag__buffer_create(device, ag__device_pitch(&device->traits, weight->n_rows) * element_bytes, true,
+                             &weight->scales);
+}
+
 ag_status ag__runtime_weight(ag__runtime *runtime, size_t param, size_t first_row, size_t n_rows,
-                             size_t pitch, const ag__weight **out) {
-    ag__weight **link = &runtime->params[param].weights;
+                             size_t pitch, bool is_int8, const ag__weight **out) {
+    ag__weight **link = is_int8 ? &runtime->params[param].int8_weights : &runtime->params[param].weights;
     while (*link && ((*link)->first_row != first_row || (*link)->n_rows != n_rows))
         link = &(*link)->next;
     if (!*link) {
         ag__weight *weight = calloc(1, sizeof *weight);
         if (!weight) return AG__NO_MEMORY();
         *weight = (ag__weight){.first_row = first_row, .n_rows = n_rows, .pitch = pitch, .is_stale = true};
-        size_t    size_bytes = n_rows * pitch * ag__dtype_bytes(runtime->device->traits.precision);
-        ag_status status     = ag__buffer_create(runtime->device, size_bytes, true, &weight->buffer);
+        ag_status status = create_buffers(runtime->device, weight, is_int8);
         if (status != AG_OK) {
-            free(weight);
+            destroy_weights(runtime->device, weight);
             return status;
         }
         *link                      = weight;
@@ -102,10 +128,47 @@ static ag_status refresh(ag_device *device, const ag__param *param, ag__weight *
     return AG_OK;
 }
 
+typedef struct rounding {
+    const ag__param  *param;
+    const ag__weight *weight;
+} rounding;
+
+static void round_row(const void *context, size_t row, size_t thread) {
+    (void)thread;
+    const ag__param  *param  = ((const rounding *)context)->param;
+    const ag__weight *weight = ((const rounding *)context)->weight;
+    const char       *blocks =
+        (char *)param->data + ag__param_bytes(param, (weight->first_row + row) * param->cols);
+    float scale =
+        ag__int8_row((int8_t *)weight->buffer.data + row * weight->pitch, blocks, param->format, param->cols);
+    ag__dtype_set(weight->scales.data, AG__F16, row, scale);
+}
+
+static ag_status refresh_int8(ag_device *device, const ag__param *param, ag__weight *weight) {
+    AG__TRY(ag__buffer_lock(device, &weight->buffer, true));
+    ag_status status = ag__buffer_lock(device, &weight->scales, true);
+    if (status == AG_OK) {
+        ag__pool_run(device->host->pool, weight->n_rows, round_row, &(rounding){param, weight});
+        ag__buffer_unlock(device, &weight->scales, true);
+    }
+    ag__buffer_unlock(device, &weight->buffer, true);
+    if (param->is_mapped)
+        ag__mapped_pages_release((char *)param->data +
+                                     ag__param_bytes(param, weight->first_row * param->cols),
+                                 ag__param_bytes(param, weight->n_rows * param->cols));
+    weight->is_stale = status != AG_OK;
+    return status;
+}
+
+/* No plan reads the int8 copies of a parameter that has left its blocks. */
 ag_status ag__runtime_refresh(ag__runtime *runtime) {
-    for (size_t i = 0; runtime->has_stale_weights && i < runtime->graph->params.count; i++)
+    for (size_t i = 0; runtime->has_stale_weights && i < runtime->graph->params.count; i++) {
+        const ag__param *param = &runtime->graph->params.items[i];
         for (ag__weight *weight = runtime->params[i].weights; weight; weight = weight->next)
-            if (weight->is_stale) AG__TRY(refresh(runtime->device, &runtime->graph->params.items[i], weight));
+            if (weight->is_stale) AG__TRY(refresh(runtime->device, param, weight));
+        for (ag__weight *weight = runtime->params[i].int8_weights; weight; weight = weight->next)
+            if (weight->is_stale && param->format) AG__TRY(refresh_int8(runtime->device, param, weight));
+    }
     runtime->has_stale_weights = false;
     return AG_OK;
 }

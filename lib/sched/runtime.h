@@ -11,6 +11,7 @@
 typedef struct ag__weight {
     size_t             first_row, n_rows, pitch;
     ag__buffer         buffer;
+    ag__buffer         scales; /* of an int8 copy: fp16, one for each row */
     bool               is_stale;
     struct ag__weight *next; /* of the same parameter */
 } ag__weight;
@@ -20,7 +21,7 @@ typedef struct ag__param_state {
     const void      *data;
     ag__dtype        dtype;
     ag__block_format format;
-    ag__weight      *weights;
+    ag__weight      *weights, *int8_weights; /* the second are of a parameter in blocks: see ir/int8.h */
     bool             awaits_update;
     /* The sum of the squares of the gradient's first `n_squared` values, as the kernels that wrote it found.
      */
@@ -58,7 +59,7 @@ void ag__runtime_weights_changed(ag__runtime *runtime);
 
 /* The device's copy of those rows, made if need be. It is filled by ag__runtime_refresh. */
 ag_status ag__runtime_weight(ag__runtime *runtime, size_t param, size_t first_row, size_t n_rows,
-                             size_t pitch, const ag__weight **out);
+                             size_t pitch, bool is_int8, const ag__weight **out);
 ag_status ag__runtime_refresh(ag__runtime *runtime);
 
 /* Records a kernel's write to `count` values of a gradient, from value `first` on. */
@@ -66,6 +67,9 @@ void ag__runtime_gradient_written(ag__runtime *runtime, size_t param, size_t fir
                                   ag__squares squares);
 /* To be called after anything else has changed the gradients. */
 void ag__runtime_gradients_changed(ag__runtime *runtime);
+
+/* Lets the device find its form for weights in blocks, if there are any. It comes before planning. */
+ag_status ag__runtime_try_int8(ag__runtime *runtime);
 
 /* Brackets an update that writes the trained parameters and their copies in one pass. */
 ag_status ag__runtime_begin_update(ag__runtime *runtime);

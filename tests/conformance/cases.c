@@ -68,6 +68,7 @@ const op_case CASES[] = {
     {OP(LOG, "(2,19)!")},
     {OP(RELU, "(2,n)"), .sweep = VECTORS},
     {OP(RELU, "(2,19)!")},
+    {OP(ROUND_TO_INT8, "(70,n)"), .sweep = VECTORS},
     {OP(ABS, "(2,n)"), .sweep = VECTORS},
     {OP(ABS, "(2,19)!")},
     {OP(MAXIMUM, "(3,n) (3,1)"), .sweep = VECTORS},

@@ -74,6 +74,7 @@ static double scalar(const ag__op *op, double x, double y, double z) {
     case AG__OP_GELU_TANH_SLOPE: return gelu_tanh(x, true);
     case AG__OP_RELU: return maximum(x, 0);
     case AG__OP_ABS: return fabs(x);
+    case AG__OP_ROUND_TO_INT8: return fmin(fmax(nearbyint(128 * x), -128), 127) / 128;
     case AG__OP_MAXIMUM: return maximum(x, y);
     case AG__OP_MINIMUM: return -maximum(-x, -y);
     case AG__OP_CLAMP: return -maximum(-maximum(x, y), -z);

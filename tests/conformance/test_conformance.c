@@ -100,7 +100,7 @@ static void expect_expands(const instance *it, ag__opcode code) {
     assert_ok(ag__expand(it->func, &expanded));
     for (ag__id id = 1; id < expanded->ops.count; id++) {
         ag__opcode used = ag__op_at(expanded, id)->code;
-        if (used != AG__OP_INPUT && !ag__op_is(used, AG__PROVEN))
+        if (used != AG__OP_INPUT && used != AG__OP_ROUND_TO_INT8 && !ag__op_is(used, AG__PROVEN))
             FAIL("%s expands to %s", it->name, ag__op_name(used));
     }
     /* Both sides are in double, and differ in the order of their steps. GELU's form alone is a fit, for
@@ -200,7 +200,7 @@ static bool has_rule(ag__opcode code) {
     if (code == AG__OP_LINEAR || code == AG__OP_RMS_NORM || code == AG__OP_ROPE || code == AG__OP_ATTENTION ||
         code == AG__OP_GATHER || code == AG__OP_GATHER_COLUMNS)
         return true;
-    return code != AG__OP_CONV && code != AG__OP_REDUCE_MAX &&
+    return code != AG__OP_ROUND_TO_INT8 && code != AG__OP_CONV && code != AG__OP_REDUCE_MAX &&
            !ag__op_is(code, AG__COMPOSITE | AG__HOST_ONLY);
 }
 

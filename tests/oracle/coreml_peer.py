@@ -16,7 +16,7 @@ from coremltools.converters.mil.mil import Function, types
 from coremltools.libmilstoragepython import _BlobStorageReader
 
 TYPE = r"(?:tensor<(\w+), \[([\d, ]*)\]>|(\w+))"
-ELEMENTS = {"fp16": np.float16, "fp32": np.float32, "int32": np.int32, "bool": np.bool_}
+ELEMENTS = {"fp16": np.float16, "fp32": np.float32, "int32": np.int32, "int8": np.int8, "bool": np.bool_}
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Variable:
 
 
 def declared(text: str) -> list[Variable]:
+    """coremltools has no tensor_buffer, so one counts as the tensor that it holds."""
+    text = re.sub(r"tensor_buffer<(\w+), shape=(\[[\d, ]*\])[^>]*>", r"tensor<\1, \2>", text)
     return [
         Variable(element or scalar, tuple(int(n) for n in re.findall(r"\d+", extents)), name)
         for element, extents, scalar, name in re.findall(TYPE + r" (\w+)", text)
@@ -50,7 +52,10 @@ class Program:
         if blob := re.match(
             r'BLOBFILE\(path = string\("@model_path/(.*)"\), offset = uint64\((\d+)\)', payload
         ):
-            halves = _BlobStorageReader(str(self.folder / blob[1])).read_fp16_data(int(blob[2]))
+            reader = _BlobStorageReader(str(self.folder / blob[1]))
+            if variable.element == "int8":
+                return np.array(reader.read_int8_data(int(blob[2])), np.int8).reshape(variable.shape)
+            halves = reader.read_fp16_data(int(blob[2]))
             return np.array(halves, np.uint16).view(np.float16).reshape(variable.shape)
         if variable.element == "fp16":
             return np.float16(float.fromhex(payload))
@@ -75,30 +80,43 @@ class Program:
                     r"(\w+) = (?:\(([^)]*)\)|(\w+))", rest.partition(")[name")[0]
                 )
             }
+            if op.startswith("tensor_buffer_to_tensor"):
+                values[variable.name] = arguments["input"]
+                continue
             result = getattr(mb, op)(**arguments)
             assert result.shape == variable.shape, statement
             assert (variable.element, types.builtin_to_string(result.dtype)) == ("fp16", element), statement
+            if op.endswith(("dequantize", "shift_scale")) and element == "fp32":
+                result = mb.const(val=result.op.materialized_val_inference())
             if op == "conv" and element == "fp32":  # coremltools infers no value for conv
-                weight = np.asarray(arguments["weight"])[:, :, 0, 0]
+                weight = np.asarray(getattr(arguments["weight"], "val", arguments["weight"]))[:, :, 0, 0]
                 result = mb.const(val=np.einsum("oi,nihw->nohw", weight, arguments["x"].val))
             values[variable.name] = result
         return {name: values[name] for name in self.outputs}
 
     def check_types(self) -> None:
-        ports = {port.name: mb.placeholder(port.shape, types.fp16) for port in self.inputs}
+        ports = {
+            port.name: mb.placeholder(port.shape, types.string_to_builtin(port.element))
+            for port in self.inputs
+        }
         with Function(ports, opset_version=ct.target.iOS18) as function:
             self.replay(dict(function.inputs), "fp16")
 
     def evaluate(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """In fp32: coremltools would add up fp16 values in fp16."""
         with Function({}, opset_version=ct.target.iOS18):
-            values = {name: mb.const(val=value.astype(np.float32)) for name, value in inputs.items()}
+            values = {
+                name: mb.const(val=value if value.dtype == np.int8 else value.astype(np.float32))
+                for name, value in inputs.items()
+            }
             return {name: result.val for name, result in self.replay(values, "fp32").items()}
 
 
 def evaluate_op(op: str, arguments: dict[str, Any]) -> list[Any]:
     with Function({}, opset_version=ct.target.iOS18):
         results = getattr(mb, op)(**arguments)
+    if op.startswith("constexpr_") or op == "dequantize":
+        return [results.op.materialized_val_inference()]
     return [
         np.asarray(result.val) for result in (results if isinstance(results, list | tuple) else [results])
     ]

@@ -239,6 +239,8 @@ def test_the_doctor_checks_each_kernel_and_probes_the_rules(standin):
     failed = {name for name, row in readings(report, "probes").items() if row["failed"]}
     assert {"two weight files", "a matmul that sums to 40000", "a width slice that holds 5000"} <= failed
     assert "concat on axis 2" not in failed
+    int8 = {name: row for name, row in readings(report, "probes").items() if name.startswith("int8")}
+    assert len(int8) == 6 and not failed & set(int8)
 
 
 def test_the_doctor_names_what_is_wrong(anegrad, standin):
@@ -304,4 +306,8 @@ def test_bench_on_either_device(anegrad, standin):
     assert all(
         row["text"].startswith("estimate for m4: ") for row in readings(on_standin, "throughput").values()
     )
+    assert not readings(on_cpu, "int8")
+    estimates = {name: float(row["text"].split()[-1]) for name, row in readings(on_standin, "int8").items()}
+    assert estimates["int8 constants and activations"] > 1.2 * estimates["int8 constants"]
+    assert estimates["int8 inputs"] > estimates["fp16 inputs"]
     assert on_standin["device"] == "ane (stand-in)"

@@ -85,6 +85,55 @@ def test_dumped_programs_give_apples_values(anegrad, family, flags, tmp_path):
     assert ("conv" in ops) == ("baked" in flags)
 
 
+@pytest.mark.parametrize("weights", ["inputs", "baked"])
+def test_int8_programs_have_apples_types_and_values(anegrad, weights, tmp_path):
+    config = tmp_path / "config.json"
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "num_hidden_layers": 1}
+    config.write_text(json.dumps(SMALL_CONFIG | sizes | {"model_type": "llama", "initializer_range": 0.1}))
+    flags = ["--seq", 23, "--lora-rank", 4, "--quantize", "q4_0", "--weights", weights]
+    random = np.random.default_rng(0)
+    ops = set()
+    for folder in dump(anegrad, config, tmp_path / "dump", *flags):
+        program = Program(folder)
+        ops |= program.ops()
+        program.check_types()
+        assert ": error:" not in anegrad("mil", "check", folder).stdout
+        if weights == "baked":
+            inputs = {port.name: random_values(random, port.shape) for port in program.inputs}
+            actual, _ = run(anegrad, folder, inputs, "--precision", "fp32")
+            for name, expected in program.evaluate(inputs).items():
+                assert relative_error(actual[name], expected) < 1e-5, (folder.name, name)
+    assert ops - PROVEN_OPS == (
+        {"constexpr_blockwise_shift_scale"}
+        if weights == "baked"
+        else {"dequantize", "tensor_buffer_to_tensor<ios17>"}
+    )
+
+
+def test_run_gives_apples_value_for_the_other_int8_forms(anegrad, tmp_path):
+    x = np.random.default_rng(0).uniform(-3, 3, (2, 3)).astype(np.float32)
+    data, scale = np.array([[1, -128, 3], [127, 5, -6]], np.int8), np.array([0.5, 0.25, 0.015625], np.float32)
+    scales = f"axis = int32(1), scale = tensor<fp32, [3]>({scale.tolist()})"
+    (tmp_path / "model.mil").write_text(
+        f"""program(1.3) {{ func main<ios18>(tensor<fp32, [2, 3]> x) {{
+            tensor<fp32, [2, 3]> w = constexpr_affine_dequantize()[{scales}, zero_point = int8(0),
+                quantized_data = tensor<int8, [2, 3]>({data.tolist()})];
+            tensor<int8, [2, 3]> q = quantize(input = x, output_dtype = string("int8"), {scales});
+            tensor<fp32, [2, 3]> d = dequantize(input = q, {scales});
+            tensor<fp32, [2, 3]> y = add(x = d, y = w);
+        }} -> (y); }}"""
+    )
+    along = {"scale": scale, "axis": 1}
+    (w,) = evaluate_op(
+        "constexpr_affine_dequantize", along | {"quantized_data": data, "zero_point": np.int8(0)}
+    )
+    (q,) = evaluate_op("quantize", along | {"input": x, "output_dtype": "int8"})
+    (d,) = evaluate_op("dequantize", along | {"input": q})
+    for precision, bound in (("fp32", 1e-6), ("fp16", 1e-3)):
+        actual, _ = run(anegrad, tmp_path, {"x": x}, "--precision", precision)
+        assert relative_error(actual["y"], d + w) < bound
+
+
 class Tensor:
     """A run-time operand, drawn at random."""
 

@@ -9,7 +9,7 @@ static NSDictionary *describe(const tensor *port) {
     NSMutableDictionary *entry = [NSMutableDictionary dictionary];
     [entry setObject:STRING_OF(port->name) forKey:@"Name"];
     [entry setObject:STRING_OF(port->name) forKey:@"Symbol"];
-    [entry setObject:@"Float16" forKey:@"Type"];
+    [entry setObject:port->element_bytes == 1 ? @"Int8" : @"Float16" forKey:@"Type"];
     [entry setObject:size_of(port->batches) forKey:@"Batches"];
     [entry setObject:size_of(port->channels) forKey:@"Channels"];
     [entry setObject:size_of(1) forKey:@"Depth"];

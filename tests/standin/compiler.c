@@ -48,12 +48,12 @@ static long kernel_number(const ag__func *func) {
 
 static tensor lay_out(const ag__func *func, const ag__port *port, const char *suffix) {
     ag__shape shape = ag__shape_of(func, port->value);
-    tensor    out   = {.width = ag__shape_width(&shape)};
+    tensor    out   = {.element_bytes = ag__dtype_bytes(port->dtype), .width = ag__shape_width(&shape)};
     snprintf(out.name, sizeof out.name, "%s%s", port->name, suffix);
     out.height       = shape.rank >= 2 ? shape.dim[shape.rank - 2] : 1;
     out.channels     = shape.rank >= 3 ? shape.dim[shape.rank - 3] : 1;
     out.batches      = ag__shape_rows(&shape) / (out.height * out.channels);
-    out.row_stride   = ag__round_up(2 * out.width, 64);
+    out.row_stride   = ag__round_up(out.element_bytes * out.width, 64);
     out.plane_stride = out.height * out.row_stride + (settings.pad_planes ? 192 : 0);
     out.batch_stride = out.channels * out.plane_stride;
     return out;
@@ -81,6 +81,11 @@ static bool finish_procedure(program *self, procedure *made, failure *why) {
         n_matmuls += ag__op_at(func, id)->code == AG__OP_MATMUL;
     if (settings.reject_matmuls && n_matmuls >= settings.reject_matmuls)
         return refuse(why, "too many matmuls");
+    for (ag__id id = 1; settings.unsigned_int8 && id < func->ops.count; id++) {
+        const ag__op *op = ag__op_at(func, id);
+        for (size_t i = 0; op->data && op->data_dtype == AG__I8 && i < ag__shape_size(&op->shape); i++)
+            ((unsigned char *)op->data)[i] ^= 0x80;
+    }
     made->is_corrupt = number == settings.corrupt_kernel;
     made->tensors    = allocate(n_inputs + n_outputs, sizeof(tensor));
     for (size_t i = 0; i < n_inputs; i++)

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/random.h"
 #include "base/string.h"
+#include "ir/int8.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -168,7 +169,7 @@ static size_t rows_of(const tensor *port) {
 }
 
 static size_t dense_bytes(const tensor *port) {
-    return rows_of(port) * port->width * 2;
+    return rows_of(port) * port->width * port->element_bytes;
 }
 
 static unsigned char *row_at(const tensor *port, const surface *memory, size_t row) {
@@ -196,6 +197,8 @@ static bool match(const request *work, int direction, const tensor *ports, size_
             if (work->symbols[direction][given] == ports[i].symbol)
                 found[i] = work->surfaces[direction][given];
         if (!found[i]) return inference_error(why, "0x2");
+        if (ports[i].element_bytes == 1 && found[i]->int8_pitch != ports[i].row_stride)
+            return inference_error(why, "0x2");
         size_t size_bytes = found[i]->size_bytes;
         if (size_bytes <
                 ag__max(ports[i].batches * ports[i].batch_stride, (size_t)settings.smallest_surface) ||
@@ -213,7 +216,7 @@ static uint64_t fingerprint(const unsigned char *dense, size_t size_bytes) {
 
 /* The tensor as dense memory: the surface itself where its layout is dense, or else a copy. */
 static unsigned char *open_port(const tensor *port, surface *memory, bool reversed) {
-    size_t n_rows = rows_of(port), row_bytes = port->width * 2;
+    size_t n_rows = rows_of(port), row_bytes = port->width * port->element_bytes;
     if (!reversed && port->batches * port->batch_stride == dense_bytes(port)) return memory->engine;
     unsigned char *dense = allocate(n_rows, row_bytes);
     for (size_t row = 0; row < n_rows; row++)
@@ -251,7 +254,8 @@ static void prepare(procedure *self) {
 
 static bool has_large_input(const procedure *self, surface *const *found) {
     for (size_t i = 0; settings.corrupt_large && i < self->func->inputs.count; i++)
-        for (size_t at = 0; at < dense_bytes(&self->tensors[i]) / 2; at++)
+        for (size_t at = 0; self->tensors[i].element_bytes == 2 && at < dense_bytes(&self->tensors[i]) / 2;
+             at++)
             if (fabsf(ag__dtype_get(found[i]->engine, AG__F16, at)) >= (float)settings.corrupt_large)
                 return true;
     return false;
@@ -289,7 +293,10 @@ static bool run(procedure *self, request *work, failure *why) {
         for (size_t other = 0; i >= n_inputs && other < i; other++)
             if (found[other] == found[i]) misuse("an output shares its surface with another port");
         bool host_wrote = surface_use(found[i], i >= n_inputs, dense_bytes(&self->tensors[i]));
-        dense[i]        = open_port(&self->tensors[i], found[i], is_corrupt && i == 0);
+        dense[i]        = open_port(&self->tensors[i], found[i],
+                                    (is_corrupt && i == 0) ||
+                                        (settings.corrupt_int8 && self->tensors[i].element_bytes == 1 &&
+                                  rows_of(&self->tensors[i]) >= (size_t)settings.corrupt_int8));
         found[i]->is_zero &= i < n_inputs;
         if (i < n_inputs) count_input(&self->tensors[i], dense[i], host_wrote);
     }
@@ -297,6 +304,11 @@ static bool run(procedure *self, request *work, failure *why) {
     for (size_t i = 0; i < n_ports; i++) {
         if (i >= n_inputs) write_output(&self->tensors[i], found[i], dense[i]);
         if (dense[i] != found[i]->engine) free(dense[i]);
+    }
+    for (ag__id id = 1; id < self->func->ops.count; id++) {
+        const ag__op *op = ag__op_at(self->func, id);
+        if (ag__is_int8_input(self->func, id) || (op->data && op->data_dtype == AG__I8))
+            count_add(COUNT_int8_bytes, (long)ag__shape_size(&op->shape));
     }
     count_add(COUNT_flops, (long)ag__func_flops(self->func));
     return true;

@@ -46,6 +46,7 @@ typedef struct surface {
     size_t          size_bytes;
     long            n_readers, n_writers, n_references;
     bool            is_dead, host_wrote, is_large, is_zero;
+    size_t          int8_pitch; /* of a picture with 8-bit pixels; else 0 */
     struct surface *next;
 } surface;
 
@@ -70,7 +71,7 @@ bool fail(failure *why, long code, const char *format, ...) AG__PRINTF(3); /* re
 
 typedef struct tensor {
     char   name[AG__NAME_BYTES + 8]; /* an output's ends in @output */
-    size_t symbol;
+    size_t symbol, element_bytes;
     size_t batches, channels, height, width;
     size_t batch_stride, plane_stride, row_stride;
 } tensor;

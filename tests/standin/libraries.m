@@ -99,7 +99,10 @@ static surface *create_surface(id properties) {
     if (row < property(properties, @"IOSurfaceWidth") * property(properties, @"IOSurfaceBytesPerElement") ||
         size_bytes < row * property(properties, @"IOSurfaceHeight") || size_bytes == 0)
         return NULL;
-    return surface_create(size_bytes);
+    surface *made = surface_create(size_bytes);
+    if (made && property(properties, @"IOSurfacePixelFormat") == 0x4c303038)
+        made->int8_pitch = row; /* 'L008' */
+    return made;
 }
 
 static int read_sysctl(const char *name, void *value, size_t *length, void *new_value, size_t new_length) {

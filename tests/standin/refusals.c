@@ -21,7 +21,14 @@ static const char *undisputed(const ag__mil_statement *statement) {
         return "a conv with 32000 input channels"; /* maderix/ANE */
     if (is_op(maker_of(statement, "x"), "square") && is_op(statement, "sigmoid") && width_of(x) % 128 > 64)
         return "square before a non-linearity"; /* sbryngelson/ANEForge */
+    if (settings.macos < 15 &&
+        (is_op(statement, "constexpr_blockwise_shift_scale") || is_op(statement, "tensor_buffer_to_tensor")))
+        return "an op that the opset lacks";
     return NULL;
+}
+
+static bool is_constant(const ag__mil_statement *statement) {
+    return statement && strncmp(statement->op, "const", 5) == 0;
 }
 
 static const char *disputed(const ag__mil_statement *statement) {
@@ -29,6 +36,9 @@ static const char *disputed(const ag__mil_statement *statement) {
     if (settings.chip == 4 && is_op(statement, "conv") && ag__mil_find(statement->arguments, "bias"))
         return "a conv with a bias";                                          /* mechramc/Orion */
     if (settings.chip == 4 && is_op(statement, "silu")) return "the silu op"; /* mechramc/Orion */
+    const ag__mil_type *scale = ag__mil_type_of(ag__mil_find(statement->attributes, "scale"));
+    if (settings.chip == 5 && is_op(statement, "constexpr_affine_dequantize") && scale && scale->rank > 0)
+        return "InvalidMILProgram: a scale for each channel"; /* True2456/qwen-ane */
     if (is_op(statement, "rsqrt") || is_op(statement, "reduce_mean"))
         return "rsqrt or reduce_mean"; /* christopherkarani/Espresso */
     if (is_op(statement, "sqrt") && is_op(maker_of(statement, "x"), "reduce_sum"))
@@ -36,7 +46,7 @@ static const char *disputed(const ag__mil_statement *statement) {
     if (settings.chip == 1 && is_op(statement, "matmul") &&
         (is_op(maker_of(statement, "x"), "const") || is_op(maker_of(statement, "y"), "const")))
         return "matmul with a constant operand"; /* imperatormk/ane-train */
-    if (settings.chip == 1 && is_op(statement, "conv") && !is_op(maker_of(statement, "weight"), "const") &&
+    if (settings.chip == 1 && is_op(statement, "conv") && !is_constant(maker_of(statement, "weight")) &&
         weight && ag__mil_type_size(weight) >= (size_t)128 * 128)
         return "a large conv with a run-time weight"; /* imperatormk/ane-train, which gives no size */
     return NULL;

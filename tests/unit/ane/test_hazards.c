@@ -2,7 +2,7 @@
 #include "fixture.h"
 
 #include "ane/ane.h"
-#include "cpu/apple_cores.h"
+#include "base/apple_cores.h"
 #include "mil/check.h"
 
 #include <stdlib.h>
@@ -21,7 +21,8 @@ static void start_up_finds_exactly_the_chips_faults(void **state) {
             assert_string_equal(chip->name, ((char[]){'m', (char)('0' + generation), '-', 'm', 'a', 'x', 0}));
             assert_int_equal(ag__ane_of(&f.device)->faults,
                              has_errors ? ag__chip_faults(chip) & ~(unsigned)AG__FAULT_ROUNDING : 0);
-            if (has_errors) assert_int_equal(f.device.traits.rewrites, ag__chip_rewrites(chip));
+            if (has_errors)
+                assert_int_equal(f.device.traits.rewrites | AG__INT8_BY_BLOCKWISE, ag__chip_rewrites(chip));
             fixture_close(&f, 0);
         }
     }
@@ -30,7 +31,8 @@ static void start_up_finds_exactly_the_chips_faults(void **state) {
     assert_true(f.device.traits.rewrites & AG__SCALE_MATMULS);
     fixture_close(&f, 0);
     assert_ok(fixture_open(&f, "chip=3,reject_op=softmax", false)); /* the check itself is refused */
-    assert_int_equal(f.device.traits.rewrites, ag__chip_rewrites(f.device.traits.chip));
+    assert_int_equal(f.device.traits.rewrites | AG__INT8_BY_BLOCKWISE,
+                     ag__chip_rewrites(f.device.traits.chip));
     fixture_close(&f, 0);
 }
 

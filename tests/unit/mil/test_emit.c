@@ -53,7 +53,7 @@ static void the_text_is_the_golden_one(void **state) {
     (void)state;
     ag__func      *func  = every_op();
     ag__mil_bundle first = emitted(func, 1, (ag__mil_emit_options){0});
-    ag__mil_bundle retry = emitted(func, 1, (ag__mil_emit_options){true, true, true});
+    ag__mil_bundle retry = emitted(func, 1, (ag__mil_emit_options){true, true, true, false});
     assert_golden(TEST_SOURCE_DIR "/tests/golden/every_op.mil", first.text);
     assert_golden(TEST_SOURCE_DIR "/tests/golden/every_op_ios16_joined.mil", retry.text);
     ag__mil_bundle_free(&first);

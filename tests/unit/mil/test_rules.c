@@ -30,6 +30,12 @@
 #define FUSED(type)                                                                                     \
     PROGRAM(type " x", type " p = matmul(x = x, y = x, transpose_x = bool(false), transpose_y = bool(true)); " \
             type " y = sigmoid(x = p);", "y")
+#define COMPRESSED(element, blocks)                                                                     \
+    Y("sigmoid(x = x); " HALF(2, 4) " w = constexpr_blockwise_shift_scale(data = tensor<" element ", [2, 4]>" \
+      BLOB("w", 64) ", scale = tensor<fp16, [2, " #blocks "]>" BLOB("w", 192) ")")
+#define BUFFER(strides)                                                                                 \
+    PROGRAM("tensor_buffer<int8, shape=[1, 1, 3, 100], strides=[" strides "], interleave_factors=[1, 1, 1, 1]> w, " \
+            ACTIVATION " x", "tensor<int8, [1, 1, 3, 100]> q = tensor_buffer_to_tensor<ios17>(input = w);", "x")
 #define FUNCTION(name) "func " name "<ios18>(" ACTIVATION " x) {} -> (x);"
 
 static const struct {
@@ -86,6 +92,11 @@ static const struct {
      AFTER_SUM(ROW " y = pow(x = s, y = fp16(-0.5));")},
     {AG__RULE_NO_REDUCE_TIMES_ZERO, AFTER_SUM(ROW " y = mul(x = s, y = fp16(1e-8));"), AFTER_SUM(ROW " y = mul(x = s, y = fp16(1e-7));")},
     {AG__RULE_NO_SQUARE_OP, SQUARED(HALF(1, 128, 1, 96)), SQUARED(HALF(1, 128, 1, 192))},
+    {AG__RULE_INT8_FORM, COMPRESSED("uint8", 1), COMPRESSED("int8", 1)},
+    {AG__RULE_INT8_FORM, COMPRESSED("int8", 2), COMPRESSED("int8", 1)},
+    {AG__RULE_BUFFER_STRIDES, BUFFER("300, 300, 100, 1"), BUFFER("384, 384, 128, 1")},
+    {AG__RULE_BUFFER_STRIDES, BUFFER("512, 512, 128, 1"), BUFFER("384, 384, 128, 1")},
+    {AG__RULE_FP16_PORTS, PROGRAM("tensor<int8, [1, 1, 3, 128]> x", "", "x"), BUFFER("384, 384, 128, 1")},
     {AG__RULE_BLOB_RECORD, TWO_BLOBS(HALF(4), "w", 128), TWO_BLOBS(HALF(4), "w", 192)},
     {AG__RULE_BLOB_RECORD, TWO_BLOBS(HALF(5), "w", 64), TWO_BLOBS("tensor<fp16, [2, 2]>", "w", 64)},
     {AG__RULE_BLOB_RECORD, TWO_BLOBS("tensor<int16, [4]>", "w", 64), TWO_BLOBS(HALF(4), "w", 64)},
@@ -140,7 +151,7 @@ static void every_rule_has_its_cases_and_its_row_in_the_manual(void **state) {
     char  *manual;
     size_t length;
     assert_ok(ag__file_read(TEST_SOURCE_DIR "/docs/mil.md", SIZE_MAX / 2, &manual, &length));
-    assert_int_equal(AG__N_RULES, 41);
+    assert_int_equal(AG__N_RULES, 43);
     for (ag__rule_id id = 0; id < AG__N_RULES; id++) {
         const ag__rule *rule    = ag__rule_at(id);
         size_t          n_cases = 0;

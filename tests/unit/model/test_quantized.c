@@ -3,6 +3,7 @@
 #include <anegrad/kernel.h>
 
 #include "base/random.h"
+#include "mil/rewrite.h"
 #include "model/quantize.h"
 #include "model/weights.h"
 #include "support/small_model.h"
@@ -40,6 +41,9 @@ static small_model open_model(const small_setup *setup, ag_model_options options
     options.size             = sizeof options;
     if (setup == &PORTABLE) wanted.isa = "portable";
     assert_ok(ag_device_create(&wanted, &m.device));
+    /* int8 is other values than the blocks', and has tests of its own. */
+    m.device->traits.int8_inputs = false;
+    m.device->traits.rewrites &= ~(unsigned)AG__INT8_REWRITES;
     assert_ok(ag_model_create_from_json(m.device, CONFIG, &options, &m.model));
     return m;
 }

@@ -1,11 +1,19 @@
-/* What the operating system says about time, memory and disks. Sizes are in bytes. */
+/* What the operating system says about time, cores, memory and disks. Sizes are in bytes. */
 #ifndef AG_BASE_MACHINE_H
 #define AG_BASE_MACHINE_H
 
 #include <anegrad/base.h>
 
+#include <stdbool.h>
+
 /* Seconds from an arbitrary start. This clock stands still while the machine sleeps. */
 double ag__awake_seconds(void);
+
+/* The threads that this process can keep busy: one for each physical core that it may run on, and no more
+ * than its control groups' quota of processor time. On Apple silicon, only the fast cores count. */
+size_t ag__usable_cores(void);
+/* Linux's part of that, from the /proc and /sys under `root`, for the processors whose flags are set. */
+size_t ag__usable_cores_under(const char *root, const bool *is_allowed, size_t n_processors);
 
 /* Of the whole process. */
 double ag__resident_memory(void);

@@ -15,8 +15,12 @@ void ag__add_step(ag__compiler *c, ag__step_fn run, size_t n_tasks, const ag__vi
         return;
     }
     if (params_bytes) memcpy(own_params, params, params_bytes);
-    *step       = (ag__step){run, n_tasks, memcpy(own_views, views, n_views * sizeof *views), n_views,
-                             .params = own_params};
+    *step       = (ag__step){run,
+                             n_tasks,
+                             memcpy(own_views, views, n_views * sizeof *views),
+                             n_views,
+                             .params  = own_params,
+                             .op_name = ag__op_name(c->op_in_hand)};
     size_t time = c->kernel->steps.count - 1;
     if (time > 0 && step[-1].has_epilogue) time--; /* an epilogue runs with its matmul */
     for (size_t i = 0; i < n_views; i++) {
@@ -200,11 +204,14 @@ static lower_fn lowering_of(ag__opcode code) {
 ag__view ag__need(ag__compiler *c, ag__id id) {
     const ag__value *value = &c->values[id];
     if (value->view.home) return value->view;
-    const ag__op *op = ag__op_at(c->func, value->fused_operand ? value->fused_operand : id);
+    const ag__op *op    = ag__op_at(c->func, value->fused_operand ? value->fused_operand : id);
+    ag__opcode    outer = c->op_in_hand;
+    c->op_in_hand       = op->code;
     if (ag__op_is(op->code, AG__ELEMENTWISE))
         ag__lower_elementwise(c, id);
     else
         lowering_of(op->code)(c, op, id);
+    c->op_in_hand = outer;
     return value->view;
 }
 
@@ -296,7 +303,7 @@ static bool reserve_memory(ag__compiler *c) {
 ag_status ag__cpu_compile(ag__cpu *cpu, const ag__func *func, ag__cpu_mode mode, ag__cpu_kernel **out) {
     *out = NULL;
     AG__TRY(ag__func_status(func));
-    ag__compiler c = {.cpu = cpu, .func = func, .mode = mode};
+    ag__compiler c = {.cpu = cpu, .func = func, .mode = mode, .op_in_hand = AG__OP_COPY};
     c.kernel       = calloc(1, sizeof *c.kernel);
     c.values       = calloc(func->ops.count, sizeof *c.values);
     if (c.kernel && c.values) {
@@ -349,6 +356,8 @@ void ag__cpu_run(const ag__cpu_kernel *kernel, void *const *ports, const bool *a
             epilogue.views       = kernel->steps.items[i].views;
             running.job.epilogue = &epilogue;
         }
+        cpu->running_op = step->op_name;
         ag__pool_run(cpu->pool, step->n_tasks, run_task, &running);
     }
+    cpu->running_op = NULL;
 }

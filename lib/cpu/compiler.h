@@ -43,6 +43,7 @@ typedef struct ag__step {
      * that tile is in the cache. This is the view of the result, or NULL if the step takes no epilogue. */
     const ag__view *fusable_result;
     bool            has_epilogue;
+    const char     *op_name;
 } ag__step;
 
 typedef struct ag__temporary {
@@ -79,8 +80,9 @@ typedef struct ag__compiler {
     ag__cpu_kernel *kernel;
     ag__value      *values;
     AG__LIST(ag__temporary) temporaries;
-    size_t workspace_bytes, panel_bytes; /* for one thread */
-    bool   failed;
+    size_t     workspace_bytes, panel_bytes; /* for one thread */
+    bool       failed;
+    ag__opcode op_in_hand;
     /* The right operand that the threads last packed together. */
     struct ag__shared_operand {
         const ag__gemm_isa *gemm;

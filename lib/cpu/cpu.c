@@ -1,18 +1,12 @@
 #include "cpu/cpu.h"
 
 #include "base/clock.h"
-#include "cpu/apple_cores.h"
+#include "base/machine.h"
 #include "cpu/cache_size.h"
 #include "cpu/isa/matmul.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
-
-#ifdef __APPLE__
-#include <sys/sysctl.h>
-#endif
 
 enum { MAX_THREADS = 256 };
 
@@ -31,26 +25,13 @@ static ag_status find_isa(const char *name, const ag__isa **out) {
                     names);
 }
 
-/* The cores that this process may use; on Apple silicon, the fast ones. */
-static size_t count_cores(void) {
-#if defined(__APPLE__)
-    size_t fast = ag__count_fast_cores(sysctlbyname);
-    if (fast > 0) return fast;
-#elif defined(__linux__)
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return (size_t)CPU_COUNT(&allowed);
-#endif
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return online > 0 ? (size_t)online : 1;
-}
-
 ag_status ag__cpu_create(const char *isa, size_t n_threads, ag__cpu **out) {
     *out = NULL;
     if (n_threads > MAX_THREADS)
         return AG__FAIL(AG_ERR_INVALID, "threads is %zu, and the most is %d", n_threads, MAX_THREADS);
     ag__cpu *cpu = calloc(1, sizeof *cpu);
     if (!cpu) return AG__NO_MEMORY();
-    cpu->n_threads   = n_threads ? n_threads : ag__min(count_cores(), MAX_THREADS);
+    cpu->n_threads   = n_threads ? n_threads : ag__min(ag__usable_cores(), MAX_THREADS);
     cpu->cache_bytes = ag__cache_bytes();
     ag_status status = find_isa(isa, &cpu->isa);
     if (status == AG_OK) status = ag__pool_create(cpu->n_threads, &cpu->pool);

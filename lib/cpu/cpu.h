@@ -24,6 +24,7 @@ struct ag__cpu {
     ag__scratch    workspaces;  /* for one task: an equal part for each thread */
     ag__scratch    panels;      /* packed operands, kept from task to task: likewise */
     uint64_t       n_runs;
+    const char    *running_op; /* whose step the pool has, for a profile; NULL outside a kernel */
 };
 
 bool ag__scratch_reserve(ag__scratch *scratch, size_t size_bytes);

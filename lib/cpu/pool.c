@@ -29,6 +29,8 @@ struct ag__pool {
     pthread_mutex_t mutex;
     pthread_cond_t  wake;
     size_t          n_threads, n_started;
+    ag__pool_runner runner;
+    void           *runner_user;
     worker          workers[];
 };
 
@@ -97,7 +99,16 @@ static void start_round(ag__pool *pool) {
     pthread_mutex_unlock(&pool->mutex);
 }
 
+void ag__pool_hand_over(ag__pool *pool, ag__pool_runner runner, void *user) {
+    pool->runner      = runner;
+    pool->runner_user = user;
+}
+
 void ag__pool_run(ag__pool *pool, size_t n_tasks, ag__task_fn run, const void *context) {
+    if (pool->runner) {
+        pool->runner(pool->runner_user, n_tasks, run, context);
+        return;
+    }
     if (n_tasks <= 1 || pool->n_threads == 1) {
         for (size_t task = 0; task < n_tasks; task++)
             run(context, task, 0);

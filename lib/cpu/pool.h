@@ -16,4 +16,9 @@ void      ag__pool_destroy(ag__pool *pool);
  * holds nobody up. A task's result must not depend on its thread. */
 void ag__pool_run(ag__pool *pool, size_t n_tasks, ag__task_fn run, const void *context);
 
+/* For a simulation of more cores than there are: from now on `runner` gets every call of ag__pool_run, and
+ * has to run the tasks. */
+typedef void (*ag__pool_runner)(void *user, size_t n_tasks, ag__task_fn run, const void *context);
+void ag__pool_hand_over(ag__pool *pool, ag__pool_runner runner, void *user);
+
 #endif

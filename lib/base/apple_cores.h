@@ -1,7 +1,7 @@
 /* Counting the fast cores of Apple silicon. It takes sysctlbyname as an argument, so that any system can test
  * it. */
-#ifndef AG_CPU_APPLE_CORES_H
-#define AG_CPU_APPLE_CORES_H
+#ifndef AG_BASE_APPLE_CORES_H
+#define AG_BASE_APPLE_CORES_H
 
 #include <stdbool.h>
 #include <stdio.h>

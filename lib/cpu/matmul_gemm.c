@@ -32,6 +32,22 @@ static ag__packing block_of_b(const gemm_step *p, ag__operand b, size_t k, size_
     return (ag__packing){NULL, ag__operand_from(b, k, col), depth, n, n, 0, depth};
 }
 
+/* Packs a few stored rows while the next few arrive. Rows that lie a power of two apart would push each other
+ * out of the cache if all were prefetched first. */
+static void pack_steps(const ag__gemm_isa *gemm, ag__packing packing) {
+    const size_t end = packing.end_k, step = packing.from.transposed ? end : K_MULTIPLE;
+    for (size_t due = packing.first_k; packing.first_k < end; packing.first_k = packing.end_k) {
+        packing.end_k      = ag__min(packing.first_k + step, end);
+        size_t      count  = ag__min(packing.end_k + step, end) - due;
+        ag__operand coming = ag__operand_from(packing.from, count ? due : 0, 0);
+        ag__region  region = ag__region_of_operand(&coming, count, packing.n);
+        for (size_t row = 0; row < region.n_rows; row++)
+            ag__prefetch_row(&region, row);
+        due += count;
+        gemm->pack_right(&packing);
+    }
+}
+
 static void *shared_block(const ag__job *job, size_t k, size_t col) {
     const gemm_step *p = job->params;
     return ag__address(job, PACKED_B) +
@@ -51,7 +67,7 @@ static void run_shared_packing(const ag__job *job, size_t task, size_t thread) {
     packing.to          = shared_block(job, k, col);
     packing.first_k     = task % packing_tasks_per_block(p) * PACKED_K_PER_TASK;
     packing.end_k       = ag__min(packing.first_k + PACKED_K_PER_TASK, packing.k);
-    if (packing.first_k < packing.end_k) p->gemm->pack_right(&packing);
+    pack_steps(p->gemm, packing);
 }
 
 static const void *packed_b(const ag__job *job, size_t thread, ag__operand b, size_t k, size_t col) {
@@ -62,8 +78,7 @@ static const void *packed_b(const ag__job *job, size_t thread, ag__operand b, si
     ag__panel_key    key = {job->cpu->n_runs, p->gemm,   rows.data, (size_t)(rows.data - ag__address(job, B)),
                             p->shape.b_key,   packing.n, packing.k, b.transposed};
     if (ag__find_panel(ag__panels_of(job, thread), &key, p->block_bytes, &packing.to)) return packing.to;
-    ag__prefetch(rows, b.transposed ? packing.n : packing.k, b.transposed ? packing.k : packing.n, false);
-    p->gemm->pack_right(&packing);
+    pack_steps(p->gemm, packing);
     return packing.to;
 }
 
@@ -83,21 +98,28 @@ static struct ag__chunk_key key_of(const ag__job *job, const ag__packing *chunk)
 }
 
 /* Sets the block's left operand, and has the next one packed beside it if it is transposed. */
-static void prepare_chunk(const ag__job *job, size_t thread, ag__packing chunk, ag__packing *next,
+static void prepare_chunk(const ag__job *job, size_t thread, ag__packing *chunk, ag__packing *next,
                           ag__block *block) {
     const gemm_step     *p    = job->params;
     const ag__gemm_isa  *gemm = p->gemm;
     ag__panels          *own  = ag__panels_of(job, thread);
-    struct ag__chunk_key key  = key_of(job, &chunk);
-    chunk.to                  = own->chunks[own->turn % 2];
-    if (memcmp(&own->chunk_key, &key, sizeof key) == 0) chunk.first_k = chunk.end_k;
-    bool is_ready = !chunk.from.transposed && chunk.from.format == AG__DENSE &&
-                    chunk.from.rows.dtype == gemm->dtype && chunk.k % gemm->depth == 0 &&
-                    chunk.n % gemm->tile_rows == 0;
-    block->a            = is_ready ? ag__gemm_left_in_place(gemm, chunk.from.rows) : gemm->pack_left(&chunk);
-    block->next         = NULL;
+    struct ag__chunk_key key  = key_of(job, chunk);
+    chunk->to                 = own->chunks[own->turn % 2];
+    block->unpacked = block->next = NULL;
+    if (!chunk->from.transposed) {
+        bool is_ready = chunk->from.format == AG__DENSE && chunk->from.rows.dtype == gemm->dtype &&
+                        chunk->k % gemm->depth == 0 && chunk->n % gemm->tile_rows == 0;
+        if (is_ready)
+            block->a = ag__gemm_left_in_place(gemm, chunk->from.rows);
+        else
+            block->unpacked = chunk;
+        own->chunk_key.step = NULL;
+        return;
+    }
+    if (memcmp(&own->chunk_key, &key, sizeof key) == 0) chunk->first_k = chunk->end_k;
+    block->a            = gemm->pack_left(chunk);
     own->chunk_key.step = NULL;
-    if (!next->n || !next->from.transposed || p->shape.m * p->shape.k <= CACHED_ELEMENTS) return;
+    if (!next->n || p->shape.m * p->shape.k <= CACHED_ELEMENTS) return;
     own->chunk_key = key_of(job, next);
     next->to       = own->chunks[++own->turn % 2];
     block->next    = next;
@@ -149,7 +171,8 @@ static void run_gemm(const ag__job *job, size_t task, size_t thread) {
             if (job->epilogue)
                 block.n_ahead +=
                     ag__elementwise_regions(job->epilogue, row, block.m, col, block.n, ahead + block.n_ahead);
-            prepare_chunk(job, thread, chunk_of_a(p, a, row, k), &next, &block);
+            ag__packing chunk = chunk_of_a(p, a, row, k);
+            prepare_chunk(job, thread, &chunk, &next, &block);
             p->gemm->multiply(&block);
             if (is_last) ag__add_squares(job, C, task, block.c, block.m, block.n);
             if (job->epilogue) ag__elementwise_tile(job->epilogue, row, block.m, col, block.n, thread);

@@ -28,9 +28,12 @@ static inline ag__region ag__region_of_operand(const ag__operand *x, size_t n_ro
     if (x->format == AG__DENSE) return ag__region_of(x->rows, height, width, false);
     size_t n_values = ag__block_values(x->format), block_bytes = ag__block_bytes(x->format);
     size_t first = x->first_col / n_values, end = ag__ceil_div(x->first_col + width, n_values);
-    /* Blocks lie across lines, so the region reaches a line further. */
-    return (ag__region){x->rows.data + first * block_bytes, x->rows.pitch_bytes,
-                        (end - first) * block_bytes + AG__LINE_BYTES - 1, height, false};
+    return (ag__region){x->rows.data + first * block_bytes, x->rows.pitch_bytes, (end - first) * block_bytes,
+                        height, false};
+}
+
+static inline const char *ag__line_of(const char *byte) {
+    return byte - (uintptr_t)byte % AG__LINE_BYTES;
 }
 
 static inline void ag__prefetch_to_write(const char *line) {
@@ -43,6 +46,7 @@ static inline void ag__prefetch_to_write(const char *line) {
 
 static inline void ag__prefetch_row(const ag__region *region, size_t row) {
     const char *line = region->data + row * region->pitch_bytes, *end = line + region->row_bytes;
+    line = ag__line_of(line);
     if (region->is_written)
         for (; line < end; line += AG__LINE_BYTES)
             ag__prefetch_to_write(line);

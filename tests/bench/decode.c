@@ -19,7 +19,8 @@ static double time_feeds(ag_decoder *decoder, ag_batch batch, size_t n_feeds) {
 int main(int argc, char **argv) {
     if (argc < 4) return 2;
     size_t n_tokens = bench_number(argv[3]), n_sequences = argc > 4 ? bench_number(argv[4]) : 1;
-    size_t n_runs = argc > 5 ? bench_number(argv[5]) : 3, n_feeds = strcmp(argv[2], "prefill") == 0 ? 1 : n_tokens;
+    size_t n_runs  = argc > 5 ? bench_number(argv[5]) : 3,
+           n_feeds = strcmp(argv[2], "prefill") == 0 ? 1 : n_tokens;
     if (!n_tokens || !n_sequences || n_sequences > MAX_SEQUENCES || !n_runs || n_runs > MAX_RUNS) return 2;
     ag_device         *device;
     ag_decoder        *decoder;

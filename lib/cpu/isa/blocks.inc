@@ -136,12 +136,15 @@ INLINE void dequantize_rows(ag__block_format format, ag__rows to, const ag__oper
 }
 
 static void unpack(ag__rows to, const ag__operand *from, size_t n_rows, size_t n_cols) {
-    if (from->format != AG__DENSE) {
-        FOR_FORMAT(from->format, dequantize_rows, to, from, n_rows, n_cols);
-        return;
-    }
-    for (size_t row = 0; row < n_rows; row++)
-        convert(ag__element(to, row, 0), to.dtype, ag__element(from->rows, row, 0), from->rows.dtype, n_cols);
+    const ag__operand source = *from;
+    if (source.format == AG__DENSE)
+        for (size_t row = 0; row < n_rows; row++)
+            convert(ag__element(to, row, 0), to.dtype, ag__element(source.rows, row, 0), source.rows.dtype,
+                    n_cols);
+    else if (to.dtype == AG__F32)
+        FOR_FORMAT(source.format, dequantize_rows, typed(to, AG__F32), &source, n_rows, n_cols);
+    else
+        FOR_FORMAT(source.format, dequantize_rows, typed(to, AG__BF16), &source, n_rows, n_cols);
 }
 
 /* ---- Rounding activations. A group's largest magnitude becomes the largest integer. It is found among

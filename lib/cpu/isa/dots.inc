@@ -18,6 +18,22 @@ INLINE void store_dots(ag__rows c, ag__rows addend, size_t row, size_t col, cons
     }
 }
 
+INLINE bool is_float_column(ag__rows rows) {
+    return rows.dtype == AG__F32 && rows.pitch_bytes == sizeof(float);
+}
+
+INLINE void store_column(ag__rows c, ag__rows addend, size_t n_rows, const float *sums) {
+    if (is_float_column(c) && (!addend.data || is_float_column(addend)))
+        EACH_VECTOR(n_rows, {
+            vec values = vec_get(sums + at, n);
+            vec_store(c.data + at * sizeof(float), AG__F32, n,
+                      addend.data ? values + vec_load(addend.data + at * sizeof(float), AG__F32, n) : values);
+        });
+    else
+        for (size_t row = 0; row < n_rows; row++)
+            store_dots(c, addend, row, 0, 1, sums + row);
+}
+
 /* ---- One column ---- */
 
 /* Row after row, so that A is one stream, which is prefetched well ahead. */

@@ -2,26 +2,26 @@
  *
  *   sum of w x  =  sum over groups of  w.scale x.scale (w.integers . x.integers)  +  w.offset sum(x)
  *
- * The work goes eight groups at a time, so that their factors fill a vector. */
+ * A band is as many rows as a piece has lanes. Each row's sum for a group ends in a lane of its own, so the
+ * band's factors are applied at once, and nothing is left to add up at the end of a row. */
 
-enum { STEP = SUPERBLOCK_GROUPS, STEP_PIECES = STEP / PIECE_LANES };
+enum { BAND_ROWS = PIECE_LANES };
 
-/* A step of one column. Groups past its end are zeros. */
-typedef struct rounded_step {
-    piece        integers[STEP][N_PIECES];
-    piece_floats scales[STEP_PIECES], sums[STEP_PIECES];
-} rounded_step;
+#define EACH_OF_BAND \
+    UNROLL           \
+    for (size_t i = 0; i < BAND_ROWS; i++)
 
-static size_t count_steps(size_t k) {
-    return ag__ceil_div(k, STEP * GROUP);
-}
+typedef struct rounded_group {
+    piece integers[N_PIECES];
+    float scale, sum;
+} rounded_group;
 
-/* The steps of each column in turn, and then room for the columns in fp32. */
+/* The groups of each column in turn, and then room for the columns in fp32. */
 static size_t integer_dots_packed_bytes(size_t k, size_t n) {
-    return n * (count_steps(k) * sizeof(rounded_step) + k * sizeof(float));
+    return n * (k / GROUP * sizeof(rounded_group) + k * sizeof(float));
 }
 
-static void round_group(rounded_step *to, size_t g, const float *from) {
+INLINE void round_group(rounded_group *to, const float *from) {
     enum { COUNT = GROUP / PIECE_LANES };
     piece_floats x[COUNT], total       = {0};
     piece_ints   integers[COUNT], most = {0};
@@ -31,7 +31,7 @@ static void round_group(rounded_step *to, size_t g, const float *from) {
         piece_ints magnitude = (piece_ints)x[i] & 0x7fffffff, is_larger = magnitude > most;
         most = (is_larger & magnitude) | (~is_larger & most);
     }
-    float largest = ag__bits_float((uint32_t)piece_largest(most)), scale = largest / 127;
+    float largest  = ag__bits_float((uint32_t)piece_largest(most));
     bool  is_usual = largest > TOO_SMALL && largest < INFINITY;
     UNROLL
     for (size_t i = 0; i < COUNT; i++) {
@@ -41,186 +41,148 @@ static void round_group(rounded_step *to, size_t g, const float *from) {
     }
     UNROLL
     for (size_t i = 0; i < N_PIECES; i++)
-        to->integers[g][i] = piece_narrow(integers + 4 * i);
-    to->scales[g / PIECE_LANES][g % PIECE_LANES] = scale;
-    to->sums[g / PIECE_LANES][g % PIECE_LANES]   = scale * piece_sum(total);
+        to->integers[i] = piece_narrow(integers + 4 * i);
+    to->scale = largest / 127;
+    to->sum   = to->scale * piece_sum(total);
 }
 
 static void integer_dots_pack(void *to, ag__rows from, size_t k, size_t n) {
-    rounded_step *steps   = to;
-    size_t        n_steps = count_steps(k);
-    ag__rows      columns = {(char *)(steps + n * n_steps), k * sizeof(float), AG__F32};
+    rounded_group *groups  = to;
+    ag__rows       columns = {(char *)(groups + n * k / GROUP), k * sizeof(float), AG__F32};
     if (n == 1 && from.dtype == AG__F32 && from.pitch_bytes == sizeof(float))
         columns.data = from.data;
     else
         as_columns(columns, from, k, n);
-    for (size_t col = 0; col < n; col++, steps += n_steps) {
-        steps[n_steps - 1] = (rounded_step){0};
-        for (size_t g = 0; g < k / GROUP; g++)
-            round_group(&steps[g / STEP], g % STEP,
-                        (const float *)(void *)ag__element(columns, col, g * GROUP));
-    }
+    for (size_t g = 0; g < n * k / GROUP; g++)
+        round_group(&groups[g], (const float *)(void *)columns.data + g * GROUP);
 }
 
-/* ---- A step's factors: those of factors_of, in vectors ---- */
+/* ---- A band's factors: those of factors_of, with a lane for each row. `at` is an offset into the rows. ----
+ */
 
-typedef struct step_factors {
-    piece_floats scales[2][STEP_PIECES], offsets[STEP_PIECES]; /* the second scales are Q6_K's alone */
-} step_factors;
+typedef uint32_t piece_bits __attribute__((vector_size(PIECE_BYTES)));
 
-/* One fp16 number from each of some blocks. The last of `n_blocks` stands in for those past it. */
-INLINE piece_floats gather_f16(ag__block_format format, const char *numbers, size_t first, size_t n_blocks) {
-    piece_halves halves = {0};
-    UNROLL
-    for (size_t i = 0; i < PIECE_LANES; i++)
-        halves[i] = *(const uint16_t *)block_of(format, numbers, ag__min(first + i, n_blocks - 1));
+INLINE piece_floats gather_f16(const char *const rows[BAND_ROWS], size_t at) {
+    piece_halves halves    = {0};
+    EACH_OF_BAND halves[i] = *(const uint16_t *)(const void *)(rows[i] + at);
     return piece_from_f16(halves);
 }
 
-INLINE void small_block_factors(ag__block_format format, step_factors *f, const char *blocks,
-                                size_t n_blocks) {
-    UNROLL
-    for (size_t i = 0; i < STEP_PIECES; i++) {
-        f->scales[0][i] = gather_f16(format, blocks, i * PIECE_LANES, n_blocks);
-        f->offsets[i]   = f->scales[0][i] * offset_in_scales(format);
-        if (stores_offsets(format))
-            f->offsets[i] += gather_f16(format, blocks + 2, i * PIECE_LANES, n_blocks);
+INLINE piece_bits gather_words(const char *const rows[BAND_ROWS], size_t at) {
+    piece_bits words = {0};
+    EACH_OF_BAND {
+        uint32_t word;
+        memcpy(&word, rows[i] + at, sizeof word);
+        words[i] = word;
     }
+    return words;
 }
 
-/* ag__k_group, on four groups at a time. */
-INLINE void k_block_factors(step_factors *f, const ag__q4_k *block) {
-    uint32_t words[3];
-    memcpy(words, block->groups, sizeof words);
-    uint64_t scales =
-        (words[0] & 0x3f3f3f3f) | (uint64_t)((words[2] & 0x0f0f0f0f) | (words[0] >> 2 & 0x30303030)) << 32;
-    uint64_t mins = (words[1] & 0x3f3f3f3f) |
-                    (uint64_t)((words[2] >> 4 & 0x0f0f0f0f) | (words[1] >> 2 & 0x30303030)) << 32;
-    UNROLL
-    for (size_t i = 0; i < STEP_PIECES; i++) {
-        f->scales[0][i] = piece_from_i8((const char *)&scales + i * PIECE_LANES) * f16_to_float(block->scale);
-        f->offsets[i] =
-            piece_from_i8((const char *)&mins + i * PIECE_LANES) * -f16_to_float(block->min_scale);
-    }
-}
+/* A block's fp16 numbers, and the 16 signed bytes that a K format multiplies them by. */
+typedef struct band_factors {
+    piece_floats scale, offset;
+    piece_bits   bytes[4];
+} band_factors;
 
-/* A lane gets both of its group's scales, and shifts give each its sign. */
-INLINE void q6_k_factors(step_factors *f, const ag__q6_k *block) {
-    typedef uint32_t piece_bits __attribute__((vector_size(PIECE_BYTES)));
-    UNROLL
-    for (size_t i = 0; i < STEP_PIECES; i++) {
-        piece_halves both;
-        memcpy(&both, block->group_scales + 2 * i * PIECE_LANES, sizeof both);
-        UNROLL
-        for (size_t half = 0; half < 2; half++) {
-            piece_ints scales =
-                (piece_ints)(__builtin_convertvector(both, piece_bits) << (24 - 8 * half)) >> 24;
-            f->scales[half][i] = __builtin_convertvector(scales, piece_floats) * f16_to_float(block->scale);
+INLINE band_factors band_factors_of(ag__block_format format, const char *const rows[BAND_ROWS], size_t at) {
+    band_factors f = {.scale = gather_f16(rows, at + (format == AG__Q6_K ? offsetof(ag__q6_k, scale) : 0))};
+    if (format == AG__Q6_K) {
+        for (size_t word = 0; word < 4; word++)
+            f.bytes[word] = gather_words(rows, at + offsetof(ag__q6_k, group_scales) + 4 * word);
+    } else if (groups_in_block(format) >
+               1) { /* ag__k_group on four groups at a time: the scales, then the mins */
+        piece_bits low = gather_words(rows, at + offsetof(ag__q4_k, groups) + 8);
+        for (size_t half = 0; half < 2; half++, low >>= 4) {
+            piece_bits word       = gather_words(rows, at + offsetof(ag__q4_k, groups) + 4 * half);
+            f.bytes[2 * half]     = word & 0x3f3f3f3f;
+            f.bytes[2 * half + 1] = (low & 0x0f0f0f0f) | (word >> 2 & 0x30303030);
         }
+        f.offset = -gather_f16(rows, at + offsetof(ag__q4_k, min_scale));
+    } else if (stores_offsets(format)) {
+        f.offset = gather_f16(rows, at + 2);
     }
+    return f;
 }
 
-INLINE void find_step_factors(ag__block_format format, step_factors *f, const char *blocks, size_t n_groups) {
-    if (format == AG__Q6_K)
-        q6_k_factors(f, (const void *)blocks);
-    else if (groups_in_block(format) > 1)
-        k_block_factors(f, (const void *)blocks);
-    else if (n_groups == STEP)
-        small_block_factors(format, f, blocks, STEP);
-    else
-        small_block_factors(format, f, blocks, n_groups);
+INLINE piece_floats as_floats(piece_ints x) {
+    return __builtin_convertvector(x, piece_floats);
+}
+
+INLINE piece_floats factor_byte(const band_factors *f, size_t index) {
+    return as_floats((piece_ints)(f->bytes[index / 4] << (uint32_t)(24 - index % 4 * 8)) >> 24);
 }
 
 /* ---- The products ---- */
 
-INLINE piece_floats add_scaled(piece_ints dots, piece_floats scale, piece_floats sums) {
-    return piece_fma(__builtin_convertvector(dots, piece_floats), scale, sums);
-}
-
-/* Adds a group's product. Its scale is scales[0], and that of a second half is scales[STEP]. */
-INLINE piece_floats add_group(ag__block_format format, const piece *w, const piece *x, const float *scales,
-                              piece_floats sums) {
+/* The sums of each row's products in the two halves of group g. Only Q6_K needs them apart. */
+INLINE void dot_group(ag__block_format format, const char *const rows[BAND_ROWS], size_t at, size_t g,
+                      const rounded_group *x, piece_ints halves[2]) {
     const bool   is_signed = has_signed_integers(format);
-    piece_ints   dots      = piece_dot(is_signed, w[0], x[0], (piece_ints){0});
-    piece_floats scale     = piece_set(scales[0]);
-#if PIECE_BYTES == 16
-    if (format == AG__Q6_K)
-        sums = add_scaled(dots, scale, sums), scale = piece_set(scales[STEP]), dots = (piece_ints){0};
-    dots = piece_dot(is_signed, w[1], x[1], dots);
+    piece_ints   dots[BAND_ROWS];
+    EACH_OF_BAND dots[i] =
+        piece_dot(is_signed, integers_of(format, rows[i] + at, g, 0), x->integers[0], (piece_ints){0});
+#if PIECE_BYTES == 32
+    piece_sum_halves(!is_signed, dots, halves);
 #else
-    if (format == AG__Q6_K)
-        scale = __builtin_shufflevector(scale, piece_set(scales[STEP]), 0, 1, 2, 3, 12, 13, 14, 15);
+    halves[0] = (piece_ints){0};
+    if (format == AG__Q6_K) {
+        halves[0]            = piece_sum_each(dots);
+        EACH_OF_BAND dots[i] = (piece_ints){0};
+    }
+    EACH_OF_BAND dots[i] =
+        piece_dot(is_signed, integers_of(format, rows[i] + at, g, 1), x->integers[1], dots[i]);
+    halves[1] = piece_sum_each(dots);
 #endif
-    return add_scaled(dots, scale, sums);
 }
 
-/* One row times `n_cols` columns. There are always DOT_COLS sums, so that none waits for its last addition.
- */
-INLINE void integer_dot_row(ag__block_format format, const ag__dots *d, size_t row, size_t col,
-                            const size_t n_cols) {
-    const size_t n_steps               = count_steps(d->k),
-                 step_bytes            = STEP / groups_in_block(format) * ag__block_bytes(format);
-    const rounded_step *x              = (const rounded_step *)d->b + col * n_steps;
-    const char         *blocks         = d->a.rows.data + row * d->a.rows.pitch_bytes;
-    const size_t        n_scales       = format == AG__Q6_K ? 2 : 1;
-    piece_floats        sums[DOT_COLS] = {{0}};
-    for (size_t n_left = d->k / GROUP, n_groups; n_left > 0; n_left -= n_groups, blocks += step_bytes, x++) {
-        n_groups = groups_in_block(format) > 1 ? STEP : ag__min(n_left, STEP);
-        UNROLL
-        for (size_t line = 0; line < step_bytes; line += AG__LINE_BYTES)
-            __builtin_prefetch(blocks + line + AG__STREAM_AHEAD_BYTES);
-
-        step_factors f;
-        float        scales[DOT_COLS][2 * STEP];
-        find_step_factors(format, &f, blocks, n_groups);
-        UNROLL
-        for (size_t j = 0; j < n_cols; j++)
+/* The band is one stretch of memory, so the bytes past it are prefetched in order, at the rate of its own. */
+INLINE void dot_band(ag__block_format format, const char *const given[BAND_ROWS], const rounded_group *x,
+                     size_t k, float *out) {
+    const size_t block_bytes = ag__block_bytes(format), n_groups = groups_in_block(format);
+    const size_t row_bytes = k / ag__block_values(format) * block_bytes,
+                 stride    = BAND_ROWS * block_bytes / n_groups;
+    const char  *rows[BAND_ROWS], *ahead = given[0] + BAND_ROWS * row_bytes + AG__STREAM_AHEAD_BYTES / 2;
+    EACH_OF_BAND rows[i] = given[i];
+    piece_floats sums = {0}, offsets = {0};
+    for (size_t at = 0; at < row_bytes; at += block_bytes) {
+        band_factors f = band_factors_of(format, rows, at);
+        for (size_t g = 0; g < n_groups; g++, x++, ahead += stride) {
             UNROLL
-        for (size_t i = 0; i < STEP_PIECES; i++) {
-            UNROLL
-            for (size_t half = 0; half < n_scales; half++) {
-                piece_floats both = f.scales[half][i] * x[j * n_steps].scales[i];
-                memcpy(&scales[j][half * STEP + i * PIECE_LANES], &both, sizeof both);
-            }
-            if (has_offsets(format)) sums[j] = piece_fma(f.offsets[i], x[j * n_steps].sums[i], sums[j]);
-        }
-        __asm__("" : "+m"(scales)); /* a broadcast from memory costs less than one from a register */
-
-        UNROLL
-        for (size_t g = 0; g < STEP; g++) {
-            if (g == n_groups) break;
-            piece w[N_PIECES];
-            UNROLL
-            for (size_t i = 0; i < N_PIECES; i++)
-                w[i] = integers_of(format, blocks, g, i);
-            UNROLL
-            for (size_t j = 0; j < n_cols; j++) {
-                size_t turn = (g * n_cols + j) % DOT_COLS;
-                sums[turn]  = add_group(format, w, x[j * n_steps].integers[g], &scales[j][g], sums[turn]);
-            }
+            for (size_t line = 0; line < stride; line += AG__LINE_BYTES)
+                __builtin_prefetch(ahead + line);
+            piece_ints halves[2];
+            dot_group(format, rows, at, g, x, halves);
+            piece_floats dots = as_floats(halves[0] + halves[1]), offset = f.offset;
+            if (format == AG__Q6_K)
+                dots = piece_fma(as_floats(halves[0]), factor_byte(&f, 2 * g),
+                                 as_floats(halves[1]) * factor_byte(&f, 2 * g + 1));
+            else if (n_groups > 1)
+                dots *= factor_byte(&f, g), offset *= factor_byte(&f, SUPERBLOCK_GROUPS + g);
+            dots = offset_in_scales(format) == 0
+                       ? dots * x->scale
+                       : piece_fma(dots, piece_set(x->scale), piece_set(x->sum) * offset_in_scales(format));
+            sums = piece_fma(dots, f.scale, sums);
+            if (stores_offsets(format) || (n_groups > 1 && has_offsets(format)))
+                offsets = piece_fma(offset, piece_set(x->sum), offsets);
         }
     }
-    float totals[DOT_COLS];
-    if (n_cols == 1) sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    UNROLL
-    for (size_t j = 0; j < n_cols; j++)
-        totals[j] = piece_sum(sums[j]);
-    store_dots(d->c, d->addend, row, col, n_cols, totals);
+    sums += offsets;
+    memcpy(out, &sums, sizeof sums);
 }
 
-INLINE void integer_dots_of(ag__block_format format, const ag__dots *given) {
-    const ag__dots d = *given;
-    for (size_t row = 0; row < d.m; row++) {
-        size_t col = 0;
-        for (; col + DOT_COLS <= d.n; col += DOT_COLS)
-            integer_dot_row(format, &d, row, col, DOT_COLS);
-        for (; col < d.n; col++)
-            integer_dot_row(format, &d, row, col, 1);
-    }
-}
-
+/* The last row stands in for those that a band lacks. */
 static void integer_dots_multiply(const ag__dots *d) {
-    FOR_FORMAT(d->a.format, integer_dots_of, d);
+    for (size_t row = 0; row < d->m; row += BAND_ROWS) {
+        const size_t n_rows = ag__min(BAND_ROWS, d->m - row);
+        const char  *rows[BAND_ROWS];
+        EACH_OF_BAND rows[i] = d->a.rows.data + (row + ag__min(i, n_rows - 1)) * d->a.rows.pitch_bytes;
+        for (size_t col = 0; col < d->n; col++) {
+            float sums[BAND_ROWS] = {0};
+            FOR_FORMAT(d->a.format, dot_band, rows, (const rounded_group *)d->b + col * (d->k / GROUP), d->k,
+                       sums);
+            store_column(ag__rows_from(d->c, row, col), ag__rows_from(d->addend, row, col), n_rows, sums);
+        }
+    }
 }
 
 static const ag__dots_isa dots_integer = {integer_dots_packed_bytes, integer_dots_pack,

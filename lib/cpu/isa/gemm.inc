@@ -27,15 +27,15 @@ INLINE void pack_two(bool paired, uint32_t *const to[2], const size_t width[2], 
     uint32_t    *left = to[0], *right = to[1];
     const size_t left_width = width[0], right_width = width[1];
     for (size_t k = 0; k < n_k; k += paired ? 2 : 1, left += left_width, right += right_width) {
-        vec first, second;
+        vec first = vec_read(from, k, 0, LANES), second = vec_read(from, k, LANES, LANES);
+#ifdef VEC_HAS_PAIRS
         if (paired) {
             uvec low  = (uvec)vec_load(ag__element(from, k, 0), AG__F32, LANES);
             uvec high = k + 1 < n_k ? (uvec)vec_load(ag__element(from, k + 1, 0), AG__F32, LANES) : (uvec){0};
             vec  even = (vec)((low & 0xffff) | high << 16), odd = (vec)(low >> 16 | (high & 0xffff0000));
             first = vec_zip_low(even, odd), second = vec_zip_high(even, odd);
-        } else {
-            first = vec_read(from, k, 0, LANES), second = vec_read(from, k, LANES, LANES);
         }
+#endif
         vec_store(left, AG__F32, LANES, first);
         vec_store(right, AG__F32, LANES, second);
     }
@@ -120,6 +120,17 @@ INLINE void pack_right(panels_fn into_panels, const ag__packing *p) {
                     ag__min(step, p->end_k - k));
 }
 
+/* The usual case of a transposed A in fp32: a whole chunk, a stored row at a time. */
+INLINE void pack_chunk(const ag__packing *p, ag__rows from, size_t first_k, size_t n_k) {
+    const size_t panel_floats = p->k * PANEL_ROWS;
+    float       *to           = (float *)p->to + first_k * PANEL_ROWS;
+    for (size_t k = 0; k < n_k; k++, to += PANEL_ROWS)
+        UNROLL
+    for (size_t col = 0; col < AG__CHUNK_ROWS; col += LANES)
+        vec_put(to + col / PANEL_ROWS * panel_floats + col % PANEL_ROWS, LANES,
+                vec_read(from, k, col, LANES));
+}
+
 /* Rows of A stay rows, in the matmul's type. Those of a transposed A are gathered into panels. */
 INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing *p) {
     const ag__dtype dtype     = paired ? AG__BF16 : AG__F32;
@@ -140,7 +151,13 @@ INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing 
         ag__rows                       rows =
             part.format == AG__DENSE ? part.rows : (ag__rows){(char *)values, sizeof *values, dtype};
         if (part.format != AG__DENSE) unpack(rows, &part, count, p->n);
-        into_panels(p, true, rows, false, k, count);
+        bool is_usual = !paired && p->n == AG__CHUNK_ROWS;
+        if (is_usual && rows.dtype == AG__F32)
+            pack_chunk(p, typed(rows, AG__F32), k, count);
+        else if (is_usual && rows.dtype == AG__BF16)
+            pack_chunk(p, typed(rows, AG__BF16), k, count);
+        else
+            into_panels(p, true, rows, false, k, count);
     }
     return (ag__left){p->to, sizeof(uint32_t), PANEL_ROWS * sizeof(uint32_t), PANEL_ROWS,
                       PANEL_ROWS * row_bytes};
@@ -148,27 +165,40 @@ INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing 
 
 /* ---- The microkernel ---- */
 
+INLINE void multiply_step(bool paired, const size_t n_vectors, vec sums[TILE_ROWS][MAX_VECTORS],
+                          const char *a, size_t row_bytes, const uint32_t *b) {
+    vec columns[MAX_VECTORS];
+    UNROLL
+    for (size_t v = 0; v < n_vectors; v++)
+        columns[v] = vec_load(b + v * LANES, AG__F32, LANES);
+    UNROLL
+    for (size_t i = 0; i < TILE_ROWS; i++) {
+        float k_group;
+        memcpy(&k_group, a + i * row_bytes, sizeof k_group);
+        UNROLL
+        for (size_t v = 0; v < n_vectors; v++)
+            sums[i][v] = multiply_add(paired, vec_set(k_group), columns[v], sums[i][v]);
+    }
+}
+
 INLINE void multiply_tile(bool paired, const size_t n_vectors, const tile *t) {
+    enum { STEPS_PER_LINE = 4 };
     vec      sums[TILE_ROWS][MAX_VECTORS];
     EACH_SUM sums[i][v] = vec_set(0);
 
     const char     *a         = t->a;
     const uint32_t *b         = t->b;
     const size_t    row_bytes = t->a_row_bytes, k_group_bytes = t->a_k_group_bytes;
-    for (size_t k = t->n_steps; k > 0; k--, a += k_group_bytes, b += n_vectors * LANES) {
-        vec columns[MAX_VECTORS];
-        UNROLL
-        for (size_t v = 0; v < n_vectors; v++)
-            columns[v] = vec_load(b + v * LANES, AG__F32, LANES);
-        UNROLL
-        for (size_t i = 0; i < TILE_ROWS; i++) {
-            float k_group;
-            memcpy(&k_group, a + i * row_bytes, sizeof k_group);
-            UNROLL
-            for (size_t v = 0; v < n_vectors; v++)
-                sums[i][v] = multiply_add(paired, vec_set(k_group), columns[v], sums[i][v]);
-        }
+    const size_t    n_spread = ag__min(t->n_lines, t->n_steps / STEPS_PER_LINE);
+    for (size_t line = 0; line < n_spread; line++) {
+        __builtin_prefetch(t->lines[line], 0, 2);
+        for (size_t k = 0; k < STEPS_PER_LINE; k++, a += k_group_bytes, b += n_vectors * LANES)
+            multiply_step(paired, n_vectors, sums, a, row_bytes, b);
     }
+    prefetch_lines(t, n_spread, t->n_lines);
+    for (size_t k = n_spread * STEPS_PER_LINE; k < t->n_steps;
+         k++, a += k_group_bytes, b += n_vectors * LANES)
+        multiply_step(paired, n_vectors, sums, a, row_bytes, b);
 
     finish_tile(n_vectors, t, sums);
 }
@@ -194,13 +224,16 @@ INLINE double spin(bool paired, size_t n_rounds) {
     return (double)n_rounds * TILE_ROWS * MAX_VECTORS * LANES * (paired ? 4 : 2);
 }
 
-#define DEFINE_GEMM(name, dtype, paired)                                                                   \
+#define DEFINE_GEMM(name, type, paired)                                                                    \
     static size_t name##_packed_bytes(size_t k, size_t n) {                                                \
         return packed_bytes(paired, k, n);                                                                 \
     }                                                                                                      \
     NOINLINE void name##_panels(const ag__packing *p, bool is_left, ag__rows from, bool k_runs_along_rows, \
                                 size_t first_k, size_t n_k) {                                              \
-        pack_panels(paired, p, is_left, from, k_runs_along_rows, first_k, n_k);                            \
+        if (!(paired) && from.dtype == AG__F32)                                                            \
+            pack_panels(paired, p, is_left, typed(from, AG__F32), k_runs_along_rows, first_k, n_k);        \
+        else                                                                                               \
+            pack_panels(paired, p, is_left, from, k_runs_along_rows, first_k, n_k);                        \
     }                                                                                                      \
     static ag__left name##_pack_left(const ag__packing *p) {                                               \
         return pack_left(paired, name##_panels, p);                                                        \
@@ -219,7 +252,7 @@ INLINE double spin(bool paired, size_t n_rounds) {
     static double name##_spin(size_t n_rounds) {                                                           \
         return spin(paired, n_rounds);                                                                     \
     }                                                                                                      \
-    static const ag__gemm_isa name = {dtype,                                                               \
+    static const ag__gemm_isa name = {type,                                                                \
                                       (paired) ? 2 : 1,                                                    \
                                       TILE_ROWS,                                                           \
                                       MAX_VECTORS * LANES,                                                 \

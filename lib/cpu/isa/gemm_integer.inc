@@ -63,9 +63,10 @@ INLINE bool needs_shorts(ag__block_format format) {
 }
 
 /* The last row stands in for those that a tile lacks. */
-INLINE void pack_weights(ag__block_format format, const ag__packing *p) {
-    const bool   is_short = needs_shorts(format);
-    const size_t words = group_words(is_short), n_groups = p->k / GROUP,
+INLINE void pack_weights(ag__block_format format, const ag__packing *given) {
+    const ag__packing copy = *given, *p = &copy; /* which no store can change */
+    const bool        is_short = needs_shorts(format);
+    const size_t      words = group_words(is_short), n_groups = p->k / GROUP,
                  first_group = p->from.first_col / GROUP;
     const size_t begin = p->first_k / GROUP, end = p->end_k / GROUP;
     for (size_t row = 0; row < ag__round_up(p->n, TILE_ROWS); row++) {
@@ -152,7 +153,9 @@ INLINE void multiply_integer_tile(bool is_short, const size_t n_vectors, const t
     EACH_SUM     totals[i][v] = vec_set(0);
 
     const uint32_t *a = (const void *)t->a, *b = t->b;
-    for (size_t g = t->n_steps; g > 0; g--, a += TILE_ROWS * words, b += words * width) {
+    const size_t    lines_per_group = ag__ceil_div(t->n_lines, t->n_steps);
+    for (size_t g = 0; g < t->n_steps; g++, a += TILE_ROWS * words, b += words * width) {
+        prefetch_lines(t, g * lines_per_group, (g + 1) * lines_per_group);
         ivec     sums[TILE_ROWS][INTEGER_VECTORS];
         EACH_SUM sums[i][v] = (ivec){0};
         UNROLL

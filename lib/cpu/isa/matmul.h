@@ -29,11 +29,13 @@ typedef struct ag__left {
 
 /* One thread's work at a time. */
 typedef struct ag__block {
-    ag__left    a;
-    const void *b; /* packed, with n as its n_padded */
+    ag__left a;
+    const ag__packing
+               *unpacked; /* in place of `a`, if it is not transposed: rows are packed as they are due */
+    const void *b;        /* packed, with n as its n_padded */
     size_t      m, n, k;
     ag__rows    c, addend; /* the addend may be absent, or be c */
-    /* What will be needed next. A few of its rows are prefetched before each tile. */
+    /* What will be needed next, starting with the next A. A few rows are prefetched with each tile. */
     const ag__region *ahead;
     size_t            n_ahead;
     /* If set, ahead[0] is this transposed left operand, which is packed as it arrives. Its lines lie so

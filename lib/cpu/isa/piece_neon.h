@@ -29,7 +29,11 @@ INLINE piece_floats piece_from_f16(piece_halves x) {
     return (piece_floats)vcvt_f32_f16(vreinterpret_f16_u16((uint16x4_t)x));
 }
 
-#define piece_from_i8 vec_load_i8
+INLINE piece_ints piece_sum_each(const piece_ints x[PIECE_LANES]) {
+    return (piece_ints)vpaddq_s32(vpaddq_s32((int32x4_t)x[0], (int32x4_t)x[1]),
+                                  vpaddq_s32((int32x4_t)x[2], (int32x4_t)x[3]));
+}
+
 #define piece_set vec_set
 #define piece_fma vec_fma
 #define piece_sum vec_sum

@@ -31,7 +31,14 @@ INLINE piece_floats piece_from_f16(piece_halves x) {
     return vec_load_f16(&x);
 }
 
-#define piece_from_i8 vec_load_i8
+INLINE piece_ints piece_sum_each(const piece_ints x[PIECE_LANES]) {
+    piece_ints sums = {0};
+    UNROLL
+    for (size_t i = 0; i < PIECE_LANES; i++)
+        sums += (piece_ints){x[0][i], x[1][i], x[2][i], x[3][i]};
+    return sums;
+}
+
 #define piece_set vec_set
 #define piece_fma vec_fma
 #define piece_sum vec_sum

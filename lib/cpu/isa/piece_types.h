@@ -6,7 +6,8 @@
  *   piece_dot(signed, w, x, c)  c + the sum of four products in each lane. x is signed, and never -128;
  *                             w is signed, or else below 64
  *   piece_narrow(values)      four vectors of small integers, as one of bytes
- *   piece_from_f16, piece_from_i8, piece_set, piece_fma, piece_sum, piece_largest, and f16_to_float */
+ *   piece_sum_each(x)         lane i is the sum of x[i]. Pieces of 32 bytes have piece_sum_halves instead
+ *   piece_from_f16, piece_set, piece_fma, piece_sum, piece_largest, and f16_to_float */
 typedef uint8_t  piece __attribute__((vector_size(PIECE_BYTES)));
 typedef int32_t  piece_ints __attribute__((vector_size(PIECE_BYTES)));
 typedef float    piece_floats __attribute__((vector_size(PIECE_BYTES)));

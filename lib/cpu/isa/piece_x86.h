@@ -43,8 +43,23 @@ INLINE piece_floats piece_from_f16(piece_halves x) {
     return _mm256_cvtph_ps((__m128i)x);
 }
 
-INLINE piece_floats piece_from_i8(const void *from) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+/* The sums of neighbouring lanes of a, then of b, in each half. Small ones are packed as int16 on the way. */
+INLINE __m256i add_neighbours(bool is_small, __m256i a, __m256i b) {
+    if (is_small) return _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1));
+    return _mm256_add_epi32((__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88),
+                            (__m256i)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd));
+}
+
+/* Lane i of each result is the sum of that half of x[i]. Any two lanes of a small x sum to an int16. */
+INLINE void piece_sum_halves(bool is_small, const piece_ints x[PIECE_LANES], piece_ints halves[2]) {
+    __m256i fours[2];
+    UNROLL
+    for (size_t i = 0; i < 2; i++)
+        fours[i] =
+            add_neighbours(is_small, add_neighbours(is_small, (__m256i)x[4 * i], (__m256i)x[4 * i + 1]),
+                           add_neighbours(is_small, (__m256i)x[4 * i + 2], (__m256i)x[4 * i + 3]));
+    halves[0] = (piece_ints)_mm256_inserti128_si256(fours[0], _mm256_castsi256_si128(fours[1]), 1);
+    halves[1] = (piece_ints)_mm256_permute2x128_si256(fours[0], fours[1], 0x31);
 }
 
 INLINE piece_floats piece_set(float x) {

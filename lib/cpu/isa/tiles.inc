@@ -7,6 +7,9 @@ typedef struct tile {
     const uint32_t *b; /* a panel, as wide as n_cols rounded up to whole vectors */
     size_t          n_steps, n_rows, n_cols;
     ag__rows        c, addend;
+    /* Lines of the next A. A tile prefetches them between its steps, since a burst would stall it. */
+    const char *const *lines;
+    size_t             n_lines;
 } tile;
 
 #define EACH_SUM                           \
@@ -54,15 +57,36 @@ INLINE size_t panel_width(size_t max_vectors, size_t n_left) {
     return n_left > widest ? 2 * LANES : ag__round_up(n_left, LANES);
 }
 
-/* Spreads the prefetches evenly: once a fraction of the tiles has begun, that fraction of each region's rows
- * has been prefetched. */
-static void prefetch_ahead(const ag__block *block, size_t *n_prefetched, size_t n_begun, size_t n_tiles) {
-    for (size_t i = 0; i < block->n_ahead; i++) {
-        const ag__region *region = &block->ahead[i];
-        for (; n_prefetched[i] < region->n_rows && n_prefetched[i] * n_tiles < region->n_rows * n_begun;
-             n_prefetched[i]++)
-            ag__prefetch_row(region, n_prefetched[i]);
+INLINE void prefetch_lines(const tile *t, size_t first, size_t end) {
+    for (size_t i = first; i < end && i < t->n_lines; i++)
+        __builtin_prefetch(t->lines[i], 0, 2);
+}
+
+/* How far a block has got. Once a fraction of its tiles has begun, that fraction of each region's rows has
+ * been prefetched. */
+typedef struct progress {
+    size_t n_begun, n_tiles, n_rows[AG__MAX_REGIONS];
+} progress;
+
+INLINE bool is_due(const progress *at, const ag__region *regions, size_t i) {
+    return at->n_rows[i] < regions[i].n_rows && at->n_rows[i] * at->n_tiles < regions[i].n_rows * at->n_begun;
+}
+
+enum { MAX_LINES = 512 };
+
+/* Lists the first region's lines for the next tile, and prefetches the others', which are few. */
+INLINE size_t prefetch_ahead(const ag__block *block, progress *at, const char *lines[MAX_LINES]) {
+    size_t n_lines = 0;
+    for (; is_due(at, block->ahead, 0); at->n_rows[0]++) {
+        const char *row = block->ahead->data + at->n_rows[0] * block->ahead->pitch_bytes;
+        for (const char *line = ag__line_of(row); line < row + block->ahead->row_bytes && n_lines < MAX_LINES;
+             line += AG__LINE_BYTES)
+            lines[n_lines++] = line;
     }
+    for (size_t i = 1; i < block->n_ahead; i++)
+        for (; is_due(at, block->ahead, i); at->n_rows[i]++)
+            ag__prefetch_row(&block->ahead[i], at->n_rows[i]);
+    return n_lines;
 }
 
 typedef struct tiling {
@@ -79,27 +103,43 @@ INLINE void pack_next(tiling with, ag__packing *next, size_t end_k) {
     next->first_k = end_k;
 }
 
+/* Packs a tile's rows of an A that is not transposed. */
+INLINE ag__left pack_tile_rows(tiling with, ag__packing rows, size_t first, size_t count) {
+    rows.from.rows = ag__rows_from(rows.from.rows, first, 0);
+    rows.n = rows.n_padded = count;
+    return with.pack_left(&rows);
+}
+
 /* A few rows of A stay in the L1 cache while the panels of B stream past them from L2. */
 INLINE void multiply_by_tiles(const ag__block *block, tiling with) {
-    const ag__left *a = &block->a;
-    tile   t = {.a_row_bytes = a->row_bytes, .a_k_group_bytes = a->k_group_bytes, .n_steps = with.n_steps};
-    size_t n_prefetched[AG__MAX_REGIONS] = {0}, n_begun = 0;
-    size_t n_tiles = ag__ceil_div(block->m, TILE_ROWS) * ag__ceil_div(block->n, with.max_vectors * LANES);
+    const char *lines[MAX_LINES];
+    ag__left    a = block->a;
+    tile        t = {.n_steps = with.n_steps, .lines = lines};
+    progress    at;
+    at.n_begun = 0;
+    at.n_tiles = ag__ceil_div(block->m, TILE_ROWS) * ag__ceil_div(block->n, with.max_vectors * LANES);
+    for (size_t i = 0; i <= block->n_ahead && i < AG__MAX_REGIONS; i++)
+        at.n_rows[i] = 0;
 
-    const char *panel = a->data;
     for (size_t row = 0, in_panel = 0; row < block->m; row += TILE_ROWS, in_panel += TILE_ROWS) {
-        if (in_panel == a->panel_rows) panel += a->panel_bytes, in_panel = 0;
-        t.a      = panel + in_panel * a->row_bytes;
         t.n_rows = ag__min(TILE_ROWS, block->m - row);
+        if (block->unpacked)
+            a = pack_tile_rows(with, *block->unpacked, row, t.n_rows), in_panel = 0;
+        else if (in_panel == a.panel_rows)
+            a.data += a.panel_bytes, in_panel = 0;
+        t.a               = a.data + in_panel * a.row_bytes;
+        t.a_row_bytes     = a.row_bytes;
+        t.a_k_group_bytes = a.k_group_bytes;
         for (size_t col = 0; col < block->n; col += t.n_cols) {
             t.n_cols = ag__min(panel_width(with.max_vectors, block->n - col), block->n - col);
             t.b      = (const uint32_t *)block->b + col * with.column_words;
             t.c      = ag__rows_from(block->c, row, col);
             t.addend = ag__rows_from(block->addend, row, col);
 
-            prefetch_ahead(block, n_prefetched, ++n_begun, n_tiles);
+            at.n_begun++;
+            if (block->n_ahead) t.n_lines = prefetch_ahead(block, &at, lines);
             with.multiply(&t);
-            pack_next(with, block->next, n_prefetched[0] & ~(size_t)1);
+            pack_next(with, block->next, at.n_rows[0] & ~(size_t)1);
         }
     }
     if (block->next) pack_next(with, block->next, block->next->k);

@@ -26,12 +26,26 @@ INLINE float vec_sum(vec x) {
     return (half[0] + half[2]) + (half[1] + half[3]);
 }
 
-INLINE vec vec_zip_low(vec a, vec b) {
-    return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
-}
-
-INLINE vec vec_zip_high(vec a, vec b) {
-    return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
+/* Transposes each 4 x 4 quarter, and then swaps two of the quarters. */
+#define VEC_HAS_TRANSPOSE
+INLINE void vec_transpose(vec rows[LANES]) {
+    vec pairs[LANES], quads[LANES];
+    UNROLL
+    for (size_t i = 0; i < LANES; i += 2) {
+        pairs[i]     = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    UNROLL
+    for (size_t i = 0; i < LANES; i += 2) {
+        size_t from  = i / 4 * 4 + i % 4 / 2;
+        quads[i]     = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    }
+    UNROLL
+    for (size_t i = 0; i < 4; i++) {
+        rows[i]     = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
 }
 
 INLINE vec vec_load_bf16(const void *from) {

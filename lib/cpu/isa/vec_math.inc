@@ -85,6 +85,7 @@ INLINE vec vec_iota(void) {
     return vec_get(INDICES, LANES);
 }
 
+#ifndef VEC_HAS_TRANSPOSE
 /* Each round of zips moves one bit of the row index into the column index. */
 INLINE void vec_transpose(vec rows[LANES]) {
     UNROLL
@@ -100,6 +101,7 @@ INLINE void vec_transpose(vec rows[LANES]) {
             rows[i] = zipped[i];
     }
 }
+#endif
 
 #ifndef VEC_HAS_MASKS
 /* x < bound ? value : otherwise */

@@ -111,7 +111,7 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
 
 /* These fill a cli_model_source. */
 #define CLI_MODEL_FLAGS(source)                                                                             \
-    {"--model", "DIR", "A Hugging Face model folder. Default: the adapter's base.", .text = &(source)->folder},                          \
+    {"--model", "PATH", "A model's folder or GGUF file. Default: the adapter's base.", .text = &(source)->folder},                          \
     {"--adapter", "DIR", "A LoRA adapter from PEFT or mlx-lm, to load on top.", .text = &(source)->adapter}, \
     {"--quantize", "q8_0|q4_0|none", "Quantize the frozen weights on loading. Default: as --adapter was"    \
      " trained, or none.", .text = &(source)->quantize},                                                    \

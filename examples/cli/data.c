@@ -134,7 +134,7 @@ int cli_data(const cli_call *call) {
     const cli_flag     flags[] = {
             CLI_DATA_FLAGS(&data, true),
             CLI_SPLIT_FLAG(&data, "train"),
-            {"--model", "DIR", "The model folder whose tokenizer to use. Default: each byte is a token.",
+            {"--model", "PATH", "The model whose tokenizer to use. Default: each byte is a token.",
              .text = &model},
             {"--tokenizer", "PATH", "The same, for a tokenizer.json or its folder.", .text = &model},
             {"--adapter", "DIR", "An adapter, whose tokenizer and prompt format then count.", .text = &adapter},

@@ -116,7 +116,8 @@ static int print_chat_ids(const ag_tokenizer *tokenizer, const request *r) {
 int cli_tokenize(const cli_call *call) {
     request        r       = {0};
     const cli_flag flags[] = {
-        {"--model", "DIR", "A model folder, or a tokenizer.json.", .text = &r.model, .required = true},
+        {"--model", "PATH", "A model's folder or GGUF file, or a tokenizer.json.", .text = &r.model,
+         .required = true},
         {"--data", "FILE", "A file to encode exactly as it is, with no special tokens added.",
          .text = &r.path},
         {"--text", "TEXT", "Text to encode in the same way.", .text = &r.text},

@@ -35,7 +35,8 @@ AG_API ag_status ag_model_create(ag_device *device, const char *config_path, con
                                  ag_model **out);
 AG_API ag_status ag_model_create_from_json(ag_device *device, const char *config_json,
                                            const ag_model_options *options, ag_model **out);
-/* A model from a Hugging Face folder. Its weight files are mapped until the model is destroyed. */
+/* A model from a Hugging Face folder, a quantised folder of mlx-lm, or a GGUF file or its folder. Its weight
+ * files are mapped until the model is destroyed. */
 AG_API ag_status ag_model_load(ag_device *device, const char *folder, const ag_model_options *options,
                                ag_model **out);
 AG_API void      ag_model_destroy(ag_model *model);

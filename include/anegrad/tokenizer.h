@@ -10,8 +10,8 @@ extern "C" {
 
 typedef struct ag_tokenizer ag_tokenizer;
 
-/* `path` is a tokenizer.json, or a model folder, which also gives the stop ids and the chat template.
- * For NULL, or a folder with no tokenizer, a byte is a token. */
+/* `path` is a tokenizer.json, or a model's folder or GGUF file, which also gives the stop ids and the chat
+ * template. For NULL, or a folder with no tokenizer, a byte is a token. */
 AG_API ag_status ag_tokenizer_load(const char *path, ag_tokenizer **out);
 /* The same for a model with an adapter, which may be NULL. The tokenizer, chat template and stop ids are the
  * adapter's where its folder has them, and otherwise the base model's. */

@@ -49,6 +49,7 @@ const ag_family ag__gemma3_text_family = {
     .configure    = configure,
     .flags        = AG_FAMILY_WHOLE_HEADS,
     .gguf         = "{\"architecture\": \"gemma3\", \"windows\": true,"
+                    " \"query_scalar\": \"query_pre_attn_scalar\","
                     " \"requires\": {\"hidden_act\": [\"gelu_pytorch_tanh\", \"gelu_new\"]},"
                     " \"tensors\": {\"post_attention_layernorm\": \"post_attention_norm\"},"
                     " \"metadata\": {\"final_logit_softcapping\": \"final_logit_softcapping\"}}",

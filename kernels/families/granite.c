@@ -25,6 +25,7 @@ const ag_family ag__granite_family = {
     .gguf         = "{\"architecture\": \"granite\", \"interleaves_rope\": true,"
                     " \"rope_factors\": [\"llama3\", \"longrope\"], \"biases\": [\"attn_q\","
                     " \"attn_k\", \"attn_v\", \"attn_output\", \"ffn_gate\", \"ffn_up\", \"ffn_down\"],"
+                    " \"fixed_metadata\": {\"rope.scaling.finetuned\": 1},"
                     " \"metadata\": {\"embedding_scale\": \"embedding_multiplier\","
                     " \"residual_scale\": \"residual_multiplier\","
                     " \"attention.scale\": \"attention_multiplier\","

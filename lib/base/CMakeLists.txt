@@ -9,6 +9,7 @@ target_sources(anegrad_objects PRIVATE
   file.c
   folder_save.c
   gguf.c
+  gguf_open.c
   json.c
   json_parse.c
   machine.c

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/string.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -48,6 +49,26 @@ ag_status ag__file_read(const char *path, size_t limit_bytes, char **data, size_
     }
     *size_bytes = contents.length;
     return ag__string_finish(&contents, data);
+}
+
+static int by_bytes(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+ag_status ag__folder_list(const char *path, ag__names *names) {
+    DIR *folder = opendir(path);
+    if (!folder) return AG__FILE_ERROR(path, "open", errno);
+    bool has_memory = true;
+    for (const struct dirent *entry; has_memory && (entry = readdir(folder));) {
+        if (entry->d_name[0] == '.') continue;
+        char **name = AG__PUSH(names);
+        if (name) *name = ag__format("%s", entry->d_name);
+        has_memory = name && *name;
+    }
+    closedir(folder);
+    if (!has_memory) return AG__NO_MEMORY();
+    if (names->count > 0) qsort(names->items, names->count, sizeof *names->items, by_bytes);
+    return AG_OK;
 }
 
 ag_status ag__folder_make(const char *path) {

@@ -4,6 +4,7 @@
 #define AG_BASE_FILE_H
 
 #include "base/error.h"
+#include "base/memory.h"
 
 #include <stdbool.h>
 #include <string.h>
@@ -32,6 +33,11 @@ ag_status ag__mapping_check(const ag__mapping *mapping);
 /* Lets the pages under a part of a mapping leave memory. They are read again if they are touched. */
 void ag__mapped_pages_release(const void *data, size_t size_bytes);
 
+typedef AG__LIST(char *) ag__names;
+
+/* All of a folder's entries but the hidden ones, sorted. The caller frees each name and the list, even on
+ * failure. */
+ag_status ag__folder_list(const char *path, ag__names *names);
 /* Makes a folder and its missing parents. */
 ag_status ag__folder_make(const char *path);
 

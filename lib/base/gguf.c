@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #define MAGIC "GGUF"
+#define LFS_POINTER "version https://git-lfs"
 
 enum {
     VERSION             = 3,
@@ -47,7 +48,7 @@ const char *ag__gguf_type_name(uint32_t id) {
         "F32", "F16", "Q4_0", "Q4_1", [6] = "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K",
         "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8",
         "I16", "I32", "I64", "F64", "IQ1_M", "BF16", "Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8", "TQ1_0", "TQ2_0",
-        [39] = "MXFP4", "NVFP4", "Q1_0",
+        [39] = "MXFP4", "NVFP4", "Q1_0", "Q2_0", "F8_E4M3",
     };
     /* clang-format on */
     return id < AG__COUNT(names) ? names[id] : NULL;
@@ -229,10 +230,15 @@ static ag_status take_tensor(cursor *c, ag__gguf_tensor *tensor, uint64_t *offse
     return take(c, 8, offset);
 }
 
+bool ag__gguf_has_magic(const void *bytes, size_t size_bytes) {
+    return size_bytes >= strlen(MAGIC) && memcmp(bytes, MAGIC, strlen(MAGIC)) == 0;
+}
+
 static ag_status take_header(cursor *c, ag__gguf *file) {
     uint64_t version, n_tensors, n_values;
-    if (c->size_bytes < strlen(MAGIC) || memcmp(c->bytes, MAGIC, strlen(MAGIC)) != 0)
-        return AG__FAIL(AG_ERR_FILE, "not a GGUF file");
+    if (c->size_bytes >= strlen(LFS_POINTER) && memcmp(c->bytes, LFS_POINTER, strlen(LFS_POINTER)) == 0)
+        return AG__FAIL(AG_ERR_FILE, "this is a Git LFS pointer, not the model; run git lfs pull");
+    if (!ag__gguf_has_magic(c->bytes, c->size_bytes)) return AG__FAIL(AG_ERR_FILE, "not a GGUF file");
     c->at = strlen(MAGIC);
     AG__TRY(take(c, 4, &version));
     if (version && version % (1 << 24) == 0)
@@ -247,7 +253,7 @@ static ag_status take_header(cursor *c, ag__gguf *file) {
                         AG__GGUF_MAX_ENTRIES);
     file->n_tensors = n_tensors;
     file->n_values  = n_values;
-    file->tensors   = ag__arena_alloc(&file->arena, n_tensors + 1, sizeof *file->tensors);
+    file->tensors   = calloc(n_tensors + 1, sizeof *file->tensors);
     file->values    = ag__arena_alloc(&file->arena, n_values + 1, sizeof *file->values);
     return file->tensors && file->values ? AG_OK : AG__NO_MEMORY();
 }
@@ -329,6 +335,7 @@ void ag__gguf_close(ag__gguf *file) {
     for (size_t i = 0; i < file->mappings.count; i++)
         ag__file_unmap(&file->mappings.items[i]);
     free(file->mappings.items);
+    free(file->tensors);
     ag__arena_free(&file->arena);
     *file = (ag__gguf){0};
 }
@@ -337,16 +344,15 @@ ag_status ag__gguf_join(ag__gguf *file, const ag__gguf *part) {
     size_t count = file->n_tensors + part->n_tensors;
     if (count > AG__GGUF_MAX_ENTRIES)
         return AG__FAIL(AG_ERR_UNSUPPORTED, "more tensors than the limit of %d", AG__GGUF_MAX_ENTRIES);
-    ag__gguf_tensor *tensors = ag__arena_alloc(&file->arena, count + 1, sizeof *tensors);
+    ag__gguf_tensor *tensors = realloc(file->tensors, (count + 1) * sizeof *tensors);
     if (!tensors) return AG__NO_MEMORY();
-    memcpy(tensors, file->tensors, file->n_tensors * sizeof *tensors);
+    file->tensors = tensors;
     for (size_t i = 0; i < part->n_tensors; i++) {
         ag__gguf_tensor *tensor = &tensors[file->n_tensors + i];
         *tensor                 = part->tensors[i];
         tensor->name            = ag__arena_string(&file->arena, tensor->name, strlen(tensor->name));
         if (!tensor->name) return AG__NO_MEMORY();
     }
-    file->tensors   = tensors;
     file->n_tensors = count;
     return sort_by_name(tensors, count, sizeof *tensors, "tensor");
 }

@@ -88,6 +88,7 @@ typedef struct ag__gguf {
     ag__arena arena;
 } ag__gguf;
 
+bool ag__gguf_has_magic(const void *bytes, size_t size_bytes);
 /* Checks that every value and tensor lies inside the bytes, which outlive *file. `name` is for messages. On
  * failure *file is left closed. */
 ag_status ag__gguf_parse(const char *name, const void *bytes, size_t size_bytes, ag__gguf *file);

@@ -111,7 +111,7 @@ static ag_status add_factors(ag__gguf_export *job, const char *name, const ag__r
                         (is_long ? row->long_frequency : row->frequency);
     }
     *source = (ag__gguf_source){.factors = factors, .n_factors = count};
-    snprintf(source->place.name, sizeof source->place.name, "%s.weight", name);
+    snprintf(source->place.name, sizeof source->place.name, "%s", name);
     return AG_OK;
 }
 
@@ -131,7 +131,7 @@ static ag_status describe_rope(ag__gguf_export *job) {
     case AG__ROPE_LLAMA3:
         if (!ag__gguf_layout_lists(&job->layout, "rope_factors", "llama3"))
             return refuse(job, "\"llama3\" RoPE scaling");
-        return add_factors(job, "rope_freqs", rope, false);
+        return add_factors(job, AG__GGUF_ROPE_FACTORS, rope, false);
     case AG__ROPE_YARN:
         if (rope->beta_fast != 32 || rope->beta_slow != 1 || !rope->truncates)
             return refuse(job, "\"beta_fast\", \"beta_slow\" or \"truncate\"");
@@ -141,8 +141,8 @@ static ag_status describe_rope(ag__gguf_export *job) {
     case AG__ROPE_LONGROPE:
         if (!ag__gguf_layout_lists(&job->layout, "rope_factors", "longrope")) return refuse(job, "LongRoPE");
         set_scaling(job, "longrope", 1);
-        AG__TRY(add_factors(job, "rope_factors_long", rope, true));
-        AG__TRY(add_factors(job, "rope_factors_short", rope, false));
+        AG__TRY(add_factors(job, AG__GGUF_ROPE_LONG_FACTORS, rope, true));
+        AG__TRY(add_factors(job, AG__GGUF_ROPE_SHORT_FACTORS, rope, false));
         break;
     }
     set(job, "rope.scaling.original_context_length", AG__GGUF_U32, rope->original_positions);

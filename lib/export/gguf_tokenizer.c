@@ -4,23 +4,22 @@
 #include "export/gguf.h"
 
 #include "text/generate/settings.h"
+#include "text/tokenizer/gguf_conventions.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#define PREFIX "tokenizer.ggml"
-
-enum token_type { NORMAL = 1, UNKNOWN = 2, CONTROL = 3, USER_DEFINED = 4, UNUSED = 5, BYTE = 6 };
+#define PREFIX AG__GGUF_TOKENIZER
 
 enum { PENALIZED_TOKENS = 1 << 17 }; /* how far back the repetition penalty looks: in effect, all the way */
 
 static const float no_merge_score = -1e9f;
 
 typedef struct token {
-    ag__span        text;
-    enum token_type type; /* 0 where the tokenizer has no such id */
-    float           score;
+    ag__span            text;
+    ag__gguf_token_type type; /* 0 where the tokenizer has no such id */
+    float               score;
 } token;
 
 typedef struct vocabulary {
@@ -40,28 +39,6 @@ static ag_status refuse(const char *what) {
 
 /* ---- The split pattern ---- */
 
-#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
-#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define GPT4(digits) CONTRACTION "|" LEAD "\\p{L}+|\\p{N}" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*" SPACES
-#define BY_CASE(end, digits)                                                       \
-    LEAD UPPER "*" LOWER "+" end "|" LEAD UPPER "+" LOWER "*" end "|\\p{N}" digits \
-               "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" SPACES
-
-/* `steps` is as append_steps writes them. Some names also mean that a word in the vocabulary is one token,
- * whatever the merges say: tokenizer.json's "ignore_merges". */
-static const struct {
-    const char *name, *steps;
-    bool        ignores_merges;
-} splitters[] = {
-    {"gpt-2", "<words>", false},       {"smollm", "<digits><words>", false},
-    {"qwen2", GPT4(""), false},        {"llama-bpe", GPT4("{1,3}"), true},
-    {"dbrx", GPT4("{1,3}"), false},    {"gpt-4o", BY_CASE(CONTRACTION "?", "{1,3}"), false},
-    {"tekken", BY_CASE("", ""), true},
-};
-
 static bool has_type(const cJSON *step, const char *type) {
     const char *own = cJSON_GetStringValue(ag__json_get(step, "type"));
     return own && strcmp(own, type) == 0;
@@ -78,22 +55,30 @@ static void append_steps(vocabulary *v, const cJSON *step, ag__string *steps) {
         v->is_byte_level = true;
         ag__string_printf(steps, "%s%s",
                           cJSON_IsFalse(ag__json_get(step, "add_prefix_space")) ? "" : "<space>",
-                          cJSON_IsFalse(ag__json_get(step, "use_regex")) ? "" : "<words>");
+                          cJSON_IsFalse(ag__json_get(step, "use_regex")) ? "" : AG__GGUF_WORDS);
     } else if (has_type(step, "Digits") && cJSON_IsTrue(ag__json_get(step, "individual_digits"))) {
-        ag__string_printf(steps, "<digits>");
+        ag__string_printf(steps, AG__GGUF_DIGITS);
     } else if (step) {
         ag__string_printf(steps, "%s", regex ? regex : "<other>");
     }
+}
+
+static bool has_steps(const ag__gguf_splitter *splitter, ag__span steps) {
+    for (const char *const *step = splitter->steps; *step; step++) {
+        if (!ag__span_starts_with(steps, ag__span_of(*step))) return false;
+        steps = ag__span_from(steps, strlen(*step));
+    }
+    return steps.length == 0;
 }
 
 /* Where only "ignore_merges" differs the ids seldom do, since most words are reached by merges too. */
 static ag_status name_splitter(const vocabulary *v, ag__span steps, const char **name) {
     bool ignores_merges = cJSON_IsTrue(ag__json_get(ag__json_get(v->json, "model"), "ignore_merges"));
     *name               = NULL;
-    for (size_t i = 0; i < AG__COUNT(splitters); i++) {
-        if (!ag__span_is(steps, splitters[i].steps)) continue;
-        *name = splitters[i].name;
-        if (splitters[i].ignores_merges == ignores_merges) return AG_OK;
+    for (const ag__gguf_splitter *splitter = ag__gguf_splitters; splitter->names[0]; splitter++) {
+        if (!has_steps(splitter, steps)) continue;
+        *name = splitter->names[0];
+        if (splitter->ignores_merges == ignores_merges) return AG_OK;
     }
     if (!*name) return refuse("that splits text as this tokenizer.json's \"pre_tokenizer\" does");
     ag__notice(
@@ -140,7 +125,7 @@ static ag_status list_bytes(vocabulary *v) {
         unsigned code        = (byte > ' ' && byte < 0x7f) || (byte > 0xa0 && byte != 0xad) ? byte : next++;
         char     text[3]     = {(char)(code < 0x80 ? code : 0xc0 | code >> 6),
                                 (char)(code < 0x80 ? 0 : 0x80 | (code & 0x3f))};
-        v->tokens[byte].type = NORMAL;
+        v->tokens[byte].type = AG__TOKEN_NORMAL;
         AG__TRY(span_of_json(v, text, &v->tokens[byte].text));
     }
     return AG_OK;
@@ -153,7 +138,7 @@ static ag_status list_vocabulary(vocabulary *v) {
         if (!ag__json_as_size(entry, &id) || id >= v->count) continue;
         bool is_byte = !v->is_byte_level && strlen(entry->string) == 6 &&
                        strncmp(entry->string, "<0x", 3) == 0 && entry->string[5] == '>';
-        v->tokens[id] = (token){.type = is_byte ? BYTE : NORMAL, .score = no_merge_score};
+        v->tokens[id] = (token){.type = is_byte ? AG__TOKEN_BYTE : AG__TOKEN_NORMAL, .score = no_merge_score};
         AG__TRY(span_of_json(v, entry->string, &v->tokens[id].text));
     }
     return AG_OK;
@@ -171,8 +156,10 @@ static ag_status list_added_tokens(vocabulary *v) {
         token *own = &v->tokens[id];
         v->strips_spaces |=
             cJSON_IsTrue(ag__json_get(entry, "lstrip")) || cJSON_IsTrue(ag__json_get(entry, "rstrip"));
-        if (own->type == BYTE || (own->type && strstr(content, AG__SPACE_MARK) == content)) continue;
-        *own = (token){.type  = cJSON_IsTrue(ag__json_get(entry, "special")) ? CONTROL : USER_DEFINED,
+        if (own->type == AG__TOKEN_BYTE || (own->type && strstr(content, AG__SPACE_MARK) == content))
+            continue;
+        *own = (token){.type  = cJSON_IsTrue(ag__json_get(entry, "special")) ? AG__TOKEN_CONTROL
+                                                                             : AG__TOKEN_USER_DEFINED,
                        .score = no_merge_score};
         AG__TRY(span_of_json(v, content, &own->text));
     }
@@ -228,7 +215,8 @@ static void write_tokens(vocabulary *v) {
     }
     ag__gguf_set_array(metadata, PREFIX, "token_type", AG__GGUF_I32, v->count);
     for (size_t id = 0; id < v->count; id++)
-        ag__gguf_add_number(metadata, AG__GGUF_I32, v->tokens[id].type ? v->tokens[id].type : UNUSED);
+        ag__gguf_add_number(metadata, AG__GGUF_I32,
+                            v->tokens[id].type ? v->tokens[id].type : AG__TOKEN_UNUSED);
     if (v->is_byte_level) return;
     ag__gguf_set_array(metadata, PREFIX, "scores", AG__GGUF_F32, v->count);
     for (size_t id = 0; id < v->count; id++)
@@ -294,7 +282,7 @@ static ag_status describe_ids(vocabulary *v, ag__ids *stops) {
     set_id(v, "bos_token_id", bos >= 0 ? bos : eos);
     set_id(v, "unknown_token_id", unknown);
     set_id(v, "padding_token_id", find_token(v, tokenizer->role_tokens[AG__PAD_TOKEN]));
-    if (unknown >= 0 && !v->is_byte_level) v->tokens[unknown].type = UNKNOWN;
+    if (unknown >= 0 && !v->is_byte_level) v->tokens[unknown].type = AG__TOKEN_UNKNOWN;
     ag__gguf_set_number(metadata, PREFIX, "add_bos_token", AG__GGUF_BOOL, (double)tokenizer->before.count);
     ag__gguf_set_number(metadata, PREFIX, "add_eos_token", AG__GGUF_BOOL, (double)tokenizer->after.count);
     return AG_OK;
@@ -303,10 +291,9 @@ static ag_status describe_ids(vocabulary *v, ag__ids *stops) {
 /* GGUF cannot say that a token swallows the spaces beside it. llama.cpp does that for Phi-3's special tokens,
  * which it knows by the model's name, and it fails on that name if one of these is missing. */
 static void describe_name(const vocabulary *v) {
-    static const char *const of_phi3[] = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"};
-    bool                     is_phi3   = v->strips_spaces;
-    for (size_t i = 0; i < AG__COUNT(of_phi3); i++)
-        is_phi3 = is_phi3 && find_token(v, of_phi3[i]) != AG__NO_TOKEN;
+    bool is_phi3 = v->strips_spaces;
+    for (const char *const *text = ag__gguf_stripping_vocabulary; *text; text++)
+        is_phi3 = is_phi3 && find_token(v, *text) != AG__NO_TOKEN;
     ag__gguf_set_string(&v->job->metadata, "general", "name",
                         is_phi3 ? "anegrad export, with Phi-3 tokens" : "anegrad export");
     if (v->strips_spaces && !is_phi3)

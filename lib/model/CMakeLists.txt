@@ -9,9 +9,12 @@ target_sources(anegrad_objects PRIVATE
   config_nodes.c
   draw.c
   folder.c
+  gguf_config.c
   gguf_layout.c
+  gguf_rope.c
   gguf_weights.c
   mil_dump.c
+  mlx_weights.c
   model.c
   params.c
   quantize.c

@@ -118,12 +118,21 @@ static ag_status check_dropout(const cJSON *source, const ag__config_reading *re
 }
 
 static ag_status refuse_other_maths(const cJSON *source) {
-    static const char *const foreign[] = {"quantization_config", "quantization", "num_experts",
-                                          "num_local_experts"};
-    for (size_t i = 0; i < AG__COUNT(foreign); i++)
-        if (ag__json_get(source, foreign[i]))
-            return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is not supported: only dense, unquantized models are",
-                            foreign[i]);
+    static const char *const quantized[] = {"quantization_config", "quantization"};
+    static const char *const experts[]   = {"num_experts", "num_local_experts"};
+    for (size_t i = 0; i < AG__COUNT(quantized); i++) {
+        const cJSON *settings = ag__json_get(source, quantized[i]);
+        const char  *method   = cJSON_GetStringValue(ag__json_get(settings, "quant_method"));
+        if (settings)
+            return AG__FAIL(
+                AG_ERR_UNSUPPORTED,
+                "\"%s\"%s%.100s is not supported. Use a GGUF file or an MLX folder of this model, or "
+                "its original folder with --quantize",
+                quantized[i], method ? " of " : "", method ? method : "");
+    }
+    for (size_t i = 0; i < AG__COUNT(experts); i++)
+        if (ag__json_get(source, experts[i]))
+            return AG__FAIL(AG_ERR_UNSUPPORTED, "\"%s\" is not supported: only dense models are", experts[i]);
     return AG_OK;
 }
 

@@ -8,6 +8,7 @@
 
 #define INDEX_FILE AG__WEIGHTS_FILE ".index.json"
 #define HEAD "lm_head.weight"
+#define MLX_PREFIX "model."               /* which mlx-lm puts in place of a family's optional prefix */
 #define OLD_BUFFER ".rotary_emb.inv_freq" /* which older files keep */
 
 enum {
@@ -86,8 +87,7 @@ static ag_status list_tensors(ag_model *model, const char *single_path, const ch
     if (ag__is_file(single_path)) return list_single_file(model, single_path, tensors);
     if (ag__is_file(index_path)) return list_shards(model, index_path, tensors);
     return AG__FAIL(AG_ERR_FILE,
-                    "%s: no " AG__WEIGHTS_FILE " or " INDEX_FILE
-                    "; weights in .bin or .gguf files are not read",
+                    "%s: no " AG__WEIGHTS_FILE " or " INDEX_FILE "; weights in .bin files are not read",
                     model->folder);
 }
 
@@ -130,6 +130,29 @@ static bool have_equal_values(const ag__stored_tensor *a, const ag__stored_tenso
     return equal;
 }
 
+/* The tensor NAME.`end`, for a tensor NAME.weight; or NULL. */
+static const ag__stored_tensor *find_companion(const ag_model *model, const ag__folder_tensors *tensors,
+                                               const ag__stored_tensor *weight, const char *end) {
+    char name[NAME_BYTES];
+    snprintf(name, sizeof name, "%.*s.%s", (int)ag__module_length(weight->name, ".weight"), weight->name,
+             end);
+    return find_tensor(model, tensors, name);
+}
+
+static ag__mlx_matrix find_mlx_matrix(const ag_model *model, const ag__folder_tensors *tensors,
+                                      const ag__stored_tensor *weight) {
+    return (ag__mlx_matrix){weight, find_companion(model, tensors, weight, "scales"),
+                            find_companion(model, tensors, weight, "biases")};
+}
+
+static bool are_equal_mlx_matrices(ag__mlx_matrix a, ag__mlx_matrix b) {
+    size_t count = ag__stored_tensor_count(a.integers);
+    return ag__mlx_is_packed(a.integers) && ag__mlx_is_packed(b.integers) && a.scales && a.biases &&
+           b.scales && b.biases && have_equal_values(a.scales, b.scales) &&
+           have_equal_values(a.biases, b.biases) && count == ag__stored_tensor_count(b.integers) &&
+           memcmp(a.integers->data, b.integers->data, count * sizeof(uint32_t)) == 0;
+}
+
 /* As in transformers, the tensors outweigh the flag. */
 static ag_status untie_stored_head(ag_model *model, const ag__folder_tensors *tensors) {
     char name[NAME_BYTES];
@@ -137,6 +160,9 @@ static ag_status untie_stored_head(ag_model *model, const ag__folder_tensors *te
     const ag__stored_tensor *head      = find_tensor(model, tensors, HEAD),
                             *embedding = find_tensor(model, tensors, name);
     if (!model->config.is_tied || !head || !embedding || have_equal_values(head, embedding)) return AG_OK;
+    if (are_equal_mlx_matrices(find_mlx_matrix(model, tensors, head),
+                               find_mlx_matrix(model, tensors, embedding)))
+        return AG_OK;
     ag__notice(&model->device->log,
                "%s: " HEAD
                " differs from the embedding, so it is used although \"tie_word_embeddings\" is set",
@@ -169,7 +195,9 @@ static ag__param *param_for(const ag_model *model, const ag__graph *graph, const
     char       whole[NAME_BYTES];
     ag__param *param = ag__graph_param(graph, name);
     if (!param && model->config.family.optional_prefix) {
-        snprintf(whole, sizeof whole, "%s%s", model->config.family.optional_prefix, name);
+        bool has_other = model->is_from_mlx && strncmp(name, MLX_PREFIX, strlen(MLX_PREFIX)) == 0;
+        snprintf(whole, sizeof whole, "%s%s", model->config.family.optional_prefix,
+                 name + (has_other ? strlen(MLX_PREFIX) : 0));
         param = ag__graph_param(graph, whole);
     }
     if (!param && model->config.is_tied && strcmp(name, HEAD) == 0) { /* equal to the embedding, or alone */
@@ -179,27 +207,50 @@ static ag__param *param_for(const ag_model *model, const ag__graph *graph, const
     return param && !param->is_adapter ? param : NULL;
 }
 
+/* mlx-lm stores no matrix transposed. */
+static ag_status map_from_mlx(const ag_model *model, const ag__folder_tensors *tensors,
+                              const ag__safetensors *file, const ag__stored_tensor *tensor,
+                              ag__param *param) {
+    if (param->data) return AG_OK; /* a tied head, stored again */
+    if (ag__mlx_is_packed(tensor)) {
+        ag_status status = ag__mlx_load_matrix(param, find_mlx_matrix(model, tensors, tensor));
+        return status == AG_OK ? AG_OK : AG__CONTEXT(status, "%s: tensor \"%s\"", file->path, tensor->name);
+    }
+    bool is_stored_transposed   = param->is_stored_transposed;
+    param->is_stored_transposed = false;
+    ag_status status            = ag__param_map(param, file, tensor->name);
+    param->is_stored_transposed = is_stored_transposed;
+    return status;
+}
+
+/* Whether these are the scales or biases of a quantised matrix, which is judged by its own name. */
+static bool is_mlx_companion(const ag_model *model, const ag__folder_tensors *tensors, const char *name) {
+    char   weight[NAME_BYTES];
+    size_t length = ag__module_length(name, ".scales") + ag__module_length(name, ".biases");
+    if (!model->is_from_mlx || !length) return false;
+    snprintf(weight, sizeof weight, "%.*s.weight", (int)length, name);
+    const ag__stored_tensor *tensor = find_tensor(model, tensors, weight);
+    return tensor && ag__mlx_is_packed(tensor);
+}
+
 static ag_status map_tensors(ag_model *model, const ag__folder_tensors *tensors,
-                             const ag__graph *stored_graph) {
-    const char *first_dropped = NULL;
-    size_t      n_dropped     = 0;
+                             const ag__graph *stored_graph, ag__dropped_tensors *dropped) {
     for (size_t i = 0; i < tensors->count; i++) {
-        const ag__safetensors *file  = &model->files.items[tensors->items[i].file];
-        const char            *name  = tensors->items[i].tensor->name;
-        ag__param             *param = param_for(model, model->graph, name);
+        const ag__safetensors   *file   = &model->files.items[tensors->items[i].file];
+        const ag__stored_tensor *tensor = tensors->items[i].tensor;
+        const char              *name   = tensor->name;
+        ag__param               *param  = param_for(model, model->graph, name);
         if (param) {
-            AG__TRY(ag__param_map(param, file, name));
+            AG__TRY(model->is_from_mlx ? map_from_mlx(model, tensors, file, tensor, param)
+                                       : ag__param_map(param, file, name));
         } else if (stored_graph && param_for(model, stored_graph, name)) {
-            if (n_dropped++ == 0) first_dropped = name;
-        } else if (!is_ignored(&model->config.family, name)) {
+            if (dropped->count++ == 0) dropped->first = name;
+        } else if (!is_ignored(&model->config.family, name) && !is_mlx_companion(model, tensors, name)) {
             return AG__FAIL(AG_ERR_FILE,
                             "%s: tensor \"%.200s\" has no place in the model that config.json describes",
                             file->path, name);
         }
     }
-    if (n_dropped)
-        ag__notice(&model->device->log, "%s: the new graph does not use %zu of its tensors, such as %s",
-                   model->folder, n_dropped, first_dropped);
     return AG_OK;
 }
 
@@ -226,7 +277,15 @@ static ag_status list_new_params(const ag_model *model) {
 
 ag_status ag__model_map_folder(ag_model *model, const ag__folder_tensors *tensors,
                                const ag__graph *stored_graph) {
-    AG__TRY(map_tensors(model, tensors, stored_graph));
+    ag__dropped_tensors dropped = {0};
+    AG__TRY(map_tensors(model, tensors, stored_graph, &dropped));
+    return ag__model_end_mapping(model, stored_graph, dropped);
+}
+
+ag_status ag__model_end_mapping(ag_model *model, const ag__graph *stored_graph, ag__dropped_tensors dropped) {
+    if (dropped.count)
+        ag__notice(&model->device->log, "%s: the new graph does not use %zu of its tensors, such as %s",
+                   model->folder, dropped.count, dropped.first);
     for (size_t i = 0; i < model->graph->params.count; i++) {
         ag__param *param = &model->graph->params.items[i];
         if (param->data || param->source || param->is_adapter) continue;

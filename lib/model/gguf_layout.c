@@ -59,6 +59,19 @@ static double setting_or(const ag__gguf_layout *layout, const char *key, double 
     return cJSON_IsNumber(value) ? value->valuedouble : fallback;
 }
 
+static void place_in_fused(const ag__gguf_layout *layout, const char *block, const char *stem,
+                           const char *end, ag__gguf_place *place) {
+    static const char *const stems[] = {"attn_q", "attn_k", "attn_v"};
+    size_t query_rows = (size_t)setting_or(layout, "num_attention_heads", 0) * layout->config->head_dim;
+    size_t key_rows   = (size_t)setting_or(layout, "num_key_value_heads", 0) * layout->config->head_dim;
+    for (size_t i = 0; i < AG__COUNT(stems); i++) {
+        if (strcmp(stem, stems[i]) != 0) continue;
+        snprintf(place->fused_name, sizeof place->fused_name, "%sattn_qkv.%s", block, end);
+        place->fused_rows      = query_rows + 2 * key_rows;
+        place->first_fused_row = i ? query_rows + (i - 1) * key_rows : 0;
+    }
+}
+
 ag_status ag__gguf_place_of(const ag__gguf_layout *layout, const char *param_name, ag__gguf_place *place) {
     const char *prefix = layout->config->family.layer_prefix, *rest = param_name;
     char        block[32] = "", module[256];
@@ -76,11 +89,13 @@ ag_status ag__gguf_place_of(const ag__gguf_layout *layout, const char *param_nam
 
     *place = (ag__gguf_place){.factor = 1};
     snprintf(place->name, sizeof place->name, "%s%s.%s", block, stem, bias_length ? "bias" : "weight");
+    place_in_fused(layout, block, stem, bias_length ? "bias" : "weight", place);
     if (ag__module_length(stem, "_norm") && !bias_length)
         place->offset = (float)setting_or(layout, "builtin.gain_offset", 0);
     if (strcmp(stem, "attn_q_norm") == 0) place->factor = (float)setting_or(layout, "gguf.query_scale", 1);
     bool is_rotated = strcmp(stem, "attn_q") == 0 || strcmp(stem, "attn_k") == 0;
-    if (is_rotated && cJSON_IsTrue(ag__json_get(layout->json, "interleaves_rope")))
+    if (is_rotated && layout->config->head_dim % 2 == 0 &&
+        cJSON_IsTrue(ag__json_get(layout->json, "interleaves_rope")))
         place->head_rows = layout->config->head_dim;
     return AG_OK;
 }

@@ -7,6 +7,11 @@
 #include "base/gguf.h"
 #include "model/model.h"
 
+#define AG__GGUF_HEAD "output.weight"
+#define AG__GGUF_ROPE_FACTORS "rope_freqs.weight"
+#define AG__GGUF_ROPE_SHORT_FACTORS "rope_factors_short.weight"
+#define AG__GGUF_ROPE_LONG_FACTORS "rope_factors_long.weight"
+
 /* Zeroed is empty; cJSON_Delete(layout.json) ends it. */
 typedef struct ag__gguf_layout {
     const ag__config *config;
@@ -26,6 +31,9 @@ typedef struct ag__gguf_place {
     /* Above 0, the rows of each head are interleaved: llama.cpp rotates neighbouring channels in some
      * architectures, where transformers pairs channel i with i + head_dim / 2. */
     size_t head_rows;
+    /* A file may hold Q, K and V as one tensor of `fused_rows` rows. For other parameters that is 0. */
+    char   fused_name[64];
+    size_t fused_rows, first_fused_row;
 } ag__gguf_place;
 
 /* Fails with AG_ERR_UNSUPPORTED for a parameter that the architecture has no place for. */

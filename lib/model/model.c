@@ -3,8 +3,10 @@
 
 #include "base/encoding.h"
 #include "base/folder_save.h"
+#include "base/gguf_open.h"
 #include "base/options.h"
 #include "graph/registry.h"
+#include "model/gguf_config.h"
 #include "model/quantize.h"
 
 #include <math.h>
@@ -60,6 +62,12 @@ static ag_status make_graph_with_options(ag_model *model, const ag_model_options
     return make_graph(model, options->registry, lora);
 }
 
+static ag_status map_weights(ag_model *model, const ag__folder_tensors *tensors,
+                             const ag__config *stored_config, const ag__graph *stored_graph) {
+    return model->gguf.path ? ag__model_map_gguf(model, stored_config, stored_graph)
+                            : ag__model_map_folder(model, tensors, stored_graph);
+}
+
 /* Maps the weights into a graph that is not the folder's own. The folder's graph tells a parameter that is
  * new from one whose tensor has been lost. */
 static ag_status map_into_changed_graph(ag_model *model, const ag__folder_tensors *tensors,
@@ -71,7 +79,7 @@ static ag_status map_into_changed_graph(ag_model *model, const ag__folder_tensor
     AG__TRY(ag__config_read(source, &(ag__config_reading){model->folder, &(ag__log){0}, .registry = registry},
                             &config));
     ag_status status = create_graph(&config, registry, (ag__lora){0}, &graph);
-    if (status == AG_OK) status = ag__model_map_folder(model, tensors, graph);
+    if (status == AG_OK) status = map_weights(model, tensors, &config, graph);
     ag__graph_destroy(graph);
     ag__config_free(&config);
     return status;
@@ -79,12 +87,12 @@ static ag_status map_into_changed_graph(ag_model *model, const ag__folder_tensor
 
 static ag_status load_weights(ag_model *model, const cJSON *stored, const ag_model_options *options) {
     ag__folder_tensors tensors = {0};
-    ag_status          status  = ag__model_open_folder(model, &tensors);
+    ag_status          status  = model->gguf.path ? AG_OK : ag__model_open_folder(model, &tensors);
     if (status == AG_OK) status = make_graph_with_options(model, options);
     if (status == AG_OK)
         status = options->config || options->graph
                      ? map_into_changed_graph(model, &tensors, stored, options->registry)
-                     : ag__model_map_folder(model, &tensors, NULL);
+                     : map_weights(model, &tensors, &model->config, NULL);
     free(tensors.items);
     return status;
 }
@@ -119,7 +127,10 @@ static ag_status assemble(ag_model *model, cJSON *source, const char *name, cons
 static ag_status from_config_file(ag_model *model, const char *path, const ag_model_options *options) {
     cJSON *source;
     AG__TRY(ag__json_read(path, AG__CONFIG_LIMIT_BYTES, &source));
-    return assemble(model, source, path, options);
+    ag_status status = model->is_loaded ? ag__mlx_take_settings(source, &model->is_from_mlx) : AG_OK;
+    if (status == AG_OK) return assemble(model, source, path, options);
+    cJSON_Delete(source);
+    return AG__CONTEXT(status, "%s", path);
 }
 
 static ag_status from_config_text(ag_model *model, const char *text, const ag_model_options *options) {
@@ -141,15 +152,13 @@ static ag_status keep_generation_config(ag_model *model) {
 
 static ag_status from_folder(ag_model *model, const char *folder, const ag_model_options *options) {
     if (!ag__is_folder(folder))
-        return AG__FAIL(AG_ERR_FILE,
-                        "%s: %s; a model is a folder on disk with config.json and safetensors files", folder,
-                        ag__is_file(folder) ? "not a folder" : "no such folder");
-    ag__folder_save_recover(folder);
+        return AG__FAIL(
+            AG_ERR_FILE,
+            "%s: %s; a model is a GGUF file, or a folder on disk with config.json and safetensors files",
+            folder, ag__is_file(folder) ? "not a folder" : "no such folder");
     char *path       = ag__format("%s/config.json", folder),
          *adapter    = ag__format("%s/" AG__ADAPTER_CONFIG_FILE, folder);
-    model->is_loaded = true;
-    model->folder    = ag__format("%s", folder);
-    ag_status status = path && adapter && model->folder ? keep_generation_config(model) : AG__NO_MEMORY();
+    ag_status status = path && adapter ? keep_generation_config(model) : AG__NO_MEMORY();
     if (status == AG_OK && !ag__is_file(path) && ag__is_file(adapter))
         status = AG__FAIL(AG_ERR_FILE,
                           "%s: holds a LoRA adapter, not a model: load it on top of its base model", folder);
@@ -157,6 +166,18 @@ static ag_status from_folder(ag_model *model, const char *folder, const ag_model
     free(path);
     free(adapter);
     return status;
+}
+
+static ag_status from_path(ag_model *model, const char *path, const ag_model_options *options) {
+    cJSON *source;
+    model->is_loaded = true;
+    model->folder    = ag__format("%s", path);
+    if (!model->folder) return AG__NO_MEMORY();
+    if (ag__is_folder(path)) ag__folder_save_recover(path);
+    AG__TRY(ag__gguf_open(path, &model->gguf));
+    if (!model->gguf.path) return from_folder(model, path, options);
+    AG__TRY(ag__gguf_read_config(&model->gguf, options->registry, &source));
+    return assemble(model, source, model->gguf.path, options);
 }
 
 typedef ag_status model_source(ag_model *model, const char *argument, const ag_model_options *options);
@@ -168,7 +189,7 @@ static ag_status create(ag_device *device, model_source *fill, const char *argum
     if (!device || !argument || !out) return AG__FAIL(AG_ERR_INVALID, "the device, source or result is NULL");
     AG__TRY(ag__options_read(given, &options, sizeof options, "ag_model_options"));
     AG__TRY(check_lora_options(&options));
-    if (options.config && fill != from_folder)
+    if (options.config && fill != from_path)
         return AG__FAIL(AG_ERR_INVALID, "the option `config` changes a model that is loaded from a folder");
     ag_model *model = calloc(1, sizeof *model);
     if (!model) return AG__NO_MEMORY();
@@ -195,7 +216,7 @@ ag_status ag_model_create_from_json(ag_device *device, const char *config_json,
 
 ag_status ag_model_load(ag_device *device, const char *folder, const ag_model_options *options,
                         ag_model **out) {
-    return create(device, from_folder, folder, options, out);
+    return create(device, from_path, folder, options, out);
 }
 
 static ag_status fill_like(ag_model *copy, const ag_model *model, bool unties_head) {
@@ -255,6 +276,7 @@ void ag_model_destroy(ag_model *model) {
     ag__graph_destroy(model->graph);
     for (size_t i = 0; i < model->files.count; i++)
         ag__safetensors_close(&model->files.items[i]);
+    ag__gguf_close(&model->gguf);
     ag__adapter_free(&model->adapter);
     ag__config_free(&model->config);
     ag_registry_destroy(model->registry);

@@ -4,6 +4,7 @@
 
 #include <anegrad/model.h>
 
+#include "base/gguf.h"
 #include "base/safetensors.h"
 #include "graph/graph.h"
 #include "model/adapter.h"
@@ -14,7 +15,8 @@ struct ag_model {
     ag_device   *device;
     ag__graph   *graph;
     ag__runtime *runtime;
-    bool         is_loaded; /* its weights came from a folder */
+    bool         is_loaded;   /* its weights came from a folder or a GGUF file */
+    bool         is_from_mlx; /* and that is a quantised folder of mlx-lm */
     bool         has_trainer;
     bool         was_untied; /* against its config, because its folder has a head of its own */
 
@@ -24,9 +26,10 @@ struct ag_model {
     double       lora_alpha; /* such that the graph's scale is alpha / rank */
     bool         is_prepared;
     bool         has_finite_weights; /* ag__model_check_weights has passed */
-    char        *folder;             /* that it was loaded from, or NULL */
+    char        *folder;             /* the folder or GGUF file that it was loaded from, or NULL */
     char        *generation_config;  /* the text of that folder's generation_config.json, or NULL */
     AG__LIST(ag__safetensors) files; /* that parameters are mapped from */
+    ag__gguf    gguf;                /* likewise. It is closed if the weights are in safetensors files. */
     ag__adapter adapter;             /* that was loaded on top */
 };
 

@@ -235,6 +235,9 @@ ag_status ag__model_check_files(const ag_model *model) {
     for (size_t i = 0; i < model->files.count; i++)
         if (maps_from(model->graph, &model->files.items[i].mapping))
             AG__TRY(ag__mapping_check(&model->files.items[i].mapping));
+    for (size_t i = 0; i < model->gguf.mappings.count; i++)
+        if (maps_from(model->graph, &model->gguf.mappings.items[i]))
+            AG__TRY(ag__mapping_check(&model->gguf.mappings.items[i]));
     const ag__mapping *adapter = &model->adapter.file.mapping;
     return maps_from(model->graph, adapter) ? ag__mapping_check(adapter) : AG_OK;
 }

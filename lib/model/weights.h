@@ -1,4 +1,5 @@
-/* Where a model's parameters get their values: drawn, mapped from a folder, or from a PEFT adapter. */
+/* Where a model's parameters get their values: drawn, mapped from a folder or a GGUF file, or from a PEFT
+ * adapter. */
 #ifndef AG_MODEL_WEIGHTS_H
 #define AG_MODEL_WEIGHTS_H
 
@@ -47,5 +48,32 @@ ag_status ag__model_open_folder(ag_model *model, ag__folder_tensors *tensors);
  */
 ag_status ag__model_map_folder(ag_model *model, const ag__folder_tensors *tensors,
                                const ag__graph *stored_graph);
+
+/* Tensors that a changed graph has no use for. */
+typedef struct ag__dropped_tensors {
+    size_t      count;
+    const char *first;
+} ag__dropped_tensors;
+
+/* Reports those, and the parameters that are new. Fails if any other parameter is still without values. */
+ag_status ag__model_end_mapping(ag_model *model, const ag__graph *stored_graph, ag__dropped_tensors dropped);
+
+/* ---- Quantised folders of mlx-lm ---- */
+
+/* A matrix is three tensors: NAME.weight with its integers, NAME.scales and NAME.biases. */
+typedef struct ag__mlx_matrix {
+    const ag__stored_tensor *integers, *scales, *biases;
+} ag__mlx_matrix;
+
+/* Takes mlx-lm's quantisation settings out of a config, and sets *is_quantized if it had them. */
+ag_status ag__mlx_take_settings(cJSON *config, bool *is_quantized);
+bool      ag__mlx_is_packed(const ag__stored_tensor *tensor);
+/* Copies the integers into blocks of the parameter's own. The caller adds the file to a message. */
+ag_status ag__mlx_load_matrix(ag__param *param, ag__mlx_matrix matrix);
+
+/* ---- GGUF files ---- */
+
+/* As ag__model_map_folder, from model->gguf. `stored_config` is the file's, without any changes. */
+ag_status ag__model_map_gguf(ag_model *model, const ag__config *stored_config, const ag__graph *stored_graph);
 
 #endif

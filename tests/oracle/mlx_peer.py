@@ -2,6 +2,9 @@
 
 A job loads "model", and either loads the adapter in "adapter" or, if it has "settings", makes a random one
 there as mlx-lm's trainer does. The logits for "tokens" then go to the file "logits".
+
+A job with "quantized" saves the model there in groups of "group_size", with the "bits" of the first name that
+a layer's has in it, and with scales of "dtype". The logits are then those of the dequantised weights in fp32.
 """
 
 import json
@@ -13,7 +16,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
-from mlx_lm.utils import load_model
+from mlx_lm.utils import dequantize_model, load_model, quantize_model, save_config, save_model
 
 
 def make_adapter(model: Any, folder: Path, settings: dict[str, Any]) -> None:
@@ -29,9 +32,26 @@ def make_adapter(model: Any, folder: Path, settings: dict[str, Any]) -> None:
     (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
+def quantize(model: Any, config: dict[str, Any], job: dict[str, Any]) -> Any:
+    def settings(path: str, _: Any) -> bool | dict[str, int]:
+        bits = next(bits for name, bits in job["bits"].items() if name in path)
+        return bool(bits) and (bits == job["bits"][""] or {"bits": bits, "group_size": 32})
+
+    model.set_dtype(getattr(mx, job["dtype"]))
+    model, config = quantize_model(
+        model, config, job["group_size"], job["bits"][""], quant_predicate=settings
+    )
+    save_model(job["quantized"], model)
+    save_config(config, Path(job["quantized"]) / "config.json")
+    model.set_dtype(mx.float32)
+    return dequantize_model(model)
+
+
 def run(job: dict[str, Any]) -> None:
-    model, _ = load_model(Path(job["model"]))
-    if "settings" in job:
+    model, config = load_model(Path(job["model"]))
+    if "quantized" in job:
+        model = quantize(model, config, job)
+    elif "settings" in job:
         make_adapter(model, Path(job["adapter"]), job["settings"])
     else:
         load_adapters(model, job["adapter"])

@@ -1,7 +1,8 @@
-"""Adapters to and from mlx-lm itself."""
+"""Adapters to and from mlx-lm itself, and the quantised folders that it writes."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from surroundings import TOOLS
-from test_adapters import KINDS, TOKENS, assert_close, our_logits, random_adapter
+from test_adapters import KINDS, TOKENS, assert_close, load, logits_of, our_logits, random_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -46,6 +47,18 @@ CASES = {
     "gpt2": ("gpt2", {"n_ctx": 512, "intermediate_size": 240}, ALL_LINEAR, EVERY_LAYER),
 }
 
+WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "num_attention_heads": 4}
+MIXED = {"q_proj": 2, "k_proj": 3, "v_proj": 5, "down_proj": 6, "lm_head": 8, "o_proj": 0, "": 4}
+
+# The family, its config, the group size, the bits by name, and the type of the scales.
+QUANTIZED = {
+    "4 bits": ("llama", {}, 64, {"": 4}, "bfloat16"),
+    "8 bits, tied": ("qwen3", {"tie_word_embeddings": True}, 128, {"": 8}, "float16"),
+    "by layer": ("qwen2", {}, 64, MIXED, "float16"),
+    "gemma3_text, 4 bits": ("gemma3_text", {"sliding_window_pattern": 2}, 32, {"": 4}, "bfloat16"),
+    "gpt2, 4 bits": ("gpt2", {"n_ctx": 512, "intermediate_size": 1024}, 64, {"c_fc": 0, "": 4}, "float16"),
+}
+
 
 def as_published(folder):
     """GPT-2's published tensors lack their prefix, and mlx-lm relies on that."""
@@ -72,6 +85,14 @@ def folders(anegrad, tmp_path_factory, random_model):
         for side, more in [("ours", {}), ("theirs", {"settings": theirs | {"fine_tune_type": "lora"}})]:
             paths = {"model": folder / "base", "adapter": folder / side, "logits": folder / f"{side}.npy"}
             jobs.append({key: str(path) for key, path in paths.items()} | {"tokens": TOKENS} | more)
+    for name, (family, config, group_size, bits, dtype) in QUANTIZED.items():
+        folder = made[name] = tmp_path_factory.mktemp("mlx")
+        random_model(folder / "drawn", family, **WIDE | config)
+        anegrad("export", "--model", folder / "drawn", "--out", folder / "base")
+        as_published(folder / "base")
+        paths = {"model": folder / "base", "quantized": folder / "quantized", "logits": folder / "theirs.npy"}
+        more = {"tokens": TOKENS, "group_size": group_size, "bits": bits, "dtype": dtype}
+        jobs.append({key: str(path) for key, path in paths.items()} | more)
     # PyTorch is hidden from it, since the two may need different C++ libraries.
     start = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
     command = [sys.executable, "-c", start, str(Path(__file__).with_name("mlx_peer.py"))]
@@ -92,6 +113,37 @@ def test_each_loads_the_others_adapter_and_gives_its_logits(build, folders, name
         expected = torch.from_numpy(np.load(folder / theirs))
         assert (expected - our_logits(build, folder / "base")).abs().max() > 0.05
         assert_close(our_logits(build, folder / "base", folder / ours), expected)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantized_folder_has_the_weights_that_mlx_dequantizes(anegrad, build, folders, name):
+    folder, expected = folders[name], torch.from_numpy(np.load(folders[name] / "theirs.npy"))
+    assert (expected - our_logits(build, folder / "base")).abs().max() > 0.01
+    assert (
+        anegrad("export", "--model", folder / "quantized", "--out", folder / "back").stderr.count("differs")
+        == 0
+    )
+    assert_close(logits_of(load(folder / "back")), expected)
+
+    # Decoding rounds the activations to 8 bits.
+    assert (our_logits(build, folder / "quantized") - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, '"mxfp4" is not supported'),
+        ({"quantization": {"bits": 4, "group_size": 64, "lm_head": {"mode": "nvfp4"}}}, '"nvfp4"'),
+        ({"quantization_config": {"bits": 4, "group_size": 128, "quant_method": "gptq"}}, "gptq is not"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "original folder with --quantize"),
+        ({"quantization": {"bits": 4, "group_size": 64}, "vocab_size": 260}, "[260,256] integers"),
+    ],
+)
+def test_other_quantized_folders_are_refused(anegrad, folders, tmp_path, changes, cause):
+    shutil.copytree(folders["4 bits"] / "quantized", tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization": None} | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert cause in anegrad.fails("generate", "--model", tmp_path, "--prompt", "a")
 
 
 def test_what_the_other_side_cannot_hold_is_refused(anegrad, tmp_path, random_model):

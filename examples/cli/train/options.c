@@ -118,7 +118,7 @@ bool train_parse_options(const cli_call *call, train_options *options, int *exit
     const cli_flag flags[] = {
         CLI_CONFIG_FLAG(&options->source),
         CLI_MODEL_FLAGS(&options->source),
-        {"--tokenizer", "PATH", "A tokenizer.json or its folder. Default: the model's, or else bytes.",
+        {"--tokenizer", "PATH", "A model, or a tokenizer.json. Default: the model's, or else bytes.",
          .text = &run->tokenizer},
         CLI_DATA_FLAGS(&options->data, false),
         {"--out", "DIR", "The folder for the model, checkpoints and report. Default: a new one in runs/.",

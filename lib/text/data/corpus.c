@@ -3,7 +3,6 @@
 #include "base/file.h"
 #include "text/data/version_1.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -69,29 +68,6 @@ static ag_status visit_entry(walk *w, const char *folder, const char *name) {
     return status == AG_ERR_FILE ? AG_OK : status;
 }
 
-typedef AG__LIST(char *) name_list;
-
-static int by_bytes(const void *a, const void *b) {
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
-/* All but the hidden ones, sorted. */
-static ag_status list_names(const char *path, name_list *names) {
-    DIR *folder = opendir(path);
-    if (!folder) return AG__FAIL(AG_ERR_FILE, "%s: cannot open: %s", path, strerror(errno));
-    bool has_memory = true;
-    for (const struct dirent *entry; has_memory && (entry = readdir(folder));) {
-        if (entry->d_name[0] == '.') continue;
-        char **name = AG__PUSH(names);
-        if (name) *name = ag__format("%s", entry->d_name);
-        has_memory = name && *name;
-    }
-    closedir(folder);
-    if (!has_memory) return AG__NO_MEMORY();
-    if (names->count > 0) qsort(names->items, names->count, sizeof *names->items, by_bytes);
-    return AG_OK;
-}
-
 static ag_status enter_folder(walk *w, const char *path) {
     if (w->depth == MAX_FOLDER_DEPTH)
         return AG__FAIL(AG_ERR_FILE, "%s: more than %d folders deep", path, MAX_FOLDER_DEPTH);
@@ -105,8 +81,8 @@ static ag_status enter_folder(walk *w, const char *path) {
 
 static ag_status visit_folder(walk *w, const char *path) {
     AG__TRY(enter_folder(w, path));
-    name_list names  = {0};
-    ag_status status = list_names(path, &names);
+    ag__names names  = {0};
+    ag_status status = ag__folder_list(path, &names);
     w->depth++;
     for (size_t i = 0; i < names.count; i++) {
         if (status == AG_OK) status = visit_entry(w, path, names.items[i]);

@@ -8,6 +8,7 @@ target_sources(anegrad_objects PRIVATE
   chat_replies.c
   chat_v1.c
   encoder.c
+  gguf_conventions.c
   nfc.c
   patterns.c
   regex.c
@@ -17,6 +18,7 @@ target_sources(anegrad_objects PRIVATE
   tokenizer.c
   tokenizer_build.c
   tokenizer_folder.c
+  tokenizer_gguf.c
   tokenizer_json.c
   tokenizer_steps.c
   tokenizer_train.c

@@ -8,25 +8,15 @@
 /* In the units of PCRE2's match limit. A usual match needs far less than the first limit. */
 enum { FIRST_LIMIT = 1000, BASE_CREDIT = 1 << 22, CREDIT_PER_BYTE = 256, MAX_STACK_BYTES = 256 << 20 };
 
-#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
-#define CAPITAL "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define SMALL "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define SYMBOLS "| ?[^\\s\\p{L}\\p{N}]+"
-#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-
 bool ag__pattern_ends_words_at_letters(const char *regex) {
     static const char *const usual[] = {
         AG__GPT2_PATTERN,
         /* Qwen2, then Llama 3 */
-        CONTRACTION "|" LEAD "\\p{L}+|\\p{N}" SYMBOLS "[\\r\\n]*" SPACES,
-        CONTRACTION "|" LEAD "\\p{L}+|\\p{N}{1,3}" SYMBOLS "[\\r\\n]*" SPACES,
-        /* Qwen3.5 */
-        CONTRACTION "|" LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" SPACES,
-        /* Tekken, then o200k */
-        LEAD CAPITAL "*" SMALL "+|" LEAD CAPITAL "+" SMALL "*|\\p{N}" SYMBOLS "[\\r\\n/]*" SPACES,
-        LEAD CAPITAL "*" SMALL "+" CONTRACTION "?|" LEAD CAPITAL "+" SMALL "*" CONTRACTION
-                     "?|\\p{N}{1,3}" SYMBOLS "[\\r\\n/]*" SPACES,
+        AG__GPT4_PATTERN(""),
+        AG__GPT4_PATTERN("{1,3}"),
+        AG__MARKED_WORDS_PATTERN,
+        AG__TEKKEN_PATTERN,
+        AG__GPT4O_PATTERN,
     };
     for (size_t i = 0; i < AG__COUNT(usual); i++)
         if (strcmp(regex, usual[i]) == 0) return true;

@@ -12,6 +12,25 @@
 
 #define AG__GPT2_PATTERN "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 
+/* The patterns of later tokenizers, from the parts that they share. */
+#define AG__CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define AG__WORD_LEAD "[^\\r\\n\\p{L}\\p{N}]?"
+#define AG__CAPITAL "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define AG__SMALL "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define AG__OR_SYMBOLS "| ?[^\\s\\p{L}\\p{N}]+"
+#define AG__OR_SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define AG__CASED_PATTERN(end, digits)                                                                  \
+    AG__WORD_LEAD AG__CAPITAL "*" AG__SMALL "+" end "|" AG__WORD_LEAD AG__CAPITAL "+" AG__SMALL "*" end \
+                              "|\\p{N}" digits AG__OR_SYMBOLS "[\\r\\n/]*" AG__OR_SPACES
+
+#define AG__GPT4_PATTERN(digits) \
+    AG__CONTRACTION "|" AG__WORD_LEAD "\\p{L}+|\\p{N}" digits AG__OR_SYMBOLS "[\\r\\n]*" AG__OR_SPACES
+#define AG__MARKED_WORDS_PATTERN      \
+    AG__CONTRACTION "|" AG__WORD_LEAD \
+                    "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" AG__OR_SPACES
+#define AG__TEKKEN_PATTERN AG__CASED_PATTERN("", "")
+#define AG__GPT4O_PATTERN AG__CASED_PATTERN(AG__CONTRACTION "?", "{1,3}")
+
 /* What becomes of a match, as in the "behavior" of a Split step. */
 typedef enum ag__split_behavior {
     AG__SPLIT_ISOLATED,

@@ -1,9 +1,11 @@
 /* Finds and reads a tokenizer's files in a model's folder, and in an adapter's, whose own files come first.
- */
+ * A GGUF file comes last, and gives those that neither has. */
 #include "base/encoding.h"
 #include "base/file.h"
 #include "base/folder_save.h"
+#include "base/gguf_open.h"
 #include "text/tokenizer/settings.h"
+#include "text/tokenizer/tokenizer_gguf.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -51,6 +53,15 @@ static ag_status keep(ag_tokenizer *tokenizer, const char *folder, const char *n
     return file.text ? ag__tokenizer_keep_file(tokenizer, name, file.path, file.text) : AG_OK;
 }
 
+/* Likewise. `gguf` may be closed. */
+static ag_status keep_from_gguf(ag_tokenizer *tokenizer, ag__gguf *gguf, const char *name,
+                                ag_status (*make)(ag__gguf *, char **)) {
+    char *text;
+    if (!gguf->path || ag__tokenizer_file(tokenizer, name)) return AG_OK;
+    AG__TRY(make(gguf, &text));
+    return ag__tokenizer_keep_file(tokenizer, name, gguf->path, text);
+}
+
 /* ---- The model's settings ---- */
 
 static ag_status use_stop_ids(ag_tokenizer *tokenizer, const char *path, const cJSON *settings) {
@@ -66,9 +77,11 @@ static ag_status use_stop_ids(ag_tokenizer *tokenizer, const char *path, const c
 }
 
 /* As in transformers, generation_config.json overrides config.json, which is the model's to save. */
-static ag_status read_model_settings(ag_tokenizer *tokenizer, const char *base, const char *adapter) {
+static ag_status read_model_settings(ag_tokenizer *tokenizer, const char *base, const char *adapter,
+                                     ag__gguf *gguf) {
     AG__TRY(keep(tokenizer, adapter, "generation_config.json"));
     AG__TRY(keep(tokenizer, base, "generation_config.json"));
+    AG__TRY(keep_from_gguf(tokenizer, gguf, "generation_config.json", ag__gguf_generation_config));
     const ag__kept_file *file = ag__tokenizer_file(tokenizer, "generation_config.json");
     const char          *path;
     cJSON               *tree;
@@ -156,6 +169,17 @@ static ag_status keep_templates(ag_tokenizer *tokenizer, const char *folder, boo
     return status;
 }
 
+static ag_status keep_gguf_templates(ag_tokenizer *tokenizer, ag__gguf *gguf) {
+    const char *plain = NULL, *for_tools = NULL;
+    ag_status   status = ag__gguf_string(gguf, "tokenizer", "chat_template", &plain);
+    if (status == AG_OK) status = ag__gguf_string(gguf, "tokenizer", "chat_template.tool_use", &for_tools);
+    if (status != AG_OK) return AG__CONTEXT(status, "%s", gguf->path);
+    if (!plain) return AG_OK;
+    return for_tools ? keep_templates_in_config(tokenizer, gguf->path, plain, for_tools)
+                     : ag__tokenizer_keep_file(tokenizer, "chat_template.jinja", gguf->path,
+                                               ag__format("%s", plain));
+}
+
 /* ---- The vocabulary ---- */
 
 /* GPT-2's older form, vocab.json and merges.txt, as the text of a tokenizer.json. */
@@ -231,15 +255,15 @@ static ag_status check_no_other_tokenizer(ag_tokenizer *tokenizer, const char *f
 
 /* An adapter with a vocabulary of its own takes nothing of the base's tokenizer but, failing its own, the
  * template. */
-static ag_status read_folders(ag_tokenizer *tokenizer, const char *base, const char *adapter) {
+static ag_status read_files(ag_tokenizer *tokenizer, const char *base, const char *adapter, ag__gguf *gguf) {
     static const char *const settings[] = {"tokenizer_config.json", "special_tokens_map.json",
                                            "added_tokens.json"};
-    if (base) ag__folder_save_recover(base);
-    if (adapter) ag__folder_save_recover(adapter);
-    AG__TRY(read_model_settings(tokenizer, base, adapter));
+    AG__TRY(read_model_settings(tokenizer, base, adapter, gguf));
     AG__TRY(keep(tokenizer, adapter, "tokenizer.json"));
-    const char *fallback = ag__tokenizer_file(tokenizer, "tokenizer.json") ? NULL : base;
+    bool        is_adapters = ag__tokenizer_file(tokenizer, "tokenizer.json");
+    const char *fallback    = is_adapters ? NULL : base;
     AG__TRY(keep(tokenizer, fallback, "tokenizer.json"));
+    AG__TRY(keep_from_gguf(tokenizer, gguf, "tokenizer.json", ag__gguf_tokenizer_json));
     if (!ag__tokenizer_file(tokenizer, "tokenizer.json")) AG__TRY(keep_older_vocabulary(tokenizer, base));
     if (!ag__tokenizer_file(tokenizer, "tokenizer.json")) {
         AG__TRY(check_no_other_tokenizer(tokenizer, adapter));
@@ -249,23 +273,42 @@ static ag_status read_folders(ag_tokenizer *tokenizer, const char *base, const c
         AG__TRY(keep(tokenizer, adapter, settings[i]));
         AG__TRY(keep(tokenizer, fallback, settings[i]));
     }
+    if (!is_adapters)
+        AG__TRY(keep_from_gguf(tokenizer, gguf, "tokenizer_config.json", ag__gguf_tokenizer_config));
     bool has_template;
     AG__TRY(keep_templates(tokenizer, adapter, &has_template));
-    return has_template ? AG_OK : keep_templates(tokenizer, base, &has_template);
+    if (!has_template) AG__TRY(keep_templates(tokenizer, base, &has_template));
+    return has_template || !gguf->path ? AG_OK : keep_gguf_templates(tokenizer, gguf);
+}
+
+/* A folder that has a tokenizer.json can do without its GGUF files, however many they are. */
+static ag_status open_gguf(const char *base, ag__gguf *gguf) {
+    ag_status status = ag__gguf_open(base, gguf);
+    if (status == AG_OK || status == AG_ERR_MEMORY) return status;
+    char *own = ag__format("%s/tokenizer.json", base);
+    if (own && ag__is_file(own)) status = AG_OK;
+    free(own);
+    return status;
 }
 
 ag_status ag_tokenizer_load_for_adapter(const char *base, const char *adapter, ag_tokenizer **out) {
     *out = NULL;
     if (adapter && !ag__is_folder(adapter))
         return AG__FAIL(AG_ERR_FILE, "%s: the adapter is not a folder", adapter);
-    if (base && !ag__is_folder(base)) {
+    ag__gguf    gguf   = {0};
+    const char *folder = base && ag__is_folder(base) ? base : NULL;
+    if (folder) ag__folder_save_recover(folder);
+    if (adapter) ag__folder_save_recover(adapter);
+    if (base) AG__TRY(open_gguf(base, &gguf));
+    if (base && !folder && !gguf.path) {
         char  *json;
         size_t length;
         AG__TRY(ag__text_read(base, MAX_TOKENIZER_BYTES, &json, &length));
         return ag__tokenizer_from_json(base, json, out);
     }
     ag_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
-    ag_status     status    = tokenizer ? read_folders(tokenizer, base, adapter) : AG__NO_MEMORY();
+    ag_status     status    = tokenizer ? read_files(tokenizer, folder, adapter, &gguf) : AG__NO_MEMORY();
+    ag__gguf_close(&gguf);
     return ag__tokenizer_build(status, tokenizer, base ? base : "a model of bytes", false, out);
 }
 

@@ -3,6 +3,8 @@
 
 #include "support/failing_malloc.h"
 
+#include <anegrad/tokenizer.h>
+
 typedef struct folders {
     const char *model, *adapter, *out;
 } folders;
@@ -28,7 +30,24 @@ static void a_folder_with_an_adapter(void **state) {
     fail_each_allocation(load_and_write, &paths);
 }
 
+static ag_status load_gguf(void *path) {
+    ag_model     *model     = NULL;
+    ag_tokenizer *tokenizer = NULL;
+    ag_status     status    = ag_model_load(device, path, NULL, &model);
+    if (status == AG_OK) status = ag_tokenizer_load(path, &tokenizer);
+    ag_tokenizer_destroy(tokenizer);
+    ag_model_destroy(model);
+    return status;
+}
+
+static void gguf_files_with_their_tokenizers(void **state) {
+    (void)state;
+    fail_each_allocation(load_gguf, TEST_SOURCE_DIR "/tests/fuzz/seeds/gguf/llama_q4_0.gguf");
+    fail_each_allocation(load_gguf, TEST_SOURCE_DIR "/tests/fuzz/seeds/gguf/gemma3.gguf");
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_folder_with_an_adapter)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_folder_with_an_adapter),
+                                       cmocka_unit_test(gguf_files_with_their_tokenizers)};
     return cmocka_run_group_tests(tests, open_device, close_device);
 }

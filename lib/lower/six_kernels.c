@@ -20,6 +20,8 @@ static ag__lane lane_of_gradient_output(const ag__step_ir *step, ag__id id) {
 static ag__lane lane_of(const ag__step_ir *step, ag__id id) {
     const ag__op_info *info = ag__info(step, id);
     if (info->is_output && info->binding.kind == AG__BIND_GRADIENT) return lane_of_gradient_output(step, id);
+    /* A device that adds to fp32 memory gives the stream straight from the block's last matmul. */
+    if (id == ag__call_of(step, id)->sum && step->traits->accumulates) return AG__LANE_DEVICE;
     if (info->is_glue || ag__call_of(step, id)->kind == AG__CALL_LOSS) return AG__LANE_HOST;
     if (is_stream_norm(step, id) && step->traits->host_norm) return AG__LANE_HOST;
     /* The stream's gradient is kept in fp32, so its norm goes backward on the host even if it was fused. */

@@ -1,7 +1,11 @@
 /* The interpreter of element-wise programs. An instruction works on a few vectors, so that the processor
- * overlaps one's loads with another's arithmetic. Lanes past the end are computed, and never stored. */
+ * overlaps one's loads with another's arithmetic. Lanes past the end are computed, and never stored.
+ * A whole block of fp32 is read and written where it lies. Anything else goes through a register. */
 
 enum { BLOCK_VECTORS = 8, BLOCK_ELEMENTS = BLOCK_VECTORS * LANES };
+
+/* A vector at any address of an fp32. */
+typedef vec loose_vec __attribute__((aligned(4), may_alias));
 
 #define EACH_OF_BLOCK \
     UNROLL            \
@@ -24,7 +28,7 @@ static void load_any(vec *to, const ag__strided *from, const char *first, size_t
             lanes[i] = ag__dtype_get(first + i * from->step_bytes, from->rows.dtype, 0);
 }
 
-static void store_any(const ag__strided *to, char *first, const vec *from, size_t count) {
+static void store_any(const ag__strided *to, char *first, const loose_vec *from, size_t count) {
     vec sums[BLOCK_VECTORS];
     if (to->adds) {
         load_any(sums, to, first, count);
@@ -54,21 +58,23 @@ INLINE void prefetch_next_row(const ag__strided *operand, const char *first, siz
         __builtin_prefetch(first + operand->rows.pitch_bytes + line);
 }
 
-INLINE void load_block(vec *to, const ag__strided *from, size_t row, size_t col, size_t count) {
+/* Returns where the block is. */
+INLINE const loose_vec *load_block(vec *to, const ag__strided *from, size_t row, size_t col, size_t count) {
     const char *first = block_at(from, row, col);
+    if (is_whole_block(from, AG__F32, count)) {
+        prefetch_next_row(from, first, 4);
+        return (const void *)first;
+    }
     if (is_whole_block(from, AG__BF16, count)) {
         prefetch_next_row(from, first, 2);
         EACH_OF_BLOCK to[v] = vec_load(first + v * LANES * 2, AG__BF16, LANES);
-    } else if (is_whole_block(from, AG__F32, count)) {
-        prefetch_next_row(from, first, 4);
-        EACH_OF_BLOCK to[v] = vec_load(first + v * LANES * 4, AG__F32, LANES);
     } else {
         load_any(to, from, first, count);
     }
+    return to;
 }
 
-INLINE void store_block(const ag__strided *to, size_t row, size_t col, const vec *from, size_t count) {
-    char *first = block_at(to, row, col);
+INLINE void store_block(const ag__strided *to, char *first, const loose_vec *from, size_t count) {
     if (is_whole_block(to, AG__BF16, count)) {
         EACH_OF_BLOCK vec_store(first + v * LANES * 2, AG__BF16, LANES, from[v]);
     } else if (is_whole_block(to, AG__F32, count)) {
@@ -83,7 +89,7 @@ INLINE void store_block(const ag__strided *to, size_t row, size_t col, const vec
         EACH_OF_BLOCK out[v] = (value); \
     } while (0)
 
-static void power(vec *restrict out, const vec *x, float exponent) {
+static void power(loose_vec *restrict out, const loose_vec *x, float exponent) {
     if (exponent == 1)
         GIVE(x[v]);
     else if (exponent == 2)
@@ -119,8 +125,8 @@ INLINE vec gelu_tanh_slope(vec x) {
     return vec_fma(x * s * (1.0f - s), vec_fma(x * x, vec_set(3 * GELU_CUBIC), vec_set(GELU_LINEAR)), s);
 }
 
-INLINE void compute_block(const ag__instruction *op, vec *restrict out, const vec *x, const vec *y,
-                          const vec *z) {
+INLINE void compute_block(const ag__instruction *op, loose_vec *restrict out, const loose_vec *x,
+                          const loose_vec *y, const loose_vec *z) {
     switch (op->code) {
     case AG__OP_ADD: GIVE(x[v] + y[v]); break;
     case AG__OP_SUB: GIVE(x[v] - y[v]); break;
@@ -150,16 +156,23 @@ INLINE void compute_block(const ag__instruction *op, vec *restrict out, const ve
 static void elementwise(const ag__instruction *code, size_t length, const ag__strided *operands,
                         size_t n_rows, size_t n_cols, void *workspace) {
     vec(*registers)[BLOCK_VECTORS] = workspace;
+    const loose_vec *values[UINT8_MAX + 1];
+    values[0] = registers[0]; /* which stands for an operand that an op does not have */
     for (size_t row = 0; row < n_rows; row++)
         for (size_t col = 0; col < n_cols; col += BLOCK_ELEMENTS) {
             size_t count = ag__min(BLOCK_ELEMENTS, n_cols - col);
             for (size_t i = 0; i < length; i++) {
-                const ag__instruction *op = &code[i];
-                if (op->code == AG__OP_INPUT)
-                    load_block(registers[i], &operands[op->x], row, col, count);
-                else
-                    compute_block(op, registers[i], registers[op->x], registers[op->y], registers[op->z]);
-                if (op->stored_in >= 0) store_block(&operands[op->stored_in], row, col, registers[i], count);
+                const ag__instruction *op    = &code[i];
+                const ag__strided     *to    = op->stored_in >= 0 ? &operands[op->stored_in] : NULL;
+                void                  *place = to ? block_at(to, row, col) : NULL;
+                if (op->code == AG__OP_INPUT) {
+                    values[i] = load_block(registers[i], &operands[op->x], row, col, count);
+                } else {
+                    loose_vec *out = to && is_whole_block(to, AG__F32, count) ? place : registers[i];
+                    compute_block(op, out, values[op->x], values[op->y], values[op->z]);
+                    values[i] = out;
+                }
+                if (to && values[i] != place) store_block(to, place, values[i], count);
             }
         }
 }

@@ -86,7 +86,7 @@ INLINE vec rounded_by(uvec noise, vec x, int n_dropped) {
 }
 
 INLINE vec at_most(vec x, float limit) {
-    return -vec_max(-x, vec_set(-limit));
+    return vec_min(x, vec_set(limit));
 }
 
 /* The power of two at or below sqrt(v): half the exponent, rounded down. */
@@ -132,16 +132,22 @@ INLINE adamw_values load_lean(ag__lean_arrays from, ag__dtype dtype, size_t at, 
     return x;
 }
 
-/* Returns the weights as the kernels will read them. */
-INLINE vec store_lean(ag__lean_arrays to, ag__dtype dtype, size_t at, size_t n, adamw_values x) {
-    uvec noise = noise_of((uvec) __builtin_convertvector(vec_iota(), ivec) + (to.seed + (uint32_t)at));
+INLINE uvec noise_at(ag__lean_arrays to, size_t at) {
+    return noise_of((uvec) __builtin_convertvector(vec_iota(), ivec) + (to.seed + (uint32_t)at));
+}
+
+INLINE void store_moments(ag__lean_arrays to, size_t at, size_t n, adamw_values x, uvec noise) {
     store_upper_halves(to.moments + at, n, pack_moments(x.first, x.second, noise));
+}
+
+/* Returns the weights as the kernels will read them. */
+INLINE vec store_weights(ag__lean_arrays to, ag__dtype dtype, size_t at, size_t n, vec weight, uvec noise) {
     if (dtype == AG__F16) {
-        vec weight = rounded_to_f16(noise, x.weight);
+        weight = rounded_to_f16(noise, weight);
         vec_store(to.weights + at, AG__F16, n, weight);
         return weight;
     }
-    uvec bits = (uvec)rounded_by(noise, x.weight, REMAINDER_DROPPED), nearest = (bits + 0x8000) & 0xffff0000;
+    uvec   bits = (uvec)rounded_by(noise, weight, REMAINDER_DROPPED), nearest = (bits + 0x8000) & 0xffff0000;
     int8_t remainders[LANES];
     vec_store_int8(remainders, (ivec)(bits - nearest) >> REMAINDER_DROPPED);
     memcpy(to.remainders + at, remainders, n);
@@ -149,13 +155,29 @@ INLINE vec store_lean(ag__lean_arrays to, ag__dtype dtype, size_t at, size_t n, 
     return (vec)nearest;
 }
 
+enum { LEAN_BLOCK = 128 };
+
+/* In one loop, each value would wait on a chain of some hundred cycles, and the constants would not fit in
+ * the registers. So a block goes through short loops. */
 INLINE void lean_adamw_as(const ag__adamw s, ag__lean_arrays arrays, ag__dtype dtype, const float *gradient,
-                          ag__rows copy, size_t count) {
-    EACH_VECTOR(count, {
-        adamw_values x = with_moments_updated(&s, load_lean(arrays, dtype, at, n), vec_get(gradient + at, n));
-        vec          weight = store_lean(arrays, dtype, at, n, with_weight_updated(&s, x));
-        if (copy.data) vec_write(copy, 0, at, n, weight);
-    });
+                          ag__rows copy, size_t total) {
+    adamw_values x[LEAN_BLOCK / LANES];
+    uvec         noise[LEAN_BLOCK / LANES];
+    for (size_t first = 0; first < total; first += LEAN_BLOCK) {
+        size_t count = ag__min(LEAN_BLOCK, total - first);
+        EACH_VECTOR(count, x[at / LANES] = with_moments_updated(&s, load_lean(arrays, dtype, first + at, n),
+                                                                vec_get(gradient + first + at, n)));
+        EACH_VECTOR(count, {
+            (void)n;
+            x[at / LANES].weight = with_weight_updated(&s, x[at / LANES]).weight;
+            noise[at / LANES]    = noise_at(arrays, first + at);
+        });
+        EACH_VECTOR(count, {
+            vec weight = store_weights(arrays, dtype, first + at, n, x[at / LANES].weight, noise[at / LANES]);
+            if (copy.data) vec_write(copy, 0, first + at, n, weight);
+        });
+        EACH_VECTOR(count, store_moments(arrays, first + at, n, x[at / LANES], noise[at / LANES]));
+    }
 }
 
 static void lean_adamw(const ag__adamw *settings, ag__lean_arrays arrays, const float *gradient,
@@ -167,7 +189,11 @@ static void lean_adamw(const ag__adamw *settings, ag__lean_arrays arrays, const 
 }
 
 static void lean_pack(ag__lean_arrays to, ag__adamw_arrays from, size_t count) {
-    EACH_VECTOR(count, store_lean(to, to.dtype, at, n, get_values(from, at, n)));
+    EACH_VECTOR(count, {
+        adamw_values x = get_values(from, at, n);
+        store_weights(to, to.dtype, at, n, x.weight, noise_at(to, at));
+        store_moments(to, at, n, x, noise_at(to, at));
+    });
 }
 
 static void lean_unpack(ag__adamw_arrays to, ag__lean_arrays from, size_t count) {

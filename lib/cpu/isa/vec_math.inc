@@ -110,9 +110,9 @@ INLINE vec vec_where_less(vec x, float bound, float value, vec otherwise) {
 }
 #endif
 
-/* e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series to r^6: within 2.5e-7. It is 0 below -87.3,
- * where fp32 turns subnormal and slow, and infinite above 88.3. */
-INLINE vec vec_exp(vec x) {
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series to r^6: within 2.5e-7. x is from -87.3 to 89, and
+ * from 88.4 on the result is infinite. */
+INLINE vec vec_exp_in_range(vec x) {
     const vec round_off = vec_set(0x1.8p23f); /* beside it, a float's last bit is worth 1 */
     vec       shifted   = vec_fma(x, vec_set(1.44269504f), round_off);
     vec       n         = shifted - round_off;
@@ -123,12 +123,18 @@ INLINE vec vec_exp(vec x) {
     vec r2     = r * r;
     vec high   = vec_fma(r2, vec_set(1.0f / 720), vec_fma(r, vec_set(1.0f / 120), vec_set(1.0f / 24)));
     vec series = vec_fma(vec_fma(high, r2, vec_fma(r, vec_set(1.0f / 6), vec_set(0.5f))), r2, r + 1.0f);
-    vec result = series * (vec)(((uvec)shifted + 127) << 23);
-    return vec_where_less(x, -87.3f, 0, vec_where_less(vec_set(88.3f) - x, 0, INFINITY, result));
+    return series * (vec)(((uvec)shifted + 127) << 23);
 }
 
+/* It is 0 below -87.3, where fp32 turns subnormal and slow, and infinite above 88.3. */
+INLINE vec vec_exp(vec x) {
+    return vec_where_less(x, -87.3f, 0, vec_where_less(vec_set(88.3f) - x, 0, INFINITY, vec_exp_in_range(x)));
+}
+
+/* On every set, vec_max and vec_min pass a NaN on if it is the second operand. */
 INLINE vec vec_sigmoid(vec x) {
-    return 1.0f / (1.0f + vec_exp(-x));
+    vec exponent = vec_max(vec_set(-80), vec_min(vec_set(89), -x));
+    return 1.0f / (1.0f + vec_exp_in_range(exponent));
 }
 
 /* Near 0, where 2 sigmoid(2x) - 1 cancels, Taylor's series takes over. */

@@ -17,6 +17,10 @@ INLINE vec vec_max(vec a, vec b) {
     return (vec)vmaxq_f32((float32x4_t)a, (float32x4_t)b);
 }
 
+INLINE vec vec_min(vec a, vec b) {
+    return (vec)vminq_f32((float32x4_t)a, (float32x4_t)b);
+}
+
 INLINE vec vec_sqrt(vec x) {
     return (vec)vsqrtq_f32((float32x4_t)x);
 }

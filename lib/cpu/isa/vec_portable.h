@@ -17,6 +17,10 @@ INLINE vec vec_max(vec a, vec b) {
     return vec_select(a > b, a, b);
 }
 
+INLINE vec vec_min(vec a, vec b) {
+    return vec_select(a < b, a, b);
+}
+
 INLINE vec vec_sqrt(vec x) {
     return (vec){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])};
 }

@@ -1,6 +1,6 @@
 /* The default policy. The device runs each node's forward pass as one kernel, and its backward pass as
- * another, which is cut at attention. The host keeps the residual stream, the loss and whatever the device
- * cannot run. */
+ * another, which is cut at attention. The host keeps the loss, whatever the device cannot run, and the
+ * residual stream unless the device can add to fp32 memory. */
 #include "lower/policy.h"
 
 /* ---- Placement ---- */

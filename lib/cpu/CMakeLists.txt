@@ -8,6 +8,8 @@ target_sources(anegrad_objects PRIVATE
 
 # The compiler and the device.
 target_sources(anegrad_objects PRIVATE
+  attention_blocks.c
+  attention_token.c
   compile.c
   cpu.c
   device.c

@@ -8,7 +8,7 @@
 /* An instruction set, a pool of threads and their scratch memory. Runs one kernel at a time. */
 typedef struct ag__cpu ag__cpu;
 
-/* A NULL isa takes the best that the processor has; 0 threads takes one per core. */
+/* A NULL isa takes the best that the processor has; 0 threads takes ag__usable_cores(). */
 ag_status   ag__cpu_create(const char *isa, size_t n_threads, ag__cpu **out);
 void        ag__cpu_destroy(ag__cpu *cpu);
 const char *ag__cpu_isa_name(const ag__cpu *cpu);

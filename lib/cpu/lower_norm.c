@@ -107,10 +107,12 @@ void ag__lower_rope(ag__compiler *c, const ag__op *op, ag__id result) {
     ag__view views[N_ROPE_VIEWS];
     for (size_t i = 0; i < ROPE_Y; i++)
         views[i] = ag__as_rows(c, ag__need(c, op->operands[i]));
-    views[ROPE_Y] = ag__place(c, result, AG__ANY_ROWS);
-    size_t n_cols = op->shape.dim[3],
-           width  = ag__round_up(ag__ceil_div(n_cols, ag__column_parts(c, n_cols)), 32);
-    tiling s      = make_tiling(op, &views[ROPE_X],
-                                ag__rope_head_dim(op, op->shape.dim[1], views[COSINE].shape.dim[1]), width);
+    views[ROPE_Y]   = ag__place(c, result, AG__ANY_ROWS);
+    size_t n_cols   = op->shape.dim[3],
+           head_dim = ag__rope_head_dim(op, op->shape.dim[1], views[COSINE].shape.dim[1]);
+    /* Where there are fewer heads than threads, the tokens are shared too. */
+    size_t n_parts =
+        ag__max(ag__column_parts(c, n_cols), ag__ceil_div(c->cpu->n_threads * head_dim, op->shape.dim[1]));
+    tiling s = make_tiling(op, &views[ROPE_X], head_dim, ag__round_up(ag__ceil_div(n_cols, n_parts), 32));
     ag__add_step(c, run_rope, count_tasks(&s), views, N_ROPE_VIEWS, &s, sizeof s);
 }

@@ -11,3 +11,6 @@ set_tests_properties(random_kernels PROPERTIES LABELS no_tsan)
 
 anegrad_add_test(matmul test_matmul.c)
 target_link_libraries(test_matmul PRIVATE anegrad_test_reference)
+
+anegrad_add_test(threads cases.c instance.c test_threads.c)
+target_link_libraries(test_threads PRIVATE anegrad_test_reference)

@@ -39,11 +39,21 @@ static void transpose_edge(ag__rows to, ag__rows from, size_t n_rows, size_t n_c
 }
 
 static void transpose(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols) {
+    bool is_one_token = n_rows == 1 || n_cols == 1;
+    if (is_one_token && from.dtype == AG__F32 && to.dtype == AG__F32) {
+        size_t to_step   = n_rows == 1 ? to.pitch_bytes : sizeof(float),
+               from_step = n_rows == 1 ? sizeof(float) : from.pitch_bytes;
+        for (size_t i = 0; i < n_rows * n_cols; i++)
+            memcpy(to.data + i * to_step, from.data + i * from_step, sizeof(float));
+        return;
+    }
     for (size_t col = 0; col < n_cols; col += LANES)
         for (size_t row = 0; row < n_rows; row += LANES) {
             ag__rows target = ag__rows_from(to, col, row), source = ag__rows_from(from, row, col);
             if (row + LANES > n_rows || col + LANES > n_cols)
                 transpose_edge(target, source, ag__min(LANES, n_rows - row), ag__min(LANES, n_cols - col));
+            else if (from.dtype == AG__F32 && to.dtype == AG__F32)
+                transpose_whole(typed(target, AG__F32), typed(source, AG__F32));
             else if (from.dtype == AG__F32 && to.dtype == AG__BF16)
                 transpose_whole(typed(target, AG__BF16), typed(source, AG__F32));
             else

@@ -61,13 +61,6 @@ static void gemv(ag__rows y, ag__rows a, const float *x, ag__rows addend, size_t
     }
 }
 
-static void gemv_transposed(float *y, ag__rows a, const float *x, size_t n_rows, size_t n_cols) {
-    memset(y, 0, n_cols * sizeof *y);
-    for (size_t row = 0; row < n_rows; row++)
-        EACH_VECTOR(n_cols, vec_put(y + at, n,
-                                    vec_fma(vec_read(a, row, at, n), vec_set(x[row]), vec_get(y + at, n))));
-}
-
 /* ---- Several. They are packed as rows of fp32, padded with zeros to whole vectors. ---- */
 
 enum { DOT_ROWS = 2, DOT_COLS = 4 };

@@ -81,6 +81,13 @@ typedef struct ag__masked_key {
     uint32_t key, seen_by;
 } ag__masked_key;
 
+/* One token's query heads that share a key head, on some of the cache's columns. */
+typedef struct ag__cached_heads {
+    float *vectors; /* [n_heads][head_dim] */
+    float *weights; /* [n_heads][n_keys], in rows that are padded to whole blocks of queries */
+    size_t n_heads, head_dim, n_keys, weights_pitch;
+} ag__cached_heads;
+
 typedef struct ag__adamw {
     float gradient_scale, beta1, beta2, epsilon;
     float decay_factor;    /* 1 - learning rate x decay */
@@ -108,10 +115,6 @@ typedef struct ag__isa {
     const ag__dots_isa *dots_f32, *dots_integer; /* for dense weights, and for blocks */
     /* Copies stored rows of a dense or a block matrix into a dense one. Blocks go to fp32 or bf16. */
     void (*unpack)(ag__rows to, const ag__operand *from, size_t n_rows, size_t n_cols);
-    /* y = A x + addend; y and the addend are columns. */
-    void (*gemv)(ag__rows y, ag__rows a, const float *x, ag__rows addend, size_t n_rows, size_t n_cols);
-    /* y[col] = sum of x[row] A[row][col] */
-    void (*gemv_transposed)(float *y, ag__rows a, const float *x, size_t n_rows, size_t n_cols);
 
     void (*convert)(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count);
     void (*transpose)(ag__rows to, ag__rows from, size_t n_rows, size_t n_cols); /* of `from` */
@@ -136,10 +139,19 @@ typedef struct ag__isa {
     void (*rope)(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
                  size_t n_cols);
 
-    /* On [n_keys][AG__QUERY_BLOCK] scores. The probabilities replace the scores, and go to `copy` too. */
+    /* For attention in fp32: it takes [k][AG__QUERY_BLOCK] as a packed B. See attention.inc. */
+    const ag__gemm_isa *gemm_strips;
+    /* weights = vectors keys, and vectors = weights values^T. The cache is [head_dim][n_keys]. */
+    void (*cached_scores)(const ag__cached_heads *heads, ag__rows keys);
+    void (*cached_sums)(const ag__cached_heads *heads, ag__rows values);
+    /* x = exp(x - shift), where the shift is the largest x, but finite. Returns their sum. */
+    float (*shifted_exp)(float *x, size_t count, float *shift);
+    /* On [n_keys][AG__QUERY_BLOCK] scores. The probabilities replace the scores, and go to `copy` too, in
+     * bf16, unless that is the scores. */
     void (*masked_softmax)(float *scores, ag__rows copy, size_t n_keys, const ag__masked_key *masked,
                            size_t n_masked, float scale);
-    /* ds = scale p (dp - sum(p dp)), in the same layout, times the slopes unless they are NULL */
+    /* ds = scale p (dp - sum(p dp)), in the same layout or in place of dp, times the slopes unless they are
+     * NULL */
     void (*softmax_backward)(ag__rows ds, const float *p, const float *dp, const float *slopes, size_t n_keys,
                              float scale);
     /* x = tanh(scale x). `slopes`, unless NULL, gets 1 - tanh^2. */

@@ -1,4 +1,4 @@
-/* RMSNorm, LayerNorm, RoPE and attention's softmax. Tokens lie along the vectors, so no sum crosses lanes. */
+/* RMSNorm, LayerNorm and RoPE. Tokens lie along the vectors, so no sum crosses lanes. */
 
 /* While a norm sums one row, it prefetches a later row of what it sums, and this row of what comes next. */
 INLINE void prefetch_norm(const ag__norm *norm, size_t row) {
@@ -143,59 +143,4 @@ static void rope(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float
             vec_write(out, row, at, n, vec_fma(low, c, -(high * s)));
             vec_write(out_high, row, at, n, vec_fma(high, c, low * s));
         });
-}
-
-enum { QUERY_VECTORS = AG__QUERY_BLOCK / LANES };
-
-#define EACH_SCORE(first_key, end_key)                   \
-    for (size_t key = first_key; key < (end_key); key++) \
-        UNROLL                                           \
-    for (size_t v = 0; v < QUERY_VECTORS; v++)
-#define SCORE(array) ((array) + key * AG__QUERY_BLOCK + v * LANES)
-
-static void masked_softmax(float *scores, ag__rows copy, size_t n_keys, const ag__masked_key *masked,
-                           size_t n_masked, float scale) {
-    const uvec lane_bits = ((uvec){0} + 1) << __builtin_convertvector(vec_iota(), uvec);
-    vec        largest[QUERY_VECTORS], total[QUERY_VECTORS] = {{0}};
-    for (size_t v = 0; v < QUERY_VECTORS; v++)
-        largest[v] = vec_set(-INFINITY);
-    for (size_t i = 0; i < n_masked; i++)
-        EACH_SCORE (masked[i].key, masked[i].key + 1) {
-            ivec hidden = (lane_bits & (masked[i].seen_by >> (v * LANES))) == 0;
-            vec_put(SCORE(scores), LANES,
-                    vec_select(hidden, vec_set(-INFINITY), vec_get(SCORE(scores), LANES)));
-        }
-    EACH_SCORE (0, n_keys)
-        largest[v] = vec_max(largest[v], vec_get(SCORE(scores), LANES));
-    EACH_SCORE (0, n_keys) {
-        vec weight = vec_exp((vec_get(SCORE(scores), LANES) - largest[v]) * scale);
-        total[v] += weight;
-        vec_put(SCORE(scores), LANES, weight);
-    }
-    for (size_t v = 0; v < QUERY_VECTORS; v++)
-        total[v] = 1.0f / total[v];
-    EACH_SCORE (0, n_keys) {
-        vec p = vec_get(SCORE(scores), LANES) * total[v];
-        vec_put(SCORE(scores), LANES, p);
-        vec_write(copy, key, v * LANES, LANES, p);
-    }
-}
-
-static void softmax_backward(ag__rows ds, const float *p, const float *dp, const float *slopes, size_t n_keys,
-                             float scale) {
-    vec mean[QUERY_VECTORS] = {{0}};
-    EACH_SCORE (0, n_keys)
-        mean[v] = vec_fma(vec_get(SCORE(p), LANES), vec_get(SCORE(dp), LANES), mean[v]);
-    EACH_SCORE (0, n_keys) {
-        vec gradient = vec_get(SCORE(p), LANES) * scale * (vec_get(SCORE(dp), LANES) - mean[v]);
-        vec_write(ds, key, v * LANES, LANES, slopes ? gradient * vec_get(SCORE(slopes), LANES) : gradient);
-    }
-}
-
-static void scaled_tanh(float *x, float *slopes, float scale, size_t count) {
-    EACH_VECTOR(count, {
-        vec t = vec_tanh(vec_get(x + at, n) * scale);
-        vec_put(x + at, n, t);
-        if (slopes) vec_put(slopes + at, n, 1.0f - t * t);
-    });
 }

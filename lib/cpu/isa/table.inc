@@ -14,6 +14,8 @@
 #include "cpu/isa/layers.inc"
 #include "cpu/isa/optimizer.inc"
 
+#include "cpu/isa/attention.inc"
+
 const ag__isa ISA_TABLE = {
     .name     = ISA_NAME,
     .gemm_f32 = &gemm_f32,
@@ -24,8 +26,6 @@ const ag__isa ISA_TABLE = {
     .dots_f32         = &dots_f32,
     .dots_integer     = &dots_integer,
     .unpack           = unpack,
-    .gemv             = gemv,
-    .gemv_transposed  = gemv_transposed,
     .convert          = convert,
     .transpose        = transpose,
     .elementwise      = elementwise,
@@ -40,6 +40,10 @@ const ag__isa ISA_TABLE = {
     .norm             = norm_forward,
     .norm_backward    = norm_backward,
     .rope             = rope,
+    .gemm_strips      = &gemm_strips,
+    .cached_scores    = cached_scores,
+    .cached_sums      = cached_sums,
+    .shifted_exp      = shifted_exp,
     .masked_softmax   = masked_softmax,
     .scaled_tanh      = scaled_tanh,
     .softmax_backward = softmax_backward,

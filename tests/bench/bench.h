@@ -10,6 +10,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static inline void bench_check(ag_status status) {
     if (status == AG_OK) return;
@@ -22,8 +23,10 @@ static inline size_t bench_number(const char *text) {
 }
 
 static inline ag_model *bench_model(ag_device *device, const char *path, const ag_model_options *options) {
-    ag_model *model;
-    bench_check((ag__is_folder(path) ? ag_model_load : ag_model_create)(device, path, options, &model));
+    ag_model   *model;
+    const char *dot       = strrchr(path, '.');
+    bool        is_config = !ag__is_folder(path) && dot && strcmp(dot, ".json") == 0;
+    bench_check((is_config ? ag_model_create : ag_model_load)(device, path, options, &model));
     return model;
 }
 

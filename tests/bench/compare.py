@@ -1,9 +1,9 @@
 """Runs anegrad and its peers by turns, and prints the tables of docs/performance.md.
 
-Usage: python tests/bench/compare.py [--runs N] [--chats N] [--llama-bench PATH] [ROW...]
+Usage: python tests/bench/compare.py [--runs N] [--chats N] [ROW...]
 
 It needs an idle machine, a release build in build/ (or $ANEGRAD_BUILD), and the packages that
-`tests/run.sh tools` installs. Decoding also needs llama.cpp's llama-bench and the gguf package.
+`tests/run.sh tools` installs. peer_llama.py measures decoding and prefill.
 """
 
 import argparse
@@ -32,7 +32,6 @@ TORCH_ON_AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-DECODED_TOKENS = 128
 # AdamW reads a gradient, two moments and a weight, writes the last three, and writes a 16-bit copy.
 OPTIMIZER_BYTES = {"bf16": 30, "fp32": 28}
 
@@ -180,20 +179,6 @@ def compare_batches(n_runs: int, scratch: Path) -> None:
     print(f"\nOne prompt: {one:.0f} tokens/s. Sixteen: {many:.0f} tokens/s, {many / one:.2f}x.")
 
 
-def compare_decoding(llama_bench: Path, n_runs: int, scratch: Path) -> None:
-    import peer_llama
-
-    print("\n| Decoding | Tokens/s | llama.cpp | Speed |\n|---|---|---|---|")
-    for name, source in (("SmolLM2-135M", published_model()), ("stories110m", CONFIGS / "stories110m.json")):
-        peer_llama.write_model(source / "config.json" if source.is_dir() else source, scratch / "model.gguf")
-        ours, theirs = [], []
-        for _ in range(n_runs):
-            ours.append(run_json(BUILD / "tests/bench/bench_decode", source, DECODED_TOKENS)["tokens_per_s"])
-            theirs.append(peer_llama.tokens_per_s(llama_bench, scratch / "model.gguf", DECODED_TOKENS))
-        rate, peer_rate = median(ours), median(theirs)
-        print(f"| {name} | {rate:.0f} | {peer_rate:.0f} | {rate / peer_rate:.2f}x |")
-
-
 def compare_matmuls(n_runs: int) -> None:
     runs = [run_json(BUILD / "tests/bench/bench_limits", "gemm") for _ in range(n_runs)]
     limits = {key: median(run[key] for run in runs) for key in ("bf16_gflops", "fp32_gflops", "gb_per_s")}
@@ -205,12 +190,11 @@ def compare_matmuls(n_runs: int) -> None:
 
 
 def main() -> None:
-    known = [*ROWS, *CHAT_ROWS, "gemm", "batches", "decode"]
+    known = [*ROWS, *CHAT_ROWS, "gemm", "batches"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", help=f"all by default: {', '.join(known)}")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--chats", type=int, default=N_CHATS, help="in the epoch of the chat rows")
-    parser.add_argument("--llama-bench", type=Path, default=shutil.which("llama-bench"))
     args = parser.parse_args()
     names = args.rows or known
     if unknown := set(names) - set(known):
@@ -235,10 +219,6 @@ def main() -> None:
             compare_matmuls(args.runs)
         if "batches" in names:
             compare_batches(args.runs, scratch)
-        if "decode" in names and args.llama_bench:
-            compare_decoding(args.llama_bench, args.runs, scratch)
-        elif "decode" in names:
-            print("\nDecoding was skipped: there is no llama-bench.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
  * usage: bench_decode MODEL decode|prefill TOKENS [SEQUENCES [RUNS]] */
 #include "base/memory.h"
 #include "bench/bench.h"
+#include "cpu/cpu.h"
+#include "device/device.h"
 
 enum { MAX_RUNS = 15, MAX_SEQUENCES = 256, WARMING_FEEDS = 2 };
 
@@ -39,7 +41,8 @@ int main(int argc, char **argv) {
     time_feeds(decoder, batch, ag__min(n_feeds, WARMING_FEEDS));
     for (size_t run = 0; run < n_runs; run++)
         rates[run] = (double)(n_tokens * n_sequences) / time_feeds(decoder, batch, n_feeds);
-    printf("{\"tokens_per_s\": %.1f}\n", bench_median(rates, n_runs));
+    printf("{\"tokens_per_s\": %.1f, \"threads\": %zu}\n", bench_median(rates, n_runs),
+           device->host->n_threads);
     free(tokens);
     ag_decoder_destroy(decoder);
     ag_model_destroy(model);

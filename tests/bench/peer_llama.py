@@ -1,60 +1,69 @@
-"""The peer for decoding: llama.cpp's llama-bench, on random fp16 weights in a Llama config's shape."""
+"""Runs anegrad and llama.cpp by turns on the same GGUF files, and prints the table of tokens/s.
 
+Usage: python tests/bench/peer_llama.py --llama-bench PATH [--runs N] FILE.gguf...
+
+It needs an idle machine, a release build in build/ (or $ANEGRAD_BUILD), and a llama-bench that was built for
+this processor. Each figure is the median of the runs. Both sides take one thread for each core.
+"""
+
+import argparse
 import json
 import os
 import subprocess
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-import gguf
-import numpy as np
-
-
-def write_model(config_path: Path, path: Path) -> None:
-    config = json.loads(config_path.read_text())
-    dim, hidden, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    kv_dim = dim // heads * kv_heads
-
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(2048)
-    writer.add_embedding_length(dim)
-    writer.add_feed_forward_length(hidden)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(vocab)
-    writer.add_tokenizer_model("none")
-
-    shapes: dict[str, tuple[int, ...]] = {"token_embd": (vocab, dim), "output_norm": (dim,)}
-    if not config.get("tie_word_embeddings"):
-        shapes["output"] = (vocab, dim)
-    block = {
-        "attn_norm": (dim,),
-        "attn_q": (dim, dim),
-        "attn_k": (kv_dim, dim),
-        "attn_v": (kv_dim, dim),
-        "attn_output": (dim, dim),
-        "ffn_norm": (dim,),
-        "ffn_gate": (hidden, dim),
-        "ffn_up": (hidden, dim),
-        "ffn_down": (dim, hidden),
-    }
-    for layer in range(config["num_hidden_layers"]):
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
-    random = np.random.default_rng(1)
-    for name, shape in shapes.items():
-        if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
-        else:
-            writer.add_tensor(f"{name}.weight", (0.02 * random.standard_normal(shape)).astype(np.float16))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+BUILD = Path(os.environ.get("ANEGRAD_BUILD", Path(__file__).resolve().parents[2] / "build"))
+TOKENS = {"decode": 128, "prefill": 512}
+SEQUENCES = 16
 
 
-def tokens_per_s(llama_bench: Path, model: Path, n_tokens: int) -> float:
-    words = [llama_bench, "-m", model, "-p", 0, "-n", n_tokens, "-t", os.cpu_count(), "-r", 3, "-o", "json"]
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, check=True)
-    return float(np.median(json.loads(done.stdout)[0]["samples_ts"]))
+def run_json(*words: object) -> Any:
+    return json.loads(subprocess.run(list(map(str, words)), capture_output=True, check=True).stdout)
+
+
+def run_ours(model: Path, work: str, n_sequences: int = 1) -> dict[str, float]:
+    result: dict[str, float]
+    result = run_json(BUILD / "tests/bench/bench_decode", model, work, TOKENS[work], n_sequences, 1)
+    return result
+
+
+def run_theirs(llama_bench: Path, model: Path, work: str, n_threads: float) -> float:
+    n_prompt, n_generated = (TOKENS[work], 0) if work == "prefill" else (0, TOKENS[work])
+    sizes = ["-p", n_prompt, "-n", n_generated, "-t", n_threads]
+    return float(run_json(llama_bench, "-m", model, *sizes, "-r", 1, "-o", "json")[0]["avg_ts"])
+
+
+def compare(llama_bench: Path, model: Path, n_runs: int) -> list[str]:
+    cells, alone = [model.stem], 0.0
+    for work in TOKENS:
+        ours, theirs = [], []
+        for _ in range(n_runs):
+            result = run_ours(model, work)
+            ours.append(result["tokens_per_s"])
+            theirs.append(run_theirs(llama_bench, model, work, result["threads"]))
+        rate, peer_rate = median(ours), median(theirs)
+        alone = rate if work == "decode" else alone
+        cells += [f"{rate:.0f}", f"{peer_rate:.0f}", f"{rate / peer_rate:.2f}x"]
+    together = median(run_ours(model, "decode", SEQUENCES)["tokens_per_s"] for _ in range(n_runs))
+    return [*cells, f"{together:.0f}", f"{together / alone:.1f}x"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--llama-bench", type=Path, required=True)
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+    heads = ["File"]
+    for work, n_tokens in TOKENS.items():
+        heads += [f"{work.capitalize()} {n_tokens}", "llama.cpp", "Speed"]
+    heads += [f"{SEQUENCES} sequences", "Over one"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for model in args.models:
+        print(f"| {' | '.join(compare(args.llama_bench, model, args.runs))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

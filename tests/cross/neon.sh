@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds for arm64 Linux, and runs the conformance suite under qemu, where it takes the NEON path.
+# Builds for arm64 Linux, and runs the conformance suite and the matmuls under qemu, on each NEON path.
 set -euo pipefail
 # shellcheck source=cmake/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../cmake/setup.sh"
@@ -35,7 +35,8 @@ if [ ! -f "$prefix/complete" ] || [ ! -f "$prefix/usr/include/csv.h" ]; then unp
 LDFLAGS="'-Wl,--disable-new-dtags,-rpath,$libraries,-rpath-link,$libraries'" build "$folder" test_conformance \
     --toolchain "$ANEGRAD_ROOT/cmake/linux-arm64-qemu.cmake" "-DCMAKE_FIND_ROOT_PATH=$prefix" \
     -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1
-output=$(ctest --test-dir "$folder" --tests-regex '^conformance$' --no-tests=error --verbose) ||
+quietly cmake --build "$folder" --target test_matmul
+output=$(ctest --test-dir "$folder" --tests-regex '^(conformance|matmul)$' --parallel "$JOBS" --no-tests=error --verbose) ||
     { say "$output" && exit 1; }
-grep -q 'here is neon' <<<"$output" || { say "The suite passed, but not on NEON: $output" && exit 1; }
+grep -q 'here is neonbf16' <<<"$output" || { say "The suite passed, but not on every NEON path: $output" && exit 1; }
 say "The conformance suite passes on NEON."

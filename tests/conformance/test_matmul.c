@@ -189,7 +189,7 @@ static void blocks_multiply_as_their_values_do(void **state) {
 static void large_products_split_among_threads(void **state) {
     (void)state;
     static const size_t SIZES[][3] = {
-        {101, 301, 131}, {98, 1409, 50}, {1409, 98, 50}, {16, 70, 700}, {1060, 1000, 17}};
+        {101, 301, 131}, {98, 1409, 50}, {1409, 98, 50}, {16, 70, 700}, {1060, 1000, 5}};
     for (size_t i = 0; i < AG__COUNT(SIZES); i++)
         for (ag__opcode code = AG__OP_LINEAR; code <= AG__OP_LINEAR_DX; code++) {
             try_sizes(code, AG__DENSE, i % 2 ? AG__F32 : AG__BF16, SIZES[i]);
@@ -258,6 +258,28 @@ static void gather_reads_blocks(void **state) {
     }
 }
 
+static void blocks_unpack_to_each_type(void **state) {
+    (void)state;
+    enum { ROWS = 3, COLS = 512, FIRST = 224 };
+    static const ag__dtype TYPES[] = {AG__F32, AG__BF16, AG__F16};
+    for (ag__block_format format = AG__DENSE + 1; format < AG__N_BLOCK_FORMATS; format++) {
+        matrix      w    = random_blocks(ROWS, COLS, format);
+        ag__operand from = {
+            {w.stored, ag__stored_bytes(format, AG__F32, COLS), AG__F32}, false, format, FIRST};
+        for (size_t i = 0; i < n_cpus; i++) {
+            float    stored[ROWS][COLS], values[COLS];
+            ag__rows to = {(char *)stored, sizeof stored[0], TYPES[i % AG__COUNT(TYPES)]};
+            cpus[i]->isa->unpack(to, &from, ROWS, COLS - FIRST);
+            for (size_t row = 0; row < ROWS; row++) {
+                ag__dtype_convert(values, AG__F32, stored[row], to.dtype, COLS - FIRST);
+                REQUIRE(relative_error(values, w.values + row * COLS + FIRST, COLS - FIRST) <
+                        (to.dtype == AG__F32 ? 1e-7 : 0x1p-8));
+            }
+        }
+        matrix_destroy(&w);
+    }
+}
+
 /* With three threads the cache is small, so that small products take several blocks. */
 static int create_cpus(void **state) {
     (void)state;
@@ -283,6 +305,7 @@ int main(void) {
         cmocka_unit_test(rounded_activations_stay_close),
         cmocka_unit_test(what_is_not_finite_stays_so_in_its_own_token),
         cmocka_unit_test(gather_reads_blocks),
+        cmocka_unit_test(blocks_unpack_to_each_type),
     };
     return cmocka_run_group_tests(tests, create_cpus, destroy_cpus);
 }

@@ -144,7 +144,7 @@ static void unpack(ag__rows to, const ag__operand *from, size_t n_rows, size_t n
     else if (to.dtype == AG__F32)
         FOR_FORMAT(source.format, dequantize_rows, typed(to, AG__F32), &source, n_rows, n_cols);
     else
-        FOR_FORMAT(source.format, dequantize_rows, typed(to, AG__BF16), &source, n_rows, n_cols);
+        FOR_FORMAT(source.format, dequantize_rows, to, &source, n_rows, n_cols);
 }
 
 /* ---- Rounding activations. A group's largest magnitude becomes the largest integer. It is found among

@@ -113,7 +113,7 @@ typedef struct ag__isa {
     /* For weights in blocks, with the activations rounded to integers. NULL where that gains nothing. */
     const ag__gemm_isa *gemm_integer[AG__N_BLOCK_FORMATS];
     const ag__dots_isa *dots_f32, *dots_integer; /* for dense weights, and for blocks */
-    /* Copies stored rows of a dense or a block matrix into a dense one. Blocks go to fp32 or bf16. */
+    /* Copies stored rows of a dense or a block matrix into a dense one of any type. */
     void (*unpack)(ag__rows to, const ag__operand *from, size_t n_rows, size_t n_cols);
 
     void (*convert)(void *to, ag__dtype to_dtype, const void *from, ag__dtype from_dtype, size_t count);

@@ -53,7 +53,7 @@ static bool make_contiguous(ag__compiler *c, ag__view *view, const ag__dtype *dt
 /* Accelerate reaches Apple's matrix unit, which NEON cannot rival once a matmul is large. Integer dot
  * products hold out longer, since they need no widened weights. */
 static bool goes_to_blas(const ag__compiler *c, const ag__matmul_shape *p, ag__block_format format) {
-    size_t min_columns = c->cpu->isa->gemm_integer[format] ? 64 : 16;
+    size_t min_columns = c->cpu->isa->gemm_integer[format] && !c->func->keeps_activations ? 64 : 16;
     bool   is_large    = p->n >= min_columns && p->m * p->n * p->k >= 1 << 20;
     return c->mode == AG__CPU_CBLAS || (AG__HAS_ACCELERATE && c->mode == AG__CPU_EXACT && is_large);
 }
@@ -75,7 +75,8 @@ void ag__lower_matmul(ag__compiler *c, const ag__op *op, ag__id result) {
     views[C]             = as_matrices(c, op, ag__place(c, result, layout));
 
     bool is_single = ag__batch_size(&views[C]) == 1;
-    if (!uses_blas && p.n <= AG__MAX_DOT_COLUMNS && views[A].stride[COL] == 1 && is_single &&
+    bool has_dots  = views[A].format == AG__DENSE || !c->func->keeps_activations;
+    if (!uses_blas && has_dots && p.n <= AG__MAX_DOT_COLUMNS && views[A].stride[COL] == 1 && is_single &&
         op->code != AG__OP_LINEAR_DW) {
         views[B] = ag__as_rows(c, views[B]);
         ag__add_dots(c, p, views);

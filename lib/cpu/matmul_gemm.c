@@ -241,7 +241,7 @@ static ag__view share_b(ag__compiler *c, const gemm_step *p, ag__view *views) {
 /* Only A x has the groups of a weight in blocks along k, as the integer GEMM needs them. */
 static const ag__gemm_isa *choose_gemm(const ag__compiler *c, const ag__matmul_shape *shape,
                                        ag__block_format format) {
-    const ag__gemm_isa *integer = c->cpu->isa->gemm_integer[format];
+    const ag__gemm_isa *integer = c->func->keeps_activations ? NULL : c->cpu->isa->gemm_integer[format];
     return integer && !shape->a_transposed && !shape->b_transposed ? integer : ag__gemm_of(c);
 }
 

@@ -1,5 +1,7 @@
 #include "export/probe.h"
 
+#include <anegrad/batch.h>
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -29,18 +31,15 @@ static ag_status choose_tokens(ag__export_probe *probe, const ag__saving *saving
     return AG_OK;
 }
 
+/* By scoring, since decoding would add errors of its own to a quantised model's. */
 static ag_status record(const ag__export_probe *probe, const ag__saving *saving, ag_model *model,
                         float **out) {
-    float      *all = *out = malloc(probe->n_ids * probe->vocab_size * sizeof *all);
-    ag_decoder *decoder    = NULL;
-    ag_status   status     = all ? ag_decoder_create(model, probe->n_ids, &decoder) : AG__NO_MEMORY();
-    for (size_t i = 0; i < probe->n_ids && status == AG_OK; i++) {
-        const float *logits;
-        status = ag__saving_go_on(saving);
-        if (status == AG_OK) status = ag_decoder_feed(decoder, probe->ids + i, 1, &logits);
-        if (status == AG_OK) memcpy(all + i * probe->vocab_size, logits, probe->vocab_size * sizeof *logits);
-    }
-    ag_decoder_destroy(decoder);
+    float *all = *out = malloc(probe->n_ids * probe->vocab_size * sizeof *all);
+    if (!all) return AG__NO_MEMORY();
+    AG__TRY(ag__saving_go_on(saving));
+    const ag_batch           batch   = {sizeof batch, 1, &probe->n_ids, .tokens = probe->ids};
+    const ag_forward_options options = {sizeof options, .logits = all, .max_tokens = probe->n_ids};
+    ag_status                status  = ag_model_forward(model, &batch, &options);
     for (size_t i = 0; i < probe->n_ids * probe->vocab_size && status == AG_OK; i++)
         if (!isfinite(all[i])) status = AG__FAIL(AG_ERR_DIVERGED, "the model's logits are not finite");
     return status;

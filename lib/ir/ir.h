@@ -124,11 +124,12 @@ typedef struct ag__func {
     AG__LIST(ag__op) ops; /* operands come before their users; item 0 is the null value */
     ag__ports inputs, outputs;
     ag__arena arena;
-    size_t    family; /* if not 0, a plan's functions of one family are one kernel's variants for different
-                         layers */
-    bool      has_fallback;     /* if a device cannot run it, a plainer plan can do without it */
-    bool      merges_equal_ops; /* an op that equals an earlier one is not made again */
-    bool      keeps_order; /* its ops are in an order that saves memory, which expansion must not change */
+    size_t    family;  /* if not 0, a plan's functions of one family are one kernel's variants for different
+                          layers */
+    bool has_fallback; /* if a device cannot run it, a plainer plan can do without it */
+    bool merges_equal_ops;  /* an op that equals an earlier one is not made again */
+    bool keeps_order;       /* its ops are in an order that saves memory, which expansion must not change */
+    bool keeps_activations; /* a weight in blocks is dequantised, in place of rounding its input to 8 bits */
     ag_status status;
     char      message[512];
 } ag__func;

@@ -312,6 +312,8 @@ static ag_status outline(outliner *o, const bool *is_live) {
         AG__TRY(ag__func_create(own->group->name, &func));
         func->family      = family_of(o, own->group->name);
         func->keeps_order = whole->keeps_order;
+        /* Rounding them moves a pretrained model's gradients by a tenth. Scoring must agree with training. */
+        func->keeps_activations = o->step->plan->spec.purpose != AG__DECODE;
         func->has_fallback =
             o->step->plan->has_fallback && ag__info(o->step, own->first)->phase == AG__BACKWARD;
         ag_status status = extract(o, index, func);

@@ -190,6 +190,17 @@ ag_status ag__param_check_finite(const ag_model *model, const ag__param *param) 
     return AG_OK;
 }
 
+/* Reading a tensor maps its neighbours' pages too, and those add up to a tenth of a small quantised model.
+ * For the same reason such a model copies its vectors. */
+static void release_files(const ag_model *model) {
+    for (size_t i = 0; i < model->files.count; i++)
+        ag__mapped_pages_release(model->files.items[i].mapping.data,
+                                 model->files.items[i].mapping.size_bytes);
+    for (size_t i = 0; i < model->gguf.mappings.count; i++)
+        ag__mapped_pages_release(model->gguf.mappings.items[i].data,
+                                 model->gguf.mappings.items[i].size_bytes);
+}
+
 static ag_status prepare(ag_model *model, const ag__dtype *matrix_dtype) {
     AG__TRY(check_fit(model->graph, matrix_dtype));
     ag__note_conversions(model, matrix_dtype != NULL);
@@ -199,7 +210,8 @@ static ag_status prepare(ag_model *model, const ag__dtype *matrix_dtype) {
         bool is_trained = matrix_dtype && param->trainable, is_quantized = param->quantize_to && !is_trained;
         bool was_in_file = param->is_mapped || (param->source && !param->data);
         AG__TRY(ag__param_realize(param, model->seed));
-        if (needs_memory(param, matrix_dtype, &dtype)) {
+        bool leaves_file = model->graph->quantize && param->is_mapped && !param->is_matrix;
+        if (needs_memory(param, matrix_dtype, &dtype) || leaves_file) {
             AG__TRY(ag__param_final_format(param) && !is_trained ? make_blocks(model, param)
                                                                  : make_dense(param, dtype));
             ag__runtime_weights_changed(model->runtime);
@@ -209,6 +221,7 @@ static ag_status prepare(ag_model *model, const ag__dtype *matrix_dtype) {
         if (param->needs_check) AG__TRY(ag__param_check_finite(model, param));
         param->needs_check = false;
     }
+    if (model->graph->quantize) release_files(model);
     model->is_prepared = true;
     return AG_OK;
 }

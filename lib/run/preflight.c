@@ -112,21 +112,26 @@ ag_status ag__run_make_plan(ag_run *run) {
 
 /* Ways to save memory, as bits. The lower ones cost the user less: the first two leave the result as it is.
  */
-enum { SMALLER_BATCH = 1, RECOMPUTE = 2, LEAN = 4, ALL_SAVINGS = 7 };
+enum { SMALLER_BATCH = 1, RECOMPUTE = 2, LEAN = 4, STREAMED = 8, ALL_SAVINGS = 15 };
 
 static bool estimate_saving(const ag_run *run, unsigned savings, ag_estimate *estimate) {
     ag_trainer_options options = run->settings.trainer;
     if (savings & SMALLER_BATCH) options.batch = 1;
     if (savings & RECOMPUTE) options.recompute = 1;
     if (savings & LEAN) options.lean = 1;
-    return estimate_with(run, options, estimate) == AG_OK;
+    bool *int8_inputs = &run->model->device->traits.int8_inputs, had_them = *int8_inputs;
+    if (savings & STREAMED) *int8_inputs = false;
+    ag_status status = estimate_with(run, options, estimate);
+    *int8_inputs     = had_them;
+    return status == AG_OK;
 }
 
 /* Those that the run does not make already. */
 static unsigned savings_left(const ag_run *run) {
     const ag_trainer_options *options = &run->settings.trainer;
-    return (options->batch > 1 ? SMALLER_BATCH : 0) | (options->recompute ? 0 : RECOMPUTE) |
-           (options->lean || run->model->graph->lora.rank ? 0 : LEAN);
+    const ag__device_traits  *traits  = &run->model->device->traits;
+    return (traits->int8_inputs && !traits->bake ? STREAMED : 0) | (options->batch > 1 ? SMALLER_BATCH : 0) |
+           (options->recompute ? 0 : RECOMPUTE) | (options->lean || run->model->graph->lora.rank ? 0 : LEAN);
 }
 
 /* The cheapest savings with which the run would fit if its frozen weights were in that format, or -1. */
@@ -155,9 +160,10 @@ static bool find_sure_remedy(const ag_run *run, char *text) {
     while (savings < 0 && has_frozen && format < AG__Q4_0)
         savings = savings_that_fit(run, ++format);
     if (savings < 0) return false;
-    const char *items[5];
+    const char *items[6];
     size_t      count = 0, length = (size_t)snprintf(text, REMEDY_BYTES, "it would fit with");
     if (format != own) items[count++] = format == AG__Q8_0 ? "--quantize q8_0" : "--quantize q4_0";
+    if (savings & STREAMED) items[count++] = "--weights streamed";
     if (savings & LEAN) items[count++] = "--lean";
     if (savings & RECOMPUTE) items[count++] = "--recompute";
     if (savings & SMALLER_BATCH) items[count++] = "a smaller --batch";

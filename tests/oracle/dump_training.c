@@ -164,8 +164,9 @@ int main(int argc, char **argv) {
                                          .dw        = setting(settings, "dw", NULL),
                                          .weights   = setting(settings, "weights", NULL),
                                          .norm      = setting(settings, "norm", NULL)};
-    ag_model_options   model_options  = {.size    = sizeof model_options,
-                                         .adapter = setting(settings, "adapter", NULL)};
+    ag_model_options   model_options  = {.size     = sizeof model_options,
+                                         .adapter  = setting(settings, "adapter", NULL),
+                                         .quantize = setting(settings, "quantize", NULL)};
     ag_trainer_options options        = {.size          = sizeof options,
                                          .seq           = number(argv[5]),
                                          .batch         = number(setting(settings, "batch", argv[4])),

@@ -1,3 +1,4 @@
+anegrad_add_test(blocks test_blocks.c)
 anegrad_add_test(encoding test_encoding.c)
 anegrad_add_test(json test_json.c)
 anegrad_add_test(safetensors test_safetensors.c)

@@ -17,20 +17,14 @@ enum { SEQ = 19 };
 #define EMBEDDING "model.embed_tokens.weight"
 #define QUERY "model.layers.1.self_attn.q_proj"
 
-/* In fp32 the portable loops dequantise, and are exact but for decoding. The others round the activations of
- * a quantised layer to 8 bits: an error of 0.5% each time, which a gradient meets dozens of times. A misread
- * block is off by about 1. */
-#define EXACT 1e-4
+/* Decoding rounds the input of a quantised layer to 8 bits, which is an error of 0.5% each time. */
 #define ROUNDED 0.03
-#define ROUNDED_GRADIENT 0.1
 
 /* Rows of 256 take every format, those of 96 the 32-value ones, and those of 35 none. */
 static const char CONFIG[] =
     "{\"model_type\":\"qwen3\",\"hidden_size\":256,\"intermediate_size\":35,\"num_attention_heads\":3,"
     "\"num_key_value_heads\":1,\"head_dim\":32,\"num_hidden_layers\":2,\"vocab_size\":37,"
     "\"initializer_range\":0.05,\"tie_word_embeddings\":true}";
-
-static const small_setup PORTABLE = {.precision = "fp32"};
 
 static small_model open_model(const small_setup *setup, ag_model_options options) {
     ag_device_options wanted = {sizeof wanted,      "cpu",
@@ -39,7 +33,6 @@ static small_model open_model(const small_setup *setup, ag_model_options options
                                 .norm = setup->norm};
     small_model       m      = {0};
     options.size             = sizeof options;
-    if (setup == &PORTABLE) wanted.isa = "portable";
     assert_ok(ag_device_create(&wanted, &m.device));
     /* int8 is other values than the blocks', and has tests of its own. */
     m.device->traits.int8_inputs = false;
@@ -100,29 +93,28 @@ static void expect_same_logits(const small_model *actual, const small_model *exp
     ag_decoder_destroy(decoders[1]);
 }
 
-static void expect_same_step(small_model *actual, small_model *expected, bool recompute, double tolerance) {
+static void expect_same_step(small_model *actual, small_model *expected, bool recompute) {
     small_model_train(actual, (ag_trainer_options){.seq = SEQ, .recompute = recompute});
     small_model_train(expected, (ag_trainer_options){.seq = SEQ});
     double loss = small_model_step(actual, 0, 1).loss;
     assert_true(fabs(loss / small_model_step(expected, 0, 1).loss - 1) < 0.005);
-    expect_same_gradients(actual, expected, tolerance);
+    expect_same_gradients(actual, expected, actual->model->device->traits.precision == AG__F32 ? 1e-4 : 0.03);
 }
 
 static void every_format_runs_and_trains_an_adapter(void **state) {
     (void)state;
     ag_model_options options = {.lora_rank = 3, .lora_targets = "all-linear,embed_tokens"};
-    for (size_t turn = 0; turn < 3 * (size_t)(AG__N_BLOCK_FORMATS - 1); turn++) {
-        ag__block_format   format = (ag__block_format)(1 + turn / 3);
-        const small_setup *setup =
-            turn % 3 == 0 ? &PORTABLE : &SMALL_SETUPS[turn % 3 == 1 ? 0 : 1 + turn / 3 % 5];
-        small_model m = open_model(setup, options), dense = open_model(SMALL_SETUPS, options);
-        ag__graph  *graph = m.model->graph;
+    for (size_t turn = 0; turn < 2 * (size_t)(AG__N_BLOCK_FORMATS - 1); turn++) {
+        ag__block_format   format = (ag__block_format)(1 + turn / 2);
+        const small_setup *setup  = &SMALL_SETUPS[turn % 2 ? 1 + turn / 2 % 5 : 0];
+        small_model        m = open_model(setup, options), dense = open_model(SMALL_SETUPS, options);
+        ag__graph         *graph = m.model->graph;
         for (ag__param *p = graph->params.items; p < graph->params.items + graph->params.count; p++)
             if (p->is_matrix && !p->is_adapter && p->cols % ag__block_values(format) == 0)
                 give_blocks(p, format, false);
         copy_values(&m, &dense);
         expect_same_logits(&m, &dense, ROUNDED);
-        expect_same_step(&m, &dense, turn % 2, turn % 3 ? ROUNDED_GRADIENT : EXACT);
+        expect_same_step(&m, &dense, turn % 3 == 0);
         assert_int_equal(ag__graph_param(graph, EMBEDDING)->format, format);
         for (size_t i = 0; i < graph->params.count; i++) /* the device keeps no dense copy */
             assert_true(!graph->params.items[i].format || !m.model->runtime->params[i].weights);
@@ -179,7 +171,7 @@ static void a_custom_node_gets_the_values(void **state) {
         small_model m            = open_model(&SMALL_SETUPS[i], options);
         copy_values(&m, &dense);
         expect_same_logits(&m, &dense, ROUNDED);
-        expect_same_step(&m, &dense, false, ROUNDED_GRADIENT);
+        expect_same_step(&m, &dense, false);
         assert_int_equal(ag__graph_param(m.model->graph, "model.layers.0.gate.weight")->format, AG__Q4_0);
         small_model_close(&m);
         small_model_close(&dense);
@@ -288,7 +280,7 @@ static void trained_matrices_are_dense(void **state) {
     small_model_train(&m, (ag_trainer_options){0});
     assert_non_null(strstr(notices, "7 quantized matrices are trained, so they are dequantized"));
     expect_same_logits(&m, &dense, 0);
-    expect_same_step(&m, &dense, false, EXACT);
+    expect_same_step(&m, &dense, false);
     small_model_close(&m);
     small_model_close(&dense);
 }

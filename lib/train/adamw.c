@@ -81,6 +81,17 @@ static void pack_lean(const ag__isa *isa, const ag__update_span *span, ag__adamw
     isa->lean_pack(lean_arrays(span, 0), from, span->count);
 }
 
+/* With remainders of zero, every weight would start in the middle of its bf16's interval. No update would
+ * show until it came to half a last bit, which a short fine-tune hardly reaches. From a uniform place in the
+ * interval, the bf16 moves by just the update on average. */
+static void draw_remainders(const ag__update_span *span) {
+    uint64_t seed = ag__hash_bytes(0, span->param->name, strlen(span->param->name));
+    for (size_t at = 0; at < span->count; at += sizeof seed) {
+        uint64_t bits = ag__random(&seed);
+        memcpy((char *)span->states[1] + at, &bits, ag__min(sizeof bits, span->count - at));
+    }
+}
+
 const ag__optimizer_rule *ag__adamw_rule(ag__dtype weight_dtype) {
     static const ag__optimizer_rule RULES[] = {
         {AG__F32,
@@ -88,14 +99,16 @@ const ag__optimizer_rule *ag__adamw_rule(ag__dtype weight_dtype) {
          {{AG__STATE_PREFIX "first.", 4}, {AG__STATE_PREFIX "second.", 4}},
          update_plain,
          unpack_plain,
-         pack_plain},
+         pack_plain,
+         NULL},
         {AG__BF16,
          2,
          {{AG__STATE_PREFIX "moments.", 2}, {AG__STATE_PREFIX "remainder.", 1}},
          update_lean,
          unpack_lean,
-         pack_lean},
-        {AG__F16, 1, {{AG__STATE_PREFIX "moments.", 2}}, update_lean, unpack_lean, pack_lean},
+         pack_lean,
+         draw_remainders},
+        {AG__F16, 1, {{AG__STATE_PREFIX "moments.", 2}}, update_lean, unpack_lean, pack_lean, NULL},
     };
     for (size_t i = 0; i < AG__COUNT(RULES); i++)
         if (RULES[i].weight_dtype == weight_dtype) return &RULES[i];

@@ -44,6 +44,24 @@ static void *take_array(char **next, const ag__param *param, size_t item_bytes) 
     return array;
 }
 
+/* The `count` values of a span that follow its first `skipped`. */
+static ag__update_span part_of(const ag__optimizer_rule *rule, ag__update_span span, size_t skipped,
+                               size_t count) {
+    span.first += skipped;
+    span.count   = count;
+    span.weights = (char *)span.weights + skipped * ag__dtype_bytes(rule->weight_dtype);
+    for (size_t i = 0; i < rule->n_states; i++)
+        span.states[i] = (char *)span.states[i] + skipped * rule->states[i].item_bytes;
+    return span;
+}
+
+static ag__update_span span_of(const ag__optimizer *optimizer, size_t index, size_t first, size_t count) {
+    const ag__param *param = &optimizer->runtime->graph->params.items[index];
+    ag__update_span  whole = {param, .weights = param->data};
+    memcpy(whole.states, optimizer->states[index].arrays, sizeof whole.states);
+    return part_of(optimizer->states[index].rule, whole, first, count);
+}
+
 static ag_status lay_out(ag__optimizer *optimizer) {
     const ag__graph *graph = optimizer->runtime->graph;
     size_t           total = 0;
@@ -67,6 +85,8 @@ static ag_status lay_out(ag__optimizer *optimizer) {
         param->gradient                  = take_array(&next, param, sizeof(float));
         for (size_t state = 0; state < rule->n_states; state++)
             optimizer->states[i].arrays[state] = take_array(&next, param, rule->states[state].item_bytes);
+        ag__update_span whole = span_of(optimizer, i, 0, ag__param_size(param));
+        if (rule->start) rule->start(&whole);
         optimizer->states[i].first_chunk = optimizer->chunks.count;
         optimizer->states[i].n_chunks    = ag__ceil_div(param->rows, height);
         for (size_t row = 0; row < param->rows; row += height) {
@@ -114,24 +134,6 @@ const ag__optimizer_rule *ag__optimizer_rule_of(const ag__optimizer *optimizer, 
 
 void *ag__optimizer_state(const ag__optimizer *optimizer, size_t param, size_t state) {
     return optimizer->states[param].arrays[state];
-}
-
-/* The `count` values of a span that follow its first `skipped`. */
-static ag__update_span part_of(const ag__optimizer_rule *rule, ag__update_span span, size_t skipped,
-                               size_t count) {
-    span.first += skipped;
-    span.count   = count;
-    span.weights = (char *)span.weights + skipped * ag__dtype_bytes(rule->weight_dtype);
-    for (size_t i = 0; i < rule->n_states; i++)
-        span.states[i] = (char *)span.states[i] + skipped * rule->states[i].item_bytes;
-    return span;
-}
-
-static ag__update_span span_of(const ag__optimizer *optimizer, size_t index, size_t first, size_t count) {
-    const ag__param *param = &optimizer->runtime->graph->params.items[index];
-    ag__update_span  whole = {param, .weights = param->data};
-    memcpy(whole.states, optimizer->states[index].arrays, sizeof whole.states);
-    return part_of(optimizer->states[index].rule, whole, first, count);
 }
 
 void ag__optimizer_import(ag__optimizer *optimizer, size_t param, const ag__optimizer_rule *rule,

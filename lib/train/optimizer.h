@@ -31,7 +31,7 @@ typedef struct ag__update_span {
 /* Its functions run on any thread. */
 typedef struct ag__optimizer_rule {
     ag__dtype weight_dtype;
-    size_t    n_states; /* arrays, each with one element for each of a parameter's, that start as zeros */
+    size_t    n_states; /* arrays, each with one element for each of a parameter's */
     struct {
         const char *prefix;     /* of its name in a checkpoint */
         size_t      item_bytes; /* 4 is an fp32; anything less is bits that only the rule can read */
@@ -40,6 +40,8 @@ typedef struct ag__optimizer_rule {
     /* To and from fp32, by way of which a state passes from one rule to another. */
     void (*unpack)(const ag__isa *isa, const ag__update_span *span, ag__adamw_arrays to);
     void (*pack)(const ag__isa *isa, const ag__update_span *span, ag__adamw_arrays from);
+    /* Sets a whole parameter's first state. NULL leaves it as zeros. */
+    void (*start)(const ag__update_span *span);
 } ag__optimizer_rule;
 
 /* The rule for trained weights of that type: AdamW for fp32, and its lean forms for bf16 and fp16. */

@@ -79,6 +79,27 @@ static void a_parameter_takes_9_bytes_or_10_in_fp16(void **state) {
     }
 }
 
+/* The first step moves each weight by the rate, which is here a small part of most weights' last bit. What
+ * the kernels read, and what is saved, must go as far on average. That mean has a deviation of under 3%. */
+static void steps_below_the_last_bit_show_at_once(void **state) {
+    (void)state;
+    const double rate = 0x1p-14;
+    small_model  m    = small_model_open(&(small_setup){.vocab_size = 1001, .n_layers = 1});
+    small_model_train(&m, (ag_trainer_options){.learning_rate = rate, .weight_decay = AG_ZERO, .lean = 1});
+    float *before = small_model_values(&m, TABLE);
+    small_model_step(&m, 0, 2);
+    float *after = small_model_values(&m, TABLE), *gradient = small_model_gradient(&m, TABLE);
+    size_t count = ag_model_param_size(m.model, TABLE);
+    double gone  = 0;
+    for (size_t i = 0; i < count; i++)
+        gone += (gradient[i] > 0 ? before[i] - after[i] : after[i] - before[i]) / (rate * (double)count);
+    if (!(fabs(gone - 1) < 0.15)) FAIL("the weights went %g of the way", gone);
+    free(before);
+    free(after);
+    free(gradient);
+    small_model_close(&m);
+}
+
 static const char *save(const small_model *m, const char *name, const char *version) {
     const char     *path = scratch_path(name);
     ag__safetensors file;
@@ -231,6 +252,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_gradient_is_a_plain_trainers_at_the_same_weights),
         cmocka_unit_test(a_parameter_takes_9_bytes_or_10_in_fp16),
+        cmocka_unit_test(steps_below_the_last_bit_show_at_once),
         cmocka_unit_test(resuming_gives_the_bytes_of_an_unbroken_run),
         cmocka_unit_test(a_lean_state_comes_back_whole_from_a_plain_trainer),
         cmocka_unit_test(a_run_goes_on_in_any_other_form),

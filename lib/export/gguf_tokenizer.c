@@ -329,6 +329,8 @@ static ag_status describe(vocabulary *v, ag__ids *stops) {
     describe_name(v);
     if (v->tokenizer->chat.source)
         ag__gguf_set_string(&v->job->metadata, "tokenizer", "chat_template", v->tokenizer->chat.source);
+    const char *prompt_format = ag_tokenizer_prompt_format(v->tokenizer);
+    if (prompt_format) ag__gguf_set_string(&v->job->metadata, "anegrad", "prompt_format", prompt_format);
     return describe_sampling(v);
 }
 

@@ -7,6 +7,7 @@ import importlib
 import json
 import random
 import shutil
+import struct
 import sys
 
 import pytest
@@ -204,6 +205,16 @@ def test_full_training_saves_a_folder_with_the_files_tokenizer(anegrad, build, c
     assert sorted(ours.convert_ids_to_tokens(stops)) == ["<|endoftext|>", "<|im_end|>"]
 
 
+def test_an_export_keeps_its_generation_settings(anegrad, chat_model, tmp_path):
+    settings = {"eos_token_id": [0, 2, 7], "repetition_penalty": 1.1, "anegrad_prompt_format": "raw"}
+    shutil.copytree(chat_model / "original", tmp_path / "tuned")
+    (tmp_path / "tuned/generation_config.json").write_text(json.dumps(settings))
+    anegrad("export", "--model", tmp_path / "tuned", "--format", "gguf", "--out", tmp_path / "model.gguf")
+    anegrad("export", "--model", tmp_path / "model.gguf", "--out", tmp_path / "back")
+    saved = json.loads((tmp_path / "back/generation_config.json").read_text())
+    assert {key: saved[key] for key in settings} == settings
+
+
 def test_a_changed_config_keeps_the_files_weights(anegrad, chat_model, tmp_path):
     (tmp_path / "deeper.json").write_text('{"num_hidden_layers": 2}')
     flags = [
@@ -347,6 +358,13 @@ def test_scores_give_the_ids_of_llama_cpp_in_us_and_in_transformers(
     text = prose()[:3000] + "".join(runs) + "<s> a</s>  b<|end|>\n<|user|>\nc<|endoftext|> \U0001f9ed"
     expected = llama_cpp.ids(path, text)
     assert [1, *ids_of(anegrad, path, text, tmp_path)] == expected
+
+    # Without a tokenizer.model, the converter gives all tokens one score.
+    data = bytearray(path.read_bytes())
+    start = data.index(b"tokenizer.ggml.scores") + len("tokenizer.ggml.scores") + 16
+    data[start : start + 4 * 32000] = struct.pack("<f", -1000) * 32000
+    (tmp_path / "flat.gguf").write_bytes(data)
+    assert [1, *ids_of(anegrad, tmp_path / "flat.gguf", text, tmp_path)] == expected
 
     random_model(tmp_path / "base", vocab_size=32064, hidden_size=6, tie_word_embeddings=True)
     flags = ["--data", tmp_path / "text", "--steps", 1, "--seq", 8, "--batch", 1, "--out", tmp_path / "out"]

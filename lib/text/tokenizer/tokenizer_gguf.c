@@ -3,6 +3,7 @@
 #include "text/tokenizer/tokenizer_gguf.h"
 
 #include "base/encoding.h"
+#include "text/generate/settings.h"
 #include "text/tokenizer/gguf_conventions.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -328,10 +329,29 @@ static int compare_merges(const void *left, const void *right) {
     return (a->cut < b->cut) - (a->cut > b->cut);
 }
 
+/* A file that was converted from a tokenizer.json alone has one score for all tokens. */
+static bool scores_differ(const vocabulary *v, const ag__gguf_value *scores) {
+    size_t first = SIZE_MAX;
+    for (size_t id = 0; scores && id < v->count; id++) {
+        if (v->tokens[id].type != AG__TOKEN_NORMAL) continue;
+        if (first == SIZE_MAX) first = id;
+        if (ag__gguf_item(scores, id) != ag__gguf_item(scores, first)) return true;
+    }
+    return false;
+}
+
+/* SentencePiece numbers its tokens from the highest score down, except that runs of spaces are joined last.
+ */
+static double implied_score(ag__span text, size_t id) {
+    while (ag__span_starts_with(text, ag__span_of(AG__SPACE_MARK)))
+        text = ag__span_from(text, strlen(AG__SPACE_MARK));
+    return text.length ? -(double)id : -HUGE_VAL;
+}
+
 static ag_status add_merges_of(const vocabulary *v, size_t id, const ag__gguf_value *scores,
                                merge_list *merges) {
     ag__span text  = v->tokens[id].text;
-    double   score = scores ? ag__gguf_item(scores, id) : 0;
+    double   score = scores ? ag__gguf_item(scores, id) : implied_score(text, id);
     if (text.length > MOST_JOINED_BYTES)
         return AG__FAIL(AG_ERR_UNSUPPORTED, "token %zu is longer than the limit of %d bytes", id,
                         MOST_JOINED_BYTES);
@@ -354,6 +374,7 @@ static ag_status put_scored_merges(vocabulary *v) {
     const ag__gguf_value *scores;
     merge_list            merges = {0};
     ag_status             status = find_column(v, "scores", v->count, &scores);
+    if (status == AG_OK && !scores_differ(v, scores)) scores = NULL;
     for (size_t id = 0; id < v->count && status == AG_OK; id++)
         if (v->tokens[id].type == AG__TOKEN_NORMAL) status = add_merges_of(v, id, scores, &merges);
     if (merges.count) qsort(merges.items, merges.count, sizeof *merges.items, compare_merges);
@@ -462,6 +483,12 @@ static ag_status put_generation_config(vocabulary *v) {
         if (value <= 0 || value == 1) continue;
         ag__string_printf(&v->out, ",\n  \"%s\": ", settings[i][1]);
         ag__json_append_number(&v->out, value);
+    }
+    const char *prompt_format = NULL;
+    AG__TRY(ag__gguf_string(v->file, "anegrad", "prompt_format", &prompt_format));
+    if (prompt_format) {
+        put(v, ",\n  \"" AG__PROMPT_FORMAT_KEY "\": ");
+        put_string(v, ag__span_of(prompt_format));
     }
     put(v, "\n}\n");
     return AG_OK;

@@ -34,7 +34,7 @@ PHI3 = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256, "s
 CONVERTED = MODELS | {
     "llama, published scaling": (
         "llama",
-        {"rope_parameters": PUBLISHED_LLAMA3, "max_position_embeddings": 131072, "tie_word_embeddings": True},
+        {"rope_parameters": PUBLISHED_LLAMA3, "max_position_embeddings": 131072, "head_dim": 64},
     ),
     "qwen3, yarn": ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.4, "beta_fast": 8.0}}),
     "phi3": ("phi3", WHOLE_HEADS | PHI3),

@@ -9,6 +9,7 @@ target_sources(anegrad_objects PRIVATE
   chat_v1.c
   encoder.c
   gguf_conventions.c
+  gguf_vocabulary.c
   nfc.c
   patterns.c
   regex.c

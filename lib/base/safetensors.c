@@ -72,7 +72,9 @@ static ag_status read_entry(const cJSON *entry, ag__stored_tensor *tensor, exten
         tensor->dtype         = (ag__dtype)i;
         tensor->foreign_dtype = NULL;
     }
-    if (!tensor->foreign_dtype && stored_bytes(tensor) != place->end - place->begin)
+    bool is_packed = tensor->foreign_dtype && strcmp(tensor->foreign_dtype, AG__PACKED_DTYPE) == 0;
+    if (is_packed) tensor->dtype = AG__I32;
+    if ((!tensor->foreign_dtype || is_packed) && stored_bytes(tensor) != place->end - place->begin)
         return AG__FAIL(AG_ERR_FILE, "its shape needs %zu bytes, but it has %zu", stored_bytes(tensor),
                         place->end - place->begin);
     return AG_OK;

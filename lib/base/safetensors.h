@@ -8,6 +8,9 @@
 
 #include <cjson/cJSON.h>
 
+/* MLX's quantised integers. It is the one foreign type whose size is checked, so that it can be read. */
+#define AG__PACKED_DTYPE "U32"
+
 enum { AG__STORED_MAX_RANK = 8 };
 
 typedef struct ag__stored_tensor {

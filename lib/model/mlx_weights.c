@@ -38,11 +38,15 @@ ag_status ag__mlx_take_settings(cJSON *config, bool *is_quantized) {
 /* ---- Matrices ---- */
 
 bool ag__mlx_is_packed(const ag__stored_tensor *tensor) {
-    return tensor->foreign_dtype && strcmp(tensor->foreign_dtype, "U32") == 0;
+    return tensor->foreign_dtype && strcmp(tensor->foreign_dtype, AG__PACKED_DTYPE) == 0;
 }
 
 static bool has_rows(const ag__stored_tensor *tensor, size_t rows) {
     return tensor->rank == 2 && tensor->shape[0] == rows && tensor->shape[1] > 0;
+}
+
+static bool is_real(const ag__stored_tensor *tensor) {
+    return !tensor->foreign_dtype && tensor->dtype != AG__I32;
 }
 
 static ag_status check_shapes(const ag__param *param, ag__mlx_matrix m, size_t *bits, size_t *group_blocks) {
@@ -52,7 +56,7 @@ static ag_status check_shapes(const ag__param *param, ag__mlx_matrix m, size_t *
         m.integers->shape[1] % row_blocks || m.integers->shape[1] / row_blocks > 8)
         return AG__FAIL(AG_ERR_FILE, "it does not hold [%zu,%zu] integers of at most 8 bits", param->rows,
                         param->cols);
-    if (m.scales->foreign_dtype || m.biases->foreign_dtype || !has_rows(m.scales, param->rows) ||
+    if (!is_real(m.scales) || !is_real(m.biases) || !has_rows(m.scales, param->rows) ||
         !has_rows(m.biases, param->rows) || m.scales->shape[1] != m.biases->shape[1] ||
         row_blocks % m.scales->shape[1])
         return AG__FAIL(AG_ERR_FILE,

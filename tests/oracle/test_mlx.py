@@ -146,6 +146,21 @@ def test_other_quantized_folders_are_refused(anegrad, folders, tmp_path, changes
     assert cause in anegrad.fails("generate", "--model", tmp_path, "--prompt", "a")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"[261,32]", b"[261,64]", "its shape needs"),
+        (b"[261,4]", b"[4,261]", "a real scale and bias for each group"),
+        (b"lm_head.scales", b"lm_head.zzzzzz", "missing"),
+    ],
+)
+def test_a_damaged_quantized_folder_is_refused(anegrad, folders, tmp_path, old, new, cause):
+    shutil.copytree(folders["4 bits"] / "quantized", tmp_path, dirs_exist_ok=True)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes().replace(old, new, 1))
+    assert cause in anegrad.fails("generate", "--model", tmp_path, "--prompt", "a")
+
+
 def test_what_the_other_side_cannot_hold_is_refused(anegrad, tmp_path, random_model):
     flags = ["export", "--model", tmp_path / "base", "--format", "mlx-adapter", "--out", tmp_path / "out"]
     for kind in ("embedding", "saved head"):

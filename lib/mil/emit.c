@@ -220,9 +220,12 @@ static ag_status pass_blob(emitter *e, const char *key, const ag__op *op, const 
     return AG_OK;
 }
 
-/* An int8 constant, with a scale for each row unless `scales` is NULL. */
-static ag_status write_int8_constant(emitter *e, const ag__op *values, const ag__op *scales) {
-    if (scales && !e->options.affine_scales && !e->options.old_header) {
+/* An int8 constant, or its product with a scale for each row. */
+static ag_status write_int8_constant(emitter *e, const ag__op *op) {
+    bool          has_scales = op->code == AG__OP_MUL;
+    const ag__op *values     = has_scales ? ag__op_at(e->func, op->operands[0]) : op,
+                 *scales     = ag__op_at(e->func, op->operands[1]);
+    if (has_scales && !e->options.affine_scales && !e->options.old_header) {
         AG__TRY(pass_blob(e, "data", values, "int8", 1));
         AG__TRY(pass_blob(e, "scale", scales, "fp16", AG__I8_UNIT));
         finish_statement(e, "constexpr_blockwise_shift_scale", &values->shape);
@@ -234,8 +237,8 @@ static ag_status write_int8_constant(emitter *e, const ag__op *values, const ag_
         " %s = constexpr_affine_dequantize()[axis = int32(0), name = string(\"%s\"), quantized_data = ",
         e->result, e->result);
     AG__TRY(write_blob(e, values, "int8", 1));
-    ag__string_printf(&e->text, ", scale = %s", scales ? "" : "fp16(" UNIT_TEXT ")");
-    if (scales) {
+    ag__string_printf(&e->text, ", scale = %s", has_scales ? "" : "fp16(" UNIT_TEXT ")");
+    if (has_scales) {
         ag__op vector = *scales;
         vector.shape  = (ag__shape){1, {scales->shape.dim[0]}};
         AG__TRY(write_blob(e, &vector, "fp16", AG__I8_UNIT));
@@ -341,10 +344,8 @@ static void pass_leading_arguments(emitter *e, const ag__op *op) {
 }
 
 static ag_status write_op(emitter *e, const ag__op *op) {
-    if (ag__is_scaled_int8_constant(e->func, op))
-        return write_int8_constant(e, ag__op_at(e->func, op->operands[0]),
-                                   ag__op_at(e->func, op->operands[1]));
-    if (op->data && op->data_dtype == AG__I8) return write_int8_constant(e, op, NULL);
+    if (ag__is_scaled_int8_constant(e->func, op) || (op->data && op->data_dtype == AG__I8))
+        return write_int8_constant(e, op);
     if (op->code == AG__OP_ROUND_TO_INT8) {
         write_through_int8(e, "quantize", e->variables[op->operands[0]].text, &op->shape);
         return AG_OK;

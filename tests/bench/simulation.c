@@ -42,7 +42,7 @@ typedef struct share {
 static size_t claim(share *shares, size_t n_threads, size_t thread) {
     if (shares[thread].next < shares[thread].end) return shares[thread].next++;
     while (shares[thread].next == shares[thread].end)
-        thread = (thread + 1) % n_threads;
+        thread = thread + 1 < n_threads ? thread + 1 : 0;
     return --shares[thread].end;
 }
 

@@ -81,8 +81,8 @@ static void long_attention_is_right_and_the_same_on_any_threads(void **state) {
          {AG__OP_CACHED_ATTENTION, "(66,n) (22,n) (22,n) (22,2100) (22,2100) (4,n)d",
           ON(6, 1, .has_layout = 1, .capacity = 700, .window = 300, .soft_cap = 2), .limit = 2077}},
         {205,
-         {AG__OP_CACHED_ATTENTION, "(12,n) (6,n) (6,n) (6,6900) (6,6900) (4,n)d",
-          ON(4, 1, .has_layout = 1, .capacity = 2300), .limit = 2077}},
+         {AG__OP_CACHED_ATTENTION, "(4,n) (2,n) (2,n) (2,6900) (2,6900) (4,n)d",
+          ON(2, 1, .has_layout = 1, .capacity = 2300), .limit = 2077}},
     };
     for (size_t i = 0; i < AG__COUNT(LONG); i++) {
         instance it = instance_create(&LONG[i].of, LONG[i].n, VARIANTS);

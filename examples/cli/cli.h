@@ -100,7 +100,7 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
     {"--precision", "auto|fp32|bf16|fp16", "On the CPU, fp16 emulates the ANE's arithmetic. Default: auto.", \
      .text = &(options)->precision},                                                                        \
     {"--threads", "N", "CPU threads. Default: one for each core.", .size = &(options)->threads, .max = 1024}, \
-    {"--isa", "NAME", "avx512bf16, avx512, avx2, neon or portable. Default: the best here.",                \
+    {"--isa", "NAME", "Instruction set, such as avx2, neon or portable. Default: the best here.",            \
      .text = &(options)->isa},                                                                              \
     {"--dw", "auto|cblas|device", "Where weight gradients are computed. Default: auto.",                   \
      .text = &(options)->dw},                                                                               \

@@ -61,20 +61,21 @@ static void write_column(const ag__job *job, ag__rows cache, ag__rows x, size_t 
 
 /* A sequence's tokens are stored together, as far as the end of its ring. */
 static void run_cache_write(const ag__job *job, size_t task, size_t thread) {
-    (void)task;
     const ag__attrs *attrs     = job->params;
     const int32_t   *sequences = index_row(job, AG__LAYOUT_SEQUENCE),
                   *positions   = index_row(job, AG__LAYOUT_POSITION);
-    size_t n_rows = job->views[X].shape.dim[1], n_columns = job->views[X].shape.dim[3];
+    size_t    n_columns        = job->views[X].shape.dim[3];
+    row_range rows   = n_columns > 1 ? rows_of_task(job, task) : (row_range){0, job->views[X].shape.dim[1]};
+    size_t    n_rows = rows.end - rows.first;
     for (size_t column = 0, count; column < n_columns; column += count) {
         size_t place = (size_t)positions[column] % attrs->capacity,
                most  = ag__min(n_columns - column, attrs->capacity - place);
         for (count = 1; count < most && sequences[column + count] == sequences[column];)
             count++;
         if (sequences[column] < 0) continue;
-        ag__rows x = ag__rows_from(ag__rows_of(job, X), 0, column);
-        ag__rows cache =
-            ag__rows_from(ag__rows_of(job, OUT), 0, (size_t)sequences[column] * attrs->capacity + place);
+        ag__rows x     = ag__rows_from(ag__rows_of(job, X), rows.first, column);
+        ag__rows cache = ag__rows_from(ag__rows_of(job, OUT), rows.first,
+                                       (size_t)sequences[column] * attrs->capacity + place);
         if (count == 1) write_column(job, cache, x, n_rows, thread);
         for (size_t row = 0; count > 1 && row < n_rows; row++)
             job->isa->convert(ag__element(cache, row, 0), cache.dtype, ag__element(x, row, 0), x.dtype,
@@ -132,6 +133,7 @@ void ag__lower_column_op(ag__compiler *c, const ag__op *op, ag__id result) {
                            : op->code == AG__OP_GATHER_COLUMNS ? run_gather
                                                                : run_scatter;
     c->workspace_bytes   = ag__max(c->workspace_bytes, op->shape.dim[is_write ? 1 : 3] * sizeof(float));
-    ag__add_step(c, run, is_write ? 1 : ag__ceil_div(op->shape.dim[1], TASK_ROWS), views, N_VIEWS, &op->attrs,
-                 sizeof op->attrs);
+    ag__add_step(c, run,
+                 is_write && views[X].shape.dim[3] == 1 ? 1 : ag__ceil_div(op->shape.dim[1], TASK_ROWS),
+                 views, N_VIEWS, &op->attrs, sizeof op->attrs);
 }

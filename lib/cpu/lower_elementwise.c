@@ -37,10 +37,14 @@ void ag__elementwise_tile(const ag__job *job, size_t row, size_t n_rows, size_t 
     size_t           height = shape->rank > 1 ? shape->dim[shape->rank - 2] : 1;
     ag__strided      operands[MAX_VIEWS];
     for (size_t end = row + n_rows, count; row < end; row += count) {
-        count = ag__min(end - row, height - row % height);
-        for (size_t i = 0; i < p->n_views; i++)
+        count           = ag__min(end - row, height - row % height);
+        bool is_one_run = true; /* short rows that follow each other go as one */
+        for (size_t i = 0; i < p->n_views; i++) {
             operands[i] = operand_at(job, i, row, col);
-        job->isa->elementwise(p->code, p->length, operands, count, n_cols, ag__workspace(job, thread));
+            is_one_run &= operands[i].rows.pitch_bytes == n_cols * operands[i].step_bytes;
+        }
+        job->isa->elementwise(p->code, p->length, operands, is_one_run ? 1 : count,
+                              is_one_run ? count * n_cols : n_cols, ag__workspace(job, thread));
     }
 }
 

@@ -2,7 +2,7 @@
  */
 #include "cpu/matmul.h"
 
-enum { TASK_ELEMENTS = 32 * 1024, TASK_ROW_MULTIPLE = 16 /* a line of the result */ };
+enum { TASK_BYTES = 64 * 1024, TASK_ROW_MULTIPLE = 16 /* a line of the result */ };
 
 typedef struct dots_step {
     ag__matmul_shape    shape;
@@ -27,7 +27,9 @@ static void run_dots(const ag__job *job, size_t task, size_t thread) {
 void ag__add_dots(ag__compiler *c, ag__matmul_shape shape, ag__view *views) {
     const ag__isa *isa = c->cpu->isa;
     dots_step      p   = {shape, .dots = views[A].format == AG__DENSE ? isa->dots_f32 : isa->dots_integer};
-    size_t n_rows   = ag__min(ag__ceil_div(TASK_ELEMENTS, shape.k), ag__ceil_div(shape.m, c->cpu->n_threads));
+    size_t         n_rows =
+        ag__min(ag__ceil_div(TASK_BYTES, ag__stored_bytes(views[A].format, views[A].dtype, shape.k)),
+                ag__ceil_div(shape.m, c->cpu->n_threads));
     p.rows_per_task = ag__round_up(n_rows, TASK_ROW_MULTIPLE);
     p.packed_bytes  = p.dots->packed_bytes(shape.k, shape.n);
     ag__reserve_panel(c, p.packed_bytes);

@@ -10,6 +10,7 @@
 enum {
     SPLIT_COLUMN_BYTES = 2 * 1024,   /* of a packed column, where k goes in blocks */
     CACHED_ELEMENTS    = 128 * 1024, /* an A this small is likely to be in the cache */
+    SMALL_CACHE_BYTES  = 512 * 1024,
     K_MULTIPLE         = 32,
     COLUMN_MULTIPLE    = 16, /* a line of the result */
     TASKS_PER_THREAD   = 4,  /* with fewer, a thread that has one more than the others holds them up */
@@ -193,10 +194,17 @@ static size_t choose_k_per_block(const ag__gemm_isa *gemm, size_t k) {
     return ag__round_up(ag__ceil_div(k, ag__ceil_div(k, longest)), K_MULTIPLE);
 }
 
-/* Blocks are as wide as half the cache allows, and narrower where there would be too few tasks. */
+/* Half the L2 cache. Floating point reads B slowly enough for L3 to make up what a small L2 loses, and gains
+ * more from packing A less often. */
+static size_t block_budget(const ag__cpu *cpu, const ag__gemm_isa *gemm) {
+    return ag__max(cpu->cache_bytes / 2,
+                   gemm->dtype == AG__I32 ? 0 : ag__min(cpu->cache_bytes, SMALL_CACHE_BYTES));
+}
+
+/* Blocks are as wide as the cache allows, and narrower where there would be too few tasks. */
 static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) {
     const size_t m = p->shape.m, n = p->shape.n, n_threads = c->cpu->n_threads,
-                 budget = c->cpu->cache_bytes / 2;
+                 budget = block_budget(c->cpu, p->gemm);
     size_t widest =
         ag__max(budget / column_bytes(p->gemm, p->k_per_block) / COLUMN_MULTIPLE * COLUMN_MULTIPLE,
                 p->gemm->tile_cols);

@@ -192,15 +192,19 @@ static size_t put_sequence(ag_decoder *d, size_t index, size_t column, size_t co
 }
 
 static void read_logits(const ag_decoder *d, size_t n_columns) {
-    size_t   vocab_size = d->model->graph->vocab_size, width = d->exe->bound.plan->spec.n_selected;
-    ag__rows feed = {d->exe->bound.feeds[AG__LOGITS], width * sizeof(float), AG__F32};
-    for (size_t column = 0; column < n_columns; column++) {
-        float *to = d->logits + (size_t)d->columns.layout[AG__LAYOUT_SEQUENCE][column] * vocab_size;
+    size_t         vocab_size = d->model->graph->vocab_size, width = d->exe->bound.plan->spec.n_selected;
+    ag__rows       feed      = {d->exe->bound.feeds[AG__LOGITS], width * sizeof(float), AG__F32};
+    const int32_t *sequences = d->columns.layout[AG__LAYOUT_SEQUENCE];
+    for (size_t column = 0, count; column < n_columns; column += count) {
+        for (count = 1;
+             column + count < n_columns && sequences[column + count] == sequences[column] + (int32_t)count;)
+            count++;
+        float *to = d->logits + (size_t)sequences[column] * vocab_size;
         if (width == 1)
             memcpy(to, feed.data, vocab_size * sizeof *to);
         else
             d->model->device->host->isa->transpose((ag__rows){(char *)to, vocab_size * sizeof *to, AG__F32},
-                                                   ag__rows_from(feed, 0, column), vocab_size, 1);
+                                                   ag__rows_from(feed, 0, column), vocab_size, count);
     }
 }
 

@@ -19,7 +19,10 @@ X86, ARM = "-mtriple=x86_64", "-mtriple=aarch64 -mattr=+dotprod,+bf16"
 ISAS = {
     "avx2": ("gcc -mavx2 -mfma -mf16c", f"{X86} -mcpu=znver3"),
     "avx512bf16": (f"gcc {AVX512}", f"{X86} -mcpu=cooperlake"),
-    "neonbf16": ("aarch64-linux-gnu-gcc -march=armv8.2-a+dotprod+bf16", f"{ARM} -mcpu=neoverse-n2"),
+    "neonbf16": (
+        "aarch64-linux-gnu-gcc -fno-schedule-insns -march=armv8.2-a+dotprod+bf16",
+        f"{ARM} -mcpu=neoverse-n2",
+    ),
 }
 PRODUCT = re.compile(r"\t(vfmadd|vpmadd|vpdpbusd|vdpbf16|fmla|sdot|bfdot)")
 SPILL = re.compile(r"\tvmov\w+\t%[xyz]mm\d+, .*\(%r[sb]p\)|\tst[rp]\tq.*\[sp")

@@ -285,7 +285,7 @@ static int create_cpus(void **state) {
     (void)state;
     for (const char *isa; (isa = ag__cpu_isa_at(n_cpus / AG__COUNT(THREADS))); n_cpus++) {
         assert_ok(ag__cpu_create(isa, THREADS[n_cpus % AG__COUNT(THREADS)], &cpus[n_cpus]));
-        if (cpus[n_cpus]->n_threads == 3) cpus[n_cpus]->cache_bytes = 128 << 10;
+        if (cpus[n_cpus]->n_threads == 3) cpus[n_cpus]->cache_bytes = 64 << 10;
     }
     print_message("The best instruction set here is %s.\n", ag__cpu_isa_at(0));
     return 0;

@@ -88,7 +88,7 @@ INLINE bool stores_offsets(ag__block_format format) {
 
 /* What its offset has on top of that, in units of the scale. */
 INLINE float offset_in_scales(ag__block_format format) {
-    return format == AG__Q4_0 ? -8 : format == AG__Q5_0 ? -16 : format == AG__AFFINE8 ? 128 : 0;
+    return format == AG__Q4_0 ? -8.0f : format == AG__Q5_0 ? -16.0f : format == AG__AFFINE8 ? 128.0f : 0.0f;
 }
 
 /* Q6_K alone has a scale for each half of a group. */

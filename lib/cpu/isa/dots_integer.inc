@@ -5,7 +5,7 @@
  * A band is as many rows as a piece has lanes. Each row's sum for a group ends in a lane of its own, so the
  * band's factors are applied at once, and nothing is left to add up at the end of a row. */
 
-enum { BAND_ROWS = PIECE_LANES };
+enum { BAND_ROWS = PIECE_LANES, PAST_BAND_BYTES = 2048 /* where prefetching has got to */ };
 
 #define EACH_OF_BAND \
     UNROLL           \
@@ -141,7 +141,7 @@ INLINE void dot_band(ag__block_format format, const char *const given[BAND_ROWS]
     const size_t block_bytes = ag__block_bytes(format), n_groups = groups_in_block(format);
     const size_t row_bytes = k / ag__block_values(format) * block_bytes,
                  stride    = BAND_ROWS * block_bytes / n_groups;
-    const char  *rows[BAND_ROWS], *ahead = given[0] + BAND_ROWS * row_bytes + AG__STREAM_AHEAD_BYTES / 2;
+    const char  *rows[BAND_ROWS], *ahead = given[0] + BAND_ROWS * row_bytes + PAST_BAND_BYTES;
     EACH_OF_BAND rows[i] = given[i];
     piece_floats sums = {0}, offsets = {0};
     for (size_t at = 0; at < row_bytes; at += block_bytes) {
@@ -149,7 +149,7 @@ INLINE void dot_band(ag__block_format format, const char *const given[BAND_ROWS]
         for (size_t g = 0; g < n_groups; g++, x++, ahead += stride) {
             UNROLL
             for (size_t line = 0; line < stride; line += AG__LINE_BYTES)
-                __builtin_prefetch(ahead + line);
+                __builtin_prefetch(ahead + line, 0, 2);
             piece_ints halves[2];
             dot_group(format, rows, at, g, x, halves);
             piece_floats dots = as_floats(halves[0] + halves[1]), offset = f.offset;

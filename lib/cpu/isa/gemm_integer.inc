@@ -128,11 +128,13 @@ INLINE void pack_activations(bool is_short, const ag__packing *p) {
 
 /* ---- The microkernel ---- */
 
-INLINE ivec add_products(bool is_short, ivec w, ivec x, ivec sums) {
+/* Multiplies one word of a row's group by each lane of x. */
+INLINE ivec add_products(bool is_short, const uint32_t *words, size_t index, ivec x, ivec sums) {
 #ifdef VEC_HAS_QUADS
     (void)is_short;
-    return vec_dot_quads(w, x, sums);
+    return vec_dot_quads(words, index, x, sums);
 #else
+    const ivec      w = (ivec){0} + (int32_t)words[index];
     typedef int16_t shorts __attribute__((vector_size(VEC_BYTES)));
     return is_short ? sums + vec_multiply_shorts(w, x)
                     : (ivec)((shorts)sums + (shorts)vec_multiply_bytes(w, x));
@@ -165,8 +167,7 @@ INLINE void multiply_integer_tile(bool is_short, const size_t n_vectors, const t
             for (size_t v = 0; v < n_vectors; v++)
                 columns[v] = (ivec)vec_load(b + word * width + v * LANES, AG__F32, LANES);
             EACH_SUM {
-                sums[i][v] =
-                    add_products(is_short, (ivec){0} + (int32_t)a[i * words + word], columns[v], sums[i][v]);
+                sums[i][v] = add_products(is_short, a + i * words, word, columns[v], sums[i][v]);
                 PIN(sums[i][v]);
             }
         }

@@ -76,11 +76,13 @@ enum { MAX_LINES = 512 };
 
 /* Lists the first region's lines for the next tile, and prefetches the others', which are few. */
 INLINE size_t prefetch_ahead(const ag__block *block, progress *at, const char *lines[MAX_LINES]) {
-    size_t n_lines = 0;
-    for (; is_due(at, block->ahead, 0); at->n_rows[0]++) {
-        const char *row = block->ahead->data + at->n_rows[0] * block->ahead->pitch_bytes;
-        for (const char *line = ag__line_of(row); line < row + block->ahead->row_bytes && n_lines < MAX_LINES;
-             line += AG__LINE_BYTES)
+    const ag__region a       = block->ahead[0];
+    size_t           n_lines = 0;
+    for (; is_due(at, &a, 0); at->n_rows[0]++) {
+        const char *row = a.data + at->n_rows[0] * a.pitch_bytes, *line = ag__line_of(row);
+        size_t      end =
+            ag__min(n_lines + ag__ceil_div((size_t)(row - line) + a.row_bytes, AG__LINE_BYTES), MAX_LINES);
+        for (; n_lines < end; line += AG__LINE_BYTES)
             lines[n_lines++] = line;
     }
     for (size_t i = 1; i < block->n_ahead; i++)

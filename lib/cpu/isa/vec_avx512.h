@@ -94,11 +94,11 @@ INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
 #include "cpu/isa/piece_x86.h"
 
 #ifdef __AVX512VNNI__
-/* c + the sum of four products of bytes in each lane. a's bytes are unsigned. */
+/* c + the sum of four products of bytes, of a[index] and each lane of b. a's bytes are unsigned. */
 #define VEC_HAS_QUADS
 enum { QUADS_ARE_UNSIGNED = true };
-INLINE ivec vec_dot_quads(ivec a, ivec b, ivec c) {
-    return (ivec)_mm512_dpbusd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+INLINE ivec vec_dot_quads(const uint32_t *a, size_t index, ivec b, ivec c) {
+    return (ivec)_mm512_dpbusd_epi32((__m512i)c, _mm512_set1_epi32((int32_t)a[index]), (__m512i)b);
 }
 #else
 /* As in vec_avx2.h. */

@@ -71,11 +71,18 @@ INLINE void vec_store_f16(void *to, vec x) {
 }
 
 #ifdef __ARM_FEATURE_DOTPROD
-/* c + the sum of four products of signed bytes in each lane. */
+/* c + the sum of four products of signed bytes, of a[index] and each lane of b. One load serves four words.
+ */
 #define VEC_HAS_QUADS
 enum { QUADS_ARE_UNSIGNED = false };
-INLINE ivec vec_dot_quads(ivec a, ivec b, ivec c) {
-    return (ivec)vdotq_s32((int32x4_t)c, (int8x16_t)a, (int8x16_t)b);
+INLINE ivec vec_dot_quads(const uint32_t *a, size_t index, ivec b, ivec c) {
+    int8x16_t words = vreinterpretq_s8_u32(vld1q_u32(a + index / 4 * 4));
+    switch (index % 4) {
+    case 0: return (ivec)vdotq_laneq_s32((int32x4_t)c, (int8x16_t)b, words, 0);
+    case 1: return (ivec)vdotq_laneq_s32((int32x4_t)c, (int8x16_t)b, words, 1);
+    case 2: return (ivec)vdotq_laneq_s32((int32x4_t)c, (int8x16_t)b, words, 2);
+    default: return (ivec)vdotq_laneq_s32((int32x4_t)c, (int8x16_t)b, words, 3);
+    }
 }
 #endif
 

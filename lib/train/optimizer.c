@@ -68,8 +68,8 @@ static ag_status lay_out(ag__optimizer *optimizer) {
     for (size_t i = 0; i < graph->params.count; i++) {
         const ag__param *param = &graph->params.items[i];
         if (!param->trainable) continue;
-        const ag__optimizer_rule *rule = optimizer->states[i].rule = ag__adamw_rule(param->dtype);
-        total = ag__size_add(total, array_bytes(param, sizeof(float)));
+        const ag__optimizer_rule *rule = ag__adamw_rule(param->dtype);
+        total                          = ag__size_add(total, array_bytes(param, sizeof(float)));
         for (size_t state = 0; state < rule->n_states; state++)
             total = ag__size_add(total, array_bytes(param, rule->states[state].item_bytes));
     }
@@ -81,8 +81,8 @@ static ag_status lay_out(ag__optimizer *optimizer) {
         ag__param *param = &graph->params.items[i];
         if (!param->trainable) continue;
         size_t                    height = ag__ceil_div(CHUNK_ELEMENTS, param->cols);
-        const ag__optimizer_rule *rule   = optimizer->states[i].rule;
-        param->gradient                  = take_array(&next, param, sizeof(float));
+        const ag__optimizer_rule *rule = optimizer->states[i].rule = ag__adamw_rule(param->dtype);
+        param->gradient                                            = take_array(&next, param, sizeof(float));
         for (size_t state = 0; state < rule->n_states; state++)
             optimizer->states[i].arrays[state] = take_array(&next, param, rule->states[state].item_bytes);
         ag__update_span whole = span_of(optimizer, i, 0, ag__param_size(param));

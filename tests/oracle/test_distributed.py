@@ -160,8 +160,9 @@ def test_a_killed_rank_ends_the_job_and_other_numbers_of_ranks_resume(cluster):
     assert (cluster.out / "best" / "model.safetensors").exists()
 
 
-def test_a_signal_to_any_rank_saves_and_the_resumed_run_is_exact(cluster):
-    cluster.flags |= {"steps": 100000, "warmup": 100000, "lr": 0.5, "precision": None}
+@pytest.mark.parametrize("lean", [None, True])
+def test_a_signal_to_any_rank_saves_and_the_resumed_run_is_exact(cluster, lean):
+    cluster.flags |= {"steps": 100000, "warmup": 100000, "lr": 0.5, "precision": None, "lean": lean}
     process = cluster.launch(2)
     wait_until(lambda: len(cluster.metrics()) > 3, process)
     cluster.signal(1, signal.SIGTERM)

@@ -49,6 +49,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   # GCC's first scheduling pass hoists loads until the sums no longer fit in the registers.
   set(neon_flags $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
   anegrad_add_isa(neon ${neon_flags})
-  anegrad_add_isa(neondot ${neon_flags} -march=armv8.2-a+dotprod)
-  anegrad_add_isa(neonbf16 ${neon_flags} -march=armv8.2-a+dotprod+bf16)
+  if(APPLE) # every Mac has the dot product, and -march would drop what else it has
+    anegrad_add_isa(neondot)
+    anegrad_add_isa(neonbf16 -Xclang -target-feature -Xclang +bf16)
+  else()
+    anegrad_add_isa(neondot ${neon_flags} -march=armv8.2-a+dotprod)
+    anegrad_add_isa(neonbf16 ${neon_flags} -march=armv8.2-a+dotprod+bf16)
+  endif()
 endif()

@@ -2,6 +2,8 @@
 #include "guard.h"
 #include "inference.h"
 
+#include <string.h>
+
 static bool is_quantized(const ag_export_options *options) {
     return options->dtype[0] == 'q';
 }
@@ -66,6 +68,8 @@ int cli_export(const cli_call *call) {
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
     if (!options.format) options.format = is_quantized(&options) ? "gguf" : "transformers";
+    /* Merged into a base that is in 4 bits already, most of an adapter would round away again. */
+    if (!inference.source.quantize && strcmp(options.dtype, "q4_0") == 0) inference.source.quantize = "none";
     if (!inference.device_options.name && !inference.device_options.precision) {
         inference.device_options.name = "cpu"; /* so that the difference in the logits is the file's alone */
         inference.device_options.precision = "fp32";

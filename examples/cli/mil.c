@@ -194,6 +194,7 @@ int cli_mil_dump(const cli_call *call) {
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
+    if (cli_find_base(&source) != CLI_DONE) return CLI_FAILED;
 
     ag_device *device = NULL;
     ag_model  *model  = NULL;

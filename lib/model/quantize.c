@@ -35,7 +35,7 @@ ag__block_format ag__quantized_format(const ag__graph *graph, const ag__param *w
 /* The format to convert a parameter to, or AG__DENSE to leave it. */
 static ag__block_format smaller_format(const ag__graph *graph, const ag__param *param,
                                        ag__block_format wanted) {
-    bool is_head = param == ag__tied_embedding(graph) ||
+    bool is_head = (size_t)(param - graph->params.items) + 1 == graph->tied_param ||
                    (param->node + 1 == graph->n_nodes && param->rows == graph->vocab_size);
     ag__block_format format =
         param->is_adapter ? AG__DENSE : ag__quantized_format(graph, param, is_head, wanted);

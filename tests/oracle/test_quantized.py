@@ -166,6 +166,13 @@ def test_a_gguf_base_is_found_and_rounding_an_adapter_away_is_told(anegrad, job,
         assert ("erased much of the adapter's effect" in done.stderr) == is_erased, done.stderr
 
 
+def test_four_bits_keep_an_adapter_that_is_merged_into_the_stored_base(anegrad, job, tmp_path):
+    job.run(lr=1e-3)
+    flags = ("export", "--adapter", job.out, "--dtype", "q4_0", "--out")
+    assert "erased" not in anegrad(*flags, tmp_path / "kept.gguf").stderr
+    assert "erased" in anegrad(*flags, tmp_path / "lost.gguf", "--quantize", "q4_0").stderr
+
+
 def test_full_training_is_dense_and_says_so(anegrad, job, base, tmp_path):
     job.flags |= {"lora_rank": None, "steps": 1, "lr": 0}
     assert "16 matrices are trained, so --quantize leaves them" in job.notices()

@@ -5,10 +5,7 @@
 
 #include "cpu/isa/isa.h"
 
-enum {
-    AG__LINE_BYTES         = 64,
-    AG__STREAM_AHEAD_BYTES = 8192 /* for weights that are read once, from end to end */
-};
+enum { AG__LINE_BYTES = 64 };
 
 typedef struct ag__region {
     const char *data;

@@ -56,17 +56,22 @@ static matrix normal_matrix(size_t n_rows, size_t n_cols, ag__dtype dtype) {
     return x;
 }
 
-/* Random bytes, and then scales and offsets of either sign. */
+/* Gives a block a scale, and an offset if it has one, of either sign. */
+static void set_factors(void *block, ag__block_format format) {
+    bool  has_one = format == AG__Q8_0 || format == AG__Q4_0 || format == AG__Q5_0 || format == AG__Q6_K;
+    char *first   = (char *)block + (format == AG__Q6_K ? offsetof(ag__q6_k, scale) : 0);
+    for (size_t i = 0; i < (has_one ? 1 : 2); i++)
+        ag__dtype_set(first, AG__F16, i, 0.01f * (float)ag__random_normal(&seed));
+}
+
 static matrix random_blocks(size_t n_rows, size_t n_cols, ag__block_format format) {
-    matrix   x    = matrix_create(n_rows, n_cols, format, AG__F32);
-    size_t   size = ag__block_bytes(format), first = format == AG__Q6_K ? offsetof(ag__q6_k, scale) : 0;
-    bool     has_one = format == AG__Q8_0 || format == AG__Q4_0 || format == AG__Q5_0 || format == AG__Q6_K;
-    uint8_t *block   = x.stored;
+    matrix   x     = matrix_create(n_rows, n_cols, format, AG__F32);
+    size_t   size  = ag__block_bytes(format);
+    uint8_t *block = x.stored;
     for (size_t i = 0; i < n_rows * n_cols / ag__block_values(format); i++, block += size) {
         for (size_t j = 0; j < size; j++)
             block[j] = (uint8_t)(ag__random(&seed) >> 32);
-        for (size_t j = 0; j < (has_one ? 1 : 2); j++)
-            ag__dtype_set(block + first, AG__F16, j, 0.01f * (float)ag__random_normal(&seed));
+        set_factors(block, format);
     }
     ag__dequantize(x.values, x.stored, format, n_rows * n_cols);
     return x;
@@ -208,6 +213,30 @@ static void rounded_activations_stay_close(void **state) {
     }
 }
 
+/* The sums that are kept in int16 come nearest to its ends here. */
+static void the_largest_integers_do_not_overflow(void **state) {
+    (void)state;
+    static const uint8_t BYTES[] = {0xff, 0x80, 0x7f, 0};
+    for (ag__block_format format = AG__DENSE + 1; format < AG__N_BLOCK_FORMATS; format++)
+        for (size_t i = 0; i < 2 * AG__COUNT(BYTES); i++) {
+            matrix w    = random_blocks(3, AG__SUPERBLOCK_VALUES, format),
+                   x    = normal_matrix(w.n_cols, i % 2 ? 6 : 2, AG__F32);
+            size_t size = ag__block_bytes(format), count = w.n_rows * w.n_cols;
+            for (size_t block = 0; block < count / ag__block_values(format); block++) {
+                char *bytes = (char *)w.stored + block * size;
+                memset(bytes, BYTES[i / 2], size);
+                set_factors(bytes, format);
+            }
+            ag__dequantize(w.values, w.stored, format, count);
+            for (size_t j = 0; j < x.n_rows * x.n_cols; j++)
+                x.values[j] = j % 2 ? 1 : -1;
+            store(&x);
+            expect_product(AG__OP_LINEAR, &w, &x, ALMOST_EXACT);
+            matrix_destroy(&w);
+            matrix_destroy(&x);
+        }
+}
+
 static void what_is_not_finite_stays_so_in_its_own_token(void **state) {
     (void)state;
     enum { ROWS = 5, COLS = 64, MAX_TOKENS = 9 };
@@ -303,6 +332,7 @@ int main(void) {
         cmocka_unit_test(blocks_multiply_as_their_values_do),
         cmocka_unit_test(large_products_split_among_threads),
         cmocka_unit_test(rounded_activations_stay_close),
+        cmocka_unit_test(the_largest_integers_do_not_overflow),
         cmocka_unit_test(what_is_not_finite_stays_so_in_its_own_token),
         cmocka_unit_test(gather_reads_blocks),
         cmocka_unit_test(blocks_unpack_to_each_type),

@@ -1,5 +1,4 @@
-/* Dense weights times a few columns, which is bound by the memory that the weights come from. k lies along
- * the vectors, so each result is a dot product of two rows. */
+/* Weights times a few columns. k lies along the vectors, so each result is a dot product of two rows. */
 
 /* Stores the sums of a row's `n` columns from `col` on. */
 INLINE void store_dots(ag__rows c, ag__rows addend, size_t row, size_t col, const size_t n,
@@ -18,52 +17,30 @@ INLINE void store_dots(ag__rows c, ag__rows addend, size_t row, size_t col, cons
     }
 }
 
-INLINE bool is_float_column(ag__rows rows) {
-    return rows.dtype == AG__F32 && rows.pitch_bytes == sizeof(float);
+enum { STREAM_AHEAD_BYTES = 512 };
+
+/* It may be past the last row, which then stands in for it. */
+INLINE size_t row_of_band(const ag__dots *d, size_t band, size_t stream) {
+    return stream * ag__count_bands(d->m) + band;
 }
 
-INLINE void store_column(ag__rows c, ag__rows addend, size_t n_rows, const float *sums) {
-    if (is_float_column(c) && (!addend.data || is_float_column(addend)))
-        EACH_VECTOR(n_rows, {
-            vec values = vec_get(sums + at, n);
-            vec_store(c.data + at * sizeof(float), AG__F32, n,
-                      addend.data ? values + vec_load(addend.data + at * sizeof(float), AG__F32, n) : values);
-        });
-    else
-        for (size_t row = 0; row < n_rows; row++)
-            store_dots(c, addend, row, 0, 1, sums + row);
+INLINE const char *weights_of_band(const ag__dots *d, size_t band, size_t stream) {
+    return d->a.rows.data + ag__min(row_of_band(d, band, stream), d->m - 1) * d->a.rows.pitch_bytes;
 }
 
-/* ---- One column ---- */
-
-/* Row after row, so that A is one stream, which is prefetched well ahead. */
-INLINE float dot(ag__rows row, const float *x, size_t count) {
-    vec    sums[4] = {{0}};
-    size_t done    = 0;
-    for (; done + 4 * LANES <= count; done += 4 * LANES) {
-        for (size_t line = 0; line < 4 * LANES * ag__dtype_bytes(row.dtype); line += AG__LINE_BYTES)
-            __builtin_prefetch(ag__element(row, 0, done) + line + AG__STREAM_AHEAD_BYTES);
-        UNROLL
-        for (size_t i = 0; i < 4; i++)
-            sums[i] = vec_fma(vec_read(row, 0, done + i * LANES, LANES), vec_get(x + done + i * LANES, LANES),
-                              sums[i]);
-    }
-    EACH_VECTOR(count - done,
-                sums[0] = vec_fma(vec_read(row, 0, done + at, n), vec_get(x + done + at, n), sums[0]));
-    return vec_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+/* Keeps the prefetches of some rows ahead of their first `n_bytes`. */
+INLINE void prefetch_streams(const char *const *rows, const size_t n_rows, size_t *n_fetched,
+                             size_t n_bytes) {
+    if (*n_fetched >= n_bytes) return;
+    UNROLL
+    for (size_t i = 0; i < n_rows; i++)
+        __builtin_prefetch(rows[i] + *n_fetched + STREAM_AHEAD_BYTES, 0, 2);
+    *n_fetched += AG__LINE_BYTES;
 }
 
-static void gemv(ag__rows y, ag__rows a, const float *x, ag__rows addend, size_t n_rows, size_t n_cols) {
-    for (size_t i = 0; i < n_rows; i++) {
-        ag__rows row = ag__rows_from(a, i, 0);
-        float    sum = a.dtype == AG__BF16 ? dot(typed(row, AG__BF16), x, n_cols) : dot(row, x, n_cols);
-        store_dots(y, addend, i, 0, 1, &sum);
-    }
-}
+/* ---- Dense weights. The columns are packed as rows of fp32, padded with zeros to whole vectors. ---- */
 
-/* ---- Several. They are packed as rows of fp32, padded with zeros to whole vectors. ---- */
-
-enum { DOT_ROWS = 2, DOT_COLS = 4 };
+enum { DOT_COLS = 4 };
 
 static size_t dots_packed_bytes(size_t k, size_t n) {
     return n * ag__round_up(k, LANES) * sizeof(float);
@@ -83,54 +60,61 @@ static void dots_pack(void *to, ag__rows from, size_t k, size_t n) {
         memset(ag__element(columns, col, k), 0, columns.pitch_bytes - k * sizeof(float));
 }
 
-/* A last row that has no partner is multiplied twice. */
-INLINE void dot_tile(const ag__dots *d, ag__rows a, size_t row, size_t col, const size_t n_cols) {
-    const size_t   k = d->k, pitch = ag__round_up(k, LANES), n_rows = ag__min(DOT_ROWS, d->m - row);
-    const float   *x              = (const float *)d->b + col * pitch;
-    const ag__rows rows[DOT_ROWS] = {ag__rows_from(a, row, 0), ag__rows_from(a, row + n_rows - 1, 0)};
-    vec            sums[DOT_ROWS][DOT_COLS] = {{{0}}};
+/* Takes as many streams at once as make AG__DOT_STREAMS sums. */
+INLINE void dot_tile(const ag__dots *d, ag__dtype dtype, size_t band, size_t stream, size_t col,
+                     const size_t n_cols) {
+    const size_t k = d->k, pitch = ag__round_up(k, LANES), n_rows = AG__DOT_STREAMS / n_cols,
+                 bytes = ag__dtype_bytes(dtype);
+    const float *x     = (const float *)d->b + col * pitch;
+    const char  *rows[AG__DOT_STREAMS];
+    vec          sums[AG__DOT_STREAMS] = {{0}};
+    size_t       n_fetched             = 0;
+    UNROLL
+    for (size_t i = 0; i < n_rows; i++)
+        rows[i] = weights_of_band(d, band, stream + i);
     EACH_VECTOR(k, {
-        vec weights[DOT_ROWS];
-        __builtin_prefetch(ag__element(rows[0], 0, DOT_ROWS * at) + AG__STREAM_AHEAD_BYTES);
+        prefetch_streams(rows, n_rows, &n_fetched, (at + LANES) * bytes);
         UNROLL
-        for (size_t i = 0; i < DOT_ROWS; i++)
-            weights[i] = vec_read(rows[i], 0, at, n);
-        UNROLL
-        for (size_t j = 0; j < n_cols; j++) {
-            vec values = vec_get(x + j * pitch + at, LANES);
+        for (size_t i = 0; i < n_rows; i++) {
+            vec weights = vec_load(rows[i] + at * bytes, dtype, n);
             UNROLL
-            for (size_t i = 0; i < DOT_ROWS; i++)
-                sums[i][j] = vec_fma(weights[i], values, sums[i][j]);
+            for (size_t j = 0; j < n_cols; j++)
+                sums[i * n_cols + j] =
+                    vec_fma(weights, vec_get(x + j * pitch + at, LANES), sums[i * n_cols + j]);
         }
     });
+    float totals[AG__DOT_STREAMS];
     UNROLL
-    for (size_t i = 0; i < DOT_ROWS; i++) {
-        float totals[DOT_COLS];
-        UNROLL
-        for (size_t j = 0; j < n_cols; j++)
-            totals[j] = vec_sum(sums[i][j]);
-        if (i < n_rows) store_dots(d->c, d->addend, row + i, col, n_cols, totals);
-    }
+    for (size_t i = 0; i < AG__DOT_STREAMS; i++)
+        totals[i] = vec_sum(sums[i]);
+    for (size_t i = 0; i < n_rows && row_of_band(d, band, stream + i) < d->m; i++)
+        store_dots(d->c, d->addend, row_of_band(d, band, stream + i), col, n_cols, totals + i * n_cols);
 }
 
-INLINE void dots_of(const ag__dots *d, ag__rows a) {
-    for (size_t row = 0; row < d->m; row += DOT_ROWS) {
+INLINE void dot_columns(const ag__dots *d, ag__dtype dtype, size_t band, size_t col, const size_t n_cols) {
+    for (size_t stream = 0; stream < AG__DOT_STREAMS; stream += AG__DOT_STREAMS / n_cols)
+        dot_tile(d, dtype, band, stream, col, n_cols);
+}
+
+INLINE void dots_of(const ag__dots *d, ag__dtype dtype) {
+    for (size_t band = d->first_band; band < d->end_band; band++) {
         size_t col = 0;
         for (; col + DOT_COLS <= d->n; col += DOT_COLS)
-            dot_tile(d, a, row, col, DOT_COLS);
+            dot_columns(d, dtype, band, col, DOT_COLS);
         for (; col + 2 <= d->n; col += 2)
-            dot_tile(d, a, row, col, 2);
-        if (col < d->n) dot_tile(d, a, row, col, 1);
+            dot_columns(d, dtype, band, col, 2);
+        if (col < d->n) dot_columns(d, dtype, band, col, 1);
     }
 }
 
-static void dots_multiply(const ag__dots *d) {
-    if (d->n == 1)
-        gemv(d->c, d->a.rows, d->b, d->addend, d->m, d->k);
-    else if (d->a.rows.dtype == AG__BF16)
-        dots_of(d, typed(d->a.rows, AG__BF16));
+static void dots_multiply(const ag__dots *given) {
+    const ag__dots d = *given;
+    if (d.a.rows.dtype == AG__BF16)
+        dots_of(&d, AG__BF16);
+    else if (d.a.rows.dtype == AG__F16)
+        dots_of(&d, AG__F16);
     else
-        dots_of(d, d->a.rows);
+        dots_of(&d, AG__F32);
 }
 
 static const ag__dots_isa dots_f32 = {dots_packed_bytes, dots_pack, dots_multiply};

@@ -2,10 +2,10 @@
  *
  *   sum of w x  =  sum over groups of  w.scale x.scale (w.integers . x.integers)  +  w.offset sum(x)
  *
- * A band is as many rows as a piece has lanes. Each row's sum for a group ends in a lane of its own, so the
- * band's factors are applied at once, and nothing is left to add up at the end of a row. */
+ * As many of a band's rows go at once as a piece has lanes. Each row's sum for a group ends in a lane of its
+ * own, so their factors are applied together, and nothing is left to add up at the end of a row. */
 
-enum { BAND_ROWS = PIECE_LANES, PAST_BAND_BYTES = 2048 /* where prefetching has got to */ };
+enum { BAND_ROWS = PIECE_LANES };
 
 #define EACH_OF_BAND \
     UNROLL           \
@@ -117,6 +117,13 @@ INLINE piece_floats factor_byte(const band_factors *f, size_t index) {
 /* The sums of each row's products in the two halves of group g. Only Q6_K needs them apart. */
 INLINE void dot_group(ag__block_format format, const char *const rows[BAND_ROWS], size_t at, size_t g,
                       const rounded_group *x, piece_ints halves[2]) {
+#if PIECE_BYTES == 32
+    if (format == AG__Q4_0 || format == AG__Q4_1) { /* their nibbles end the block */
+        halves[0] = piece_dot_nibbles(rows, at + ag__block_bytes(format) - GROUP / 2, x->integers);
+        halves[1] = (piece_ints){0};
+        return;
+    }
+#endif
     const bool   is_signed = has_signed_integers(format);
     piece_ints   dots[BAND_ROWS];
     EACH_OF_BAND dots[i] =
@@ -135,21 +142,18 @@ INLINE void dot_group(ag__block_format format, const char *const rows[BAND_ROWS]
 #endif
 }
 
-/* The band is one stretch of memory, so the bytes past it are prefetched in order, at the rate of its own. */
 INLINE void dot_band(ag__block_format format, const char *const given[BAND_ROWS], const rounded_group *x,
                      size_t k, float *out) {
     const size_t block_bytes = ag__block_bytes(format), n_groups = groups_in_block(format);
-    const size_t row_bytes = k / ag__block_values(format) * block_bytes,
-                 stride    = BAND_ROWS * block_bytes / n_groups;
-    const char  *rows[BAND_ROWS], *ahead = given[0] + BAND_ROWS * row_bytes + PAST_BAND_BYTES;
+    const size_t row_bytes = k / ag__block_values(format) * block_bytes;
+    size_t       n_fetched = 0;
+    const char  *rows[BAND_ROWS];
     EACH_OF_BAND rows[i] = given[i];
     piece_floats sums = {0}, offsets = {0};
     for (size_t at = 0; at < row_bytes; at += block_bytes) {
         band_factors f = band_factors_of(format, rows, at);
-        for (size_t g = 0; g < n_groups; g++, x++, ahead += stride) {
-            UNROLL
-            for (size_t line = 0; line < stride; line += AG__LINE_BYTES)
-                __builtin_prefetch(ahead + line, 0, 2);
+        for (size_t g = 0; g < n_groups; g++, x++) {
+            prefetch_streams(rows, BAND_ROWS, &n_fetched, at + (g + 1) * block_bytes / n_groups);
             piece_ints halves[2];
             dot_group(format, rows, at, g, x, halves);
             piece_floats dots = as_floats(halves[0] + halves[1]), offset = f.offset;
@@ -170,19 +174,20 @@ INLINE void dot_band(ag__block_format format, const char *const given[BAND_ROWS]
     memcpy(out, &sums, sizeof sums);
 }
 
-/* The last row stands in for those that a band lacks. */
-static void integer_dots_multiply(const ag__dots *d) {
-    for (size_t row = 0; row < d->m; row += BAND_ROWS) {
-        const size_t n_rows = ag__min(BAND_ROWS, d->m - row);
-        const char  *rows[BAND_ROWS];
-        EACH_OF_BAND rows[i] = d->a.rows.data + (row + ag__min(i, n_rows - 1)) * d->a.rows.pitch_bytes;
-        for (size_t col = 0; col < d->n; col++) {
-            float sums[BAND_ROWS] = {0};
-            FOR_FORMAT(d->a.format, dot_band, rows, (const rounded_group *)d->b + col * (d->k / GROUP), d->k,
-                       sums);
-            store_column(ag__rows_from(d->c, row, col), ag__rows_from(d->addend, row, col), n_rows, sums);
+static void integer_dots_multiply(const ag__dots *given) {
+    const ag__dots d = *given;
+    for (size_t band = d.first_band; band < d.end_band; band++)
+        for (size_t stream = 0; stream < AG__DOT_STREAMS; stream += BAND_ROWS) {
+            const char  *rows[BAND_ROWS];
+            EACH_OF_BAND rows[i] = weights_of_band(&d, band, stream + i);
+            for (size_t col = 0; col < d.n; col++) {
+                float sums[BAND_ROWS] = {0};
+                FOR_FORMAT(d.a.format, dot_band, rows, (const rounded_group *)d.b + col * (d.k / GROUP), d.k,
+                           sums);
+                for (size_t i = 0; i < BAND_ROWS && row_of_band(&d, band, stream + i) < d.m; i++)
+                    store_dots(d.c, d.addend, row_of_band(&d, band, stream + i), col, 1, sums + i);
+            }
         }
-    }
 }
 
 static const ag__dots_isa dots_integer = {integer_dots_packed_bytes, integer_dots_pack,

@@ -58,11 +58,20 @@ struct ag__gemm_isa {
 
 /* ---- The same for a few columns, as dot products. A is not transposed, and is read where it lies. ---- */
 
+/* Memory sets the speed, and a core gets half as much again from several distant streams as from one. So A's
+ * rows are cut into equal runs that are read side by side. A band is one row of each run. */
+enum { AG__DOT_STREAMS = 8 };
+
+static inline size_t ag__count_bands(size_t m) {
+    return ag__ceil_div(m, AG__DOT_STREAMS);
+}
+
 typedef struct ag__dots {
     ag__operand a;
     const void *b; /* packed */
     size_t      m, n, k;
     ag__rows    c, addend;
+    size_t      first_band, end_band; /* this call's part */
 } ag__dots;
 
 struct ag__dots_isa {

@@ -62,6 +62,29 @@ INLINE void piece_sum_halves(bool is_small, const piece_ints x[PIECE_LANES], pie
     halves[1] = (piece_ints)_mm256_permute2x128_si256(fours[0], fours[1], 0x31);
 }
 
+/* Lane i is the dot product of x and the 32 nibbles at rows[i] + at. Two rows share a register, and the sums
+ * stay int16 as long as they fit, which takes fewer and quicker instructions than the general way. */
+INLINE piece_ints piece_dot_nibbles(const char *const rows[PIECE_LANES], size_t at, const piece *x) {
+    const __m256i first  = _mm256_broadcastsi128_si256(((const __m128i *)x)[0]),
+                  second = _mm256_broadcastsi128_si256(((const __m128i *)x)[1]);
+    __m256i fours[4], eights[2];
+    UNROLL
+    for (size_t i = 0; i < 4; i++) {
+        __m256i both = _mm256_loadu2_m128i((const void *)(rows[i + 4] + at), (const void *)(rows[i] + at));
+        fours[i] =
+            _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)((piece)both & 15), first),
+                             _mm256_maddubs_epi16((__m256i)((piece)_mm256_srli_epi16(both, 4) & 15), second));
+    }
+    UNROLL
+    for (size_t i = 0; i < 2; i++)
+        eights[i] = _mm256_add_epi16(_mm256_unpacklo_epi64(fours[2 * i], fours[2 * i + 1]),
+                                     _mm256_unpackhi_epi64(fours[2 * i], fours[2 * i + 1]));
+    __m256i sixteens =
+        _mm256_add_epi16((__m256i)_mm256_shuffle_ps((__m256)eights[0], (__m256)eights[1], 0x88),
+                         (__m256i)_mm256_shuffle_ps((__m256)eights[0], (__m256)eights[1], 0xdd));
+    return (piece_ints)_mm256_madd_epi16(sixteens, _mm256_set1_epi16(1));
+}
+
 INLINE piece_floats piece_set(float x) {
     return _mm256_set1_ps(x);
 }

@@ -134,7 +134,7 @@ int cli_data(const cli_call *call) {
     const cli_flag     flags[] = {
             CLI_DATA_FLAGS(&data, true),
             CLI_SPLIT_FLAG(&data, "train"),
-            {"--model", "PATH", "The model whose tokenizer to use. Default: each byte is a token.",
+            {"--model", "PATH", "The model whose tokenizer to use. Default: the adapter's base, or else bytes.",
              .text = &model},
             {"--tokenizer", "PATH", "The same, for a tokenizer.json or its folder.", .text = &model},
             {"--adapter", "DIR", "An adapter, whose tokenizer and prompt format then count.", .text = &adapter},
@@ -145,10 +145,20 @@ int cli_data(const cli_call *call) {
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
-    if (out && (ag_output_check(out, data.paths.items, data.paths.count) != AG_OK ||
-                ag_output_check(out, (const char *[]){model, adapter}, 2) != AG_OK))
-        return cli_usage_error(call, "%s", ag_last_error());
     cli_data_flags_apply(&data, &options);
+
+    /* An adapter may have all the tokenizer's files itself, so a base that is gone is no error. */
+    char *base = NULL;
+    if (adapter && !model && ag_adapter_find_base(adapter, &base) != AG_OK)
+        cli_print(stderr, "anegrad: %s; without --model, only the adapter's own tokenizer files are read\n",
+                  ag_last_error());
+    if (base) model = base;
+    if (out && (ag_output_check(out, data.paths.items, data.paths.count) != AG_OK ||
+                ag_output_check(out, (const char *[]){model, adapter}, 2) != AG_OK)) {
+        exit_status = cli_usage_error(call, "%s", ag_last_error());
+        ag_free(base);
+        return exit_status;
+    }
 
     ag_tokenizer *tokenizer;
     ag_dataset   *dataset = NULL;
@@ -160,5 +170,6 @@ int cli_data(const cli_call *call) {
     exit_status = status == AG_OK ? report(dataset, &options, number, as_json) : cli_exit_status(status);
     ag_dataset_destroy(dataset);
     ag_tokenizer_destroy(tokenizer);
+    ag_free(base);
     return exit_status;
 }

@@ -100,6 +100,18 @@ def test_auto_follows_the_prompt_format_that_a_run_recorded(anegrad, chat_model,
         assert (json.loads(done.stdout)["prompt_format"], done.stderr) == (chosen, "")
 
 
+def test_an_adapter_with_no_tokenizer_is_read_with_that_of_its_base(anegrad, chat_model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": a, "completion": b} for a, b in PAIRS])
+    config = tmp_path / "adapter/adapter_config.json"
+    config.parent.mkdir()
+    config.write_text(json.dumps({"base_model_name_or_path": str(chat_model)}))
+    reading = ("data", "--data", rows, "--prompt-format", "raw")
+    with_base = anegrad.json(*reading, "--model", chat_model)
+    assert anegrad.json(*reading, "--adapter", config.parent) == with_base != anegrad.json(*reading)
+    config.write_text(json.dumps({"base_model_name_or_path": "gone"}))
+    assert 'its base model is "gone"' in anegrad(*reading, "--adapter", config.parent).stderr
+
+
 def test_a_pipe_in_a_folder_does_not_block(anegrad, tmp_path):
     (tmp_path / "notes.txt").write_text("abc")
     subprocess.run(["mkfifo", tmp_path / "pipe"], check=True)

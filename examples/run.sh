@@ -18,7 +18,7 @@ for path in "$@"; do
 done
 prompt=$'\n'
 if [ $# = 0 ]; then
-    set -- "$ANEGRAD_ROOT"/{docs,include,kernels,lib,examples}
+    set -- "$ANEGRAD_ROOT"/{docs,include,kernels,lib,examples/cli}
     prompt='static ag_status '
 fi
 

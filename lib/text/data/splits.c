@@ -236,16 +236,23 @@ static ag_status assign_uses(const ag__file_group *group, const ag__split_choice
 }
 
 static void report_doubts(const ag__file_group *group, const ag__split_choice *choice) {
-    const ag__data_file *first   = NULL;
-    size_t               n_prose = 0;
+    const ag__data_file *first = NULL, *first_object = NULL;
+    size_t               n_prose = 0, n_objects = 0;
     EACH_FILE (file, group) {
         if (file->use == AG__UNUSED) continue;
-        if (file->kind == AG__TEXT_FILE && file->no_layout && n_prose++ == 0) first = file;
+        bool is_doubtful = file->kind == AG__TEXT_FILE && file->no_layout;
+        /* Among notes, such an object is most likely a program's settings, so it needs no advice on rows. */
+        bool is_object = group->folder && file->is_document && ag__has_extension(file->path, ".json");
+        if (is_doubtful && is_object && n_objects++ == 0) first_object = file;
+        if (is_doubtful && !is_object && n_prose++ == 0) first = file;
         named_split name = split_of_name(file);
         if (choice->is_for_training && !group->folder && name.is_exact && name.split == AG__TEST_SPLIT)
             ag__notice(group->log, "training on %s because it was named, though it looks like a test split",
                        file->path);
     }
+    if (first_object)
+        ag__notice(group->log, "read %zu JSON file%s of no known layout as running text: %s%s",
+                   AG__COUNTED(n_objects), first_object->path, n_objects > 1 ? " and others" : "");
     if (first) ag__notice(group->log, "read as running text, not as rows: %s", first->no_layout);
     if (n_prose > 1)
         ag__notice(group->log, "read %zu more file%s of JSON or tables as running text",

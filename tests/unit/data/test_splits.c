@@ -156,7 +156,8 @@ static void notes_that_hold_some_json_or_a_table_still_train(void **state) {
     assert_notice("budget.csv: a row needs");
     assert_notice("list.json: a row needs");
     assert_notice("latin.csv:1: invalid UTF-8");
-    assert_notice("read as running text, not as rows");
+    assert_notice("read 1 JSON file of no known layout as running text");
+    assert_null(strstr(notices(), "settings.json: a row needs"));
 }
 
 int main(void) {

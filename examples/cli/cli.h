@@ -121,7 +121,7 @@ bool cli_parse(const cli_call *call, const cli_flag *flags, size_t n_flags, int 
      .list = (plugins)}
 #define CLI_CONFIG_FLAG(source)                                                                            \
     {"--config", "FILE", "A config.json for a new model, or with --model,"                                 \
-     " keys that replace the folder's", .text = &(source)->config}
+     " keys that replace the folder's.", .text = &(source)->config}
 /* clang-format on */
 
 /* ---- Devices and models. Both return an exit status, and have printed the message if it is not 0. ---- */

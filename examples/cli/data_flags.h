@@ -17,7 +17,8 @@ typedef struct cli_data_flags {
     {"--columns", "LIST", "Other names for a row's members, as in prompt=question,completion=answer.",     \
      .text = &(data)->columns},                                                                            \
     {"--prompt-format", "auto|chat|raw",                                                                   \
-     "How prompt and completion rows are encoded. Default: as the model was tuned, or raw.",               \
+     "How prompt and completion rows are encoded. Default: as the model was tuned, or else raw"            \
+     " (in finetune, chat).",                                                                              \
      .text = &(data)->prompt_format},                                                                      \
     {"--template-arg", "KEY=VALUE", "A variable for the chat template, such as enable_thinking=false.",    \
      .list = &(data)->template_args}

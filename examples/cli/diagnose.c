@@ -28,7 +28,7 @@ int cli_doctor(const cli_call *call) {
     printer           out     = {0};
     const char       *bundle  = NULL;
     const cli_flag    flags[] = {
-           {"--threads", "N", "CPU threads. Default: one per core.", .size = &options.threads, .max = 1024},
+           {"--threads", "N", "CPU threads. Default: one for each core.", .size = &options.threads, .max = 1024},
            {"--bundle", "PATH", "Only describe this compiled program: a .hwx file or a folder.",
             .text = &bundle},
            CLI_JSON_FLAG(&out.rows.as_json),

@@ -150,14 +150,14 @@ int cli_kernels(const cli_call *call) {
     const char       *config_path    = NULL;
     bool              check = false, skip_fp16 = false;
     const cli_flag    flags[] = {
-           {"--check", NULL, "check each node's gradients, decoding, ANE rules and fp16, and time it",
+           {"--check", NULL, "Check each node's gradients, decoding, ANE rules and fp16, and time it.",
             .on = &check},
            CLI_PLUGIN_FLAG(&plugins),
-           {"--config", "FILE", "a config.json with the sizes and keys to use. Default: a small model.",
+           {"--config", "FILE", "A config.json with the sizes and keys to use. Default: a small model.",
             .text = &config_path},
-           {"--seq", "N", "tokens in a sequence of the check. Default: 64.", .size = &options.seq, .min = 1},
-           {"--batch", "N", "sequences in the check. Default: 2.", .size = &options.batch, .min = 1},
-           {"--skip-fp16", NULL, "leave the run in fp16 out of the check", .on = &skip_fp16},
+           {"--seq", "N", "Tokens in a sequence of the check. Default: 64.", .size = &options.seq, .min = 1},
+           {"--batch", "N", "Sequences in the check. Default: 2.", .size = &options.batch, .min = 1},
+           {"--skip-fp16", NULL, "Leave the run in fp16 out of the check.", .on = &skip_fp16},
            CLI_DEVICE_FLAGS(&device_options),
            CLI_JSON_FLAG(&out.as_json),
     };

@@ -23,7 +23,7 @@ int cli_find_base(cli_model_source *source) {
     if (source->folder || source->config || !source->adapter) return CLI_DONE;
     char *folder;
     if (ag_adapter_find_base(source->adapter, &folder) != AG_OK)
-        return cli_fail("%s; name the base model's folder with --model", ag_last_error());
+        return cli_fail("%s; name the base model with --model", ag_last_error());
     snprintf(source->found_folder, sizeof source->found_folder, "%s", folder);
     ag_free(folder);
     source->folder = source->found_folder;
@@ -46,7 +46,7 @@ int cli_open_model(const cli_call *call, ag_device *device, const cli_model_sour
                    const ag_model_options *options, ag_model **model) {
     *model = NULL;
     if (!source->config && !source->folder)
-        return cli_usage_error(call, "no model was given: name its folder with --model");
+        return cli_usage_error(call, "no model was given: name its folder or GGUF file with --model");
     ag_model_options filled = options ? *options : (ag_model_options){0};
     ag_registry     *registry;
     int              exit_status = cli_load_plugins(&source->plugins, &registry);

@@ -16,12 +16,12 @@ typedef struct ag_device_options {
     size_t      size;
     const char *name;      /* "ane" or "cpu". Default: the ANE where it works, and otherwise the CPU. */
     const char *precision; /* "fp32", "bf16" or "fp16". On the CPU, fp16 emulates the ANE's arithmetic. */
-    const char *isa;       /* "avx512bf16", "avx512", "avx2", "neon" or "portable". Default: the best. */
+    const char *isa;       /* Such as "avx512", "avx2", "neon" or "portable". Default: the best. */
     /* Where cblas is used, a number also caps OpenBLAS, for the whole process. Default: one for each core. */
     size_t      threads;
     const char *dw; /* Weight gradients are computed by "cblas", beside the kernels, or on the "device". */
     const char *weights; /* In fp16, weights are the kernels' "inputs", or are "baked" in as constants. In
-                          * both, quantised ones become int8. "streamed" keeps those in their blocks, and the
+                          * both, quantized ones become int8. "streamed" keeps those in their blocks, and the
                           * host unpacks them for each use. */
     const char *norm;    /* A block's first norm runs on the "host", or is "fused" into the block's kernel. */
     ag_log_fn   log;     /* Receives the notices of the device, and of all that is made on it. */

@@ -35,7 +35,7 @@ AG_API ag_status ag_model_create(ag_device *device, const char *config_path, con
                                  ag_model **out);
 AG_API ag_status ag_model_create_from_json(ag_device *device, const char *config_json,
                                            const ag_model_options *options, ag_model **out);
-/* A model from a Hugging Face folder, a quantised folder of mlx-lm, or a GGUF file or its folder. Its weight
+/* A model from a Hugging Face folder, a quantized folder of mlx-lm, or a GGUF file or its folder. Its weight
  * files are mapped until the model is destroyed. */
 AG_API ag_status ag_model_load(ag_device *device, const char *folder, const ag_model_options *options,
                                ag_model **out);
@@ -78,8 +78,8 @@ AG_API size_t ag_model_vocab_size(const ag_model *model);
 /* The longest sequence that a model with learnt positions takes. 0 if there is no such limit. */
 AG_API size_t ag_model_max_positions(const ag_model *model);
 
-/* The folder of the base model that an adapter's config names. A relative path is looked for from the current
- * folder, and then from each folder above the adapter. Free *folder with ag_free. */
+/* The folder or GGUF file that an adapter's config names as its base. A relative path is looked for from the
+ * current folder, and then from each folder above the adapter. Free *folder with ag_free. */
 AG_API ag_status ag_adapter_find_base(const char *adapter, char **folder);
 
 /* Config values, with defaults filled in and under their usual keys: "hidden_size" works in every family.

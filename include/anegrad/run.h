@@ -57,8 +57,8 @@ typedef struct ag_run_options {
     /* How to read them. The run sets seq, vocab_size, val_fraction and the callbacks itself. */
     const ag_dataset_options *data_options;
     const ag_dataset         *dataset; /* In place of the three above. It outlives the run. */
-    /* A tokenizer.json or its folder. Default: the tokenizer of `data_options`, which then outlives the run;
-     * or else the adapter's, the model's, or bytes. It is saved with the model. */
+    /* A path, as for ag_tokenizer_load. Default: the tokenizer of `data_options`, which then outlives the
+     * run; or else the adapter's, the model's, or bytes. It is saved with the model. */
     const char *tokenizer;
 
     /* The shape and the recipe. `batch` counts all ranks. `progress` is not used. */

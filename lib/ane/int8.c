@@ -96,7 +96,7 @@ static ag_status try_form(ag__ane *ane, const form *which, double *error) {
 void ag__ane_give_up_int8_inputs(ag__ane *ane) {
     if (ane->device->traits.int8_inputs)
         ag__notice(&ane->device->log,
-                   "the host unpacks quantised weights to fp16 for each use, since int8 fails: %s",
+                   "the host unpacks quantized weights to fp16 for each use, since int8 fails: %s",
                    ag_last_error());
     ane->device->traits.int8_inputs = false;
 }
@@ -116,7 +116,7 @@ ag_status ag__ane_try_int8(ag__ane *ane) {
     ane->has_tried_int8 = true;
     if (ane->worker.hung) return ag__ane_give_up(ane, "the int8 check", status);
     if (status != AG_OK && traits->bake)
-        ag__notice(&ane->device->log, "quantised weights are baked as fp16, since int8 fails: %s",
+        ag__notice(&ane->device->log, "quantized weights are baked as fp16, since int8 fails: %s",
                    ag_last_error());
     else if (status != AG_OK)
         ag__ane_give_up_int8_inputs(ane);

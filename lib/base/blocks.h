@@ -1,4 +1,4 @@
-/* Block formats, in which a frozen matrix is stored quantised. Each row is a whole number of blocks, and the
+/* Block formats, in which a frozen matrix is stored quantized. Each row is a whole number of blocks, and the
  * rows follow each other with no gap. All but AFFINE8 are ggml's, byte for byte. */
 #ifndef AG_BASE_BLOCKS_H
 #define AG_BASE_BLOCKS_H

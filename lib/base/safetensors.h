@@ -8,7 +8,7 @@
 
 #include <cjson/cJSON.h>
 
-/* MLX's quantised integers. It is the one foreign type whose size is checked, so that it can be read. */
+/* MLX's quantized integers. It is the one foreign type whose size is checked, so that it can be read. */
 #define AG__PACKED_DTYPE "U32"
 
 enum { AG__STORED_MAX_RANK = 8 };

@@ -31,7 +31,7 @@ static ag_status choose_tokens(ag__export_probe *probe, const ag__saving *saving
     return AG_OK;
 }
 
-/* By scoring, since decoding would add errors of its own to a quantised model's. */
+/* By scoring, since decoding would add errors of its own to a quantized model's. */
 static ag_status record(const ag__export_probe *probe, const ag__saving *saving, ag_model *model,
                         float **out) {
     float *all = *out = malloc(probe->n_ids * probe->vocab_size * sizeof *all);

@@ -36,7 +36,7 @@ ag_status ag__saving_plan(ag__saving *saving, const char *folder);
 ag_status ag__saving_write(ag__saving *saving);
 void      ag__saving_end(ag__saving *saving);
 
-/* As ag__safetensors_begin, for an adapter. It records how the base was quantised on loading. */
+/* As ag__safetensors_begin, for an adapter. It records how the base was quantized on loading. */
 ag_status ag__saving_begin_adapter(ag__saving *saving, const char *path, const ag__stored_tensor *tensors,
                                    size_t n_tensors, const char *format);
 /* Fails with AG_ERR_CANCELLED if the caller asks to stop. */

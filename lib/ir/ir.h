@@ -129,7 +129,7 @@ typedef struct ag__func {
     bool has_fallback; /* if a device cannot run it, a plainer plan can do without it */
     bool merges_equal_ops;  /* an op that equals an earlier one is not made again */
     bool keeps_order;       /* its ops are in an order that saves memory, which expansion must not change */
-    bool keeps_activations; /* a weight in blocks is dequantised, in place of rounding its input to 8 bits */
+    bool keeps_activations; /* a weight in blocks is dequantized, in place of rounding its input to 8 bits */
     ag_status status;
     char      message[512];
 } ag__func;

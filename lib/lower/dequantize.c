@@ -1,6 +1,6 @@
-/* Where an op cannot read a weight in blocks, the host dequantises that weight into a buffer just before the
+/* Where an op cannot read a weight in blocks, the host dequantizes that weight into a buffer just before the
  * node that needs it. The buffer is an activation like any other, so the layers share it, and the model stays
- * quantised in memory. That serves the ANE when it takes no int8, and a custom node's own ops. */
+ * quantized in memory. That serves the ANE when it takes no int8, and a custom node's own ops. */
 #include "lower/passes.h"
 
 #include <stdlib.h>

@@ -223,7 +223,7 @@ static ag_status map_from_mlx(const ag_model *model, const ag__folder_tensors *t
     return status;
 }
 
-/* Whether these are the scales or biases of a quantised matrix, which is judged by its own name. */
+/* Whether these are the scales or biases of a quantized matrix, which is judged by its own name. */
 static bool is_mlx_companion(const ag_model *model, const ag__folder_tensors *tensors, const char *name) {
     char   weight[NAME_BYTES];
     size_t length = ag__module_length(name, ".scales") + ag__module_length(name, ".biases");

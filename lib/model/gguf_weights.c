@@ -65,7 +65,7 @@ static ag_status map_param(ag__param *param, const ag__gguf_place *place, const 
     AG__TRY(check_tensor(param, is_fused ? place->fused_rows : param->rows, tensor));
     size_t skipped = is_fused ? place->first_fused_row * param->cols : 0;
     if (!param->is_matrix && tensor->type->format != AG__DENSE)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "tensor \"%s\" is a vector, so it must not be quantised",
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "tensor \"%s\" is a vector, so it must not be quantized",
                         tensor->name);
     if (place->head_rows && param->rows % place->head_rows)
         return AG__FAIL(AG_ERR_FILE, "tensor \"%s\" is not a whole number of heads", tensor->name);

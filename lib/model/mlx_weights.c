@@ -1,4 +1,4 @@
-/* Quantised matrices of MLX. Each group of a row is scale * q + bias. The integers q of a row are packed with
+/* Quantized matrices of MLX. Each group of a row is scale * q + bias. The integers q of a row are packed with
  * no gaps, the lowest bit first. Our blocks have the same form for 32 values at a time, so the integers carry
  * over as they are, and a group's scale and bias are repeated in each of its blocks. */
 #include "model/weights.h"
@@ -14,7 +14,7 @@ static ag_status check_mode(const cJSON *settings) {
     AG__TRY(ag__json_string(settings, "mode", &mode));
     if (strcmp(mode, "affine") == 0) return AG_OK;
     return AG__FAIL(AG_ERR_UNSUPPORTED,
-                    "MLX's quantisation mode \"%.100s\" is not supported. Use a 4-bit or 8-bit folder of the "
+                    "MLX's quantization mode \"%.100s\" is not supported. Use a 4-bit or 8-bit folder of the "
                     "default mode, \"affine\"",
                     mode);
 }

@@ -16,7 +16,7 @@ struct ag_model {
     ag__graph   *graph;
     ag__runtime *runtime;
     bool         is_loaded;   /* its weights came from a folder or a GGUF file */
-    bool         is_from_mlx; /* and that is a quantised folder of mlx-lm */
+    bool         is_from_mlx; /* and that is a quantized folder of mlx-lm */
     bool         has_trainer;
     bool         was_untied; /* against its config, because its folder has a head of its own */
 

@@ -1,5 +1,5 @@
 /* The memory of a model's parameters. One starts with no values or in a mapped file, and gets memory of
- * its own only when it is drawn, trained, quantised or overwritten, or lies misaligned or transposed in the
+ * its own only when it is drawn, trained, quantized or overwritten, or lies misaligned or transposed in the
  * file. */
 #include "model/weights.h"
 
@@ -129,7 +129,7 @@ static ag_status make_dense(ag__param *param, ag__dtype dtype) {
     return AG_OK;
 }
 
-/* Gives it blocks of its own: quantised ones, or a copy of those that lie misaligned in a file. */
+/* Gives it blocks of its own: quantized ones, or a copy of those that lie misaligned in a file. */
 static ag_status make_blocks(const ag_model *model, ag__param *param) {
     ag__block_format format = ag__param_final_format(param);
     void            *blocks;
@@ -190,7 +190,7 @@ ag_status ag__param_check_finite(const ag_model *model, const ag__param *param) 
     return AG_OK;
 }
 
-/* Reading a tensor maps its neighbours' pages too, and those add up to a tenth of a small quantised model.
+/* Reading a tensor maps its neighbours' pages too, and those add up to a tenth of a small quantized model.
  * For the same reason such a model copies its vectors. */
 static void release_files(const ag_model *model) {
     for (size_t i = 0; i < model->files.count; i++)
@@ -217,7 +217,7 @@ static ag_status prepare(ag_model *model, const ag__dtype *matrix_dtype) {
             ag__runtime_weights_changed(model->runtime);
         }
         param->quantize_to = AG__DENSE;
-        if (was_in_file && !param->is_mapped) param->needs_check = !is_quantized; /* quantising checks it */
+        if (was_in_file && !param->is_mapped) param->needs_check = !is_quantized; /* quantizing checks it */
         if (param->needs_check) AG__TRY(ag__param_check_finite(model, param));
         param->needs_check = false;
     }

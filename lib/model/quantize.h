@@ -1,4 +1,4 @@
-/* Quantising on loading. Loading only marks the matrices. Each is converted when the model is first used, a
+/* Quantizing on loading. Loading only marks the matrices. Each is converted when the model is first used, a
  * piece at a time, so the dense model is never in memory as a whole. */
 #ifndef AG_MODEL_QUANTIZE_H
 #define AG_MODEL_QUANTIZE_H
@@ -14,7 +14,7 @@ bool ag__is_too_ragged(const ag__param *weight);
 /* Says that `count` such matrices, of which that is the first, are `what`. */
 void ag__note_ragged(const ag__log *log, size_t count, const ag__param *first, const char *what);
 
-/* In an adapter's metadata: the format that its base was quantised to on loading. */
+/* In an adapter's metadata: the format that its base was quantized to on loading. */
 #define AG__QUANTIZE_KEY "anegrad_quantize"
 
 /* Marks each matrix that the format would make smaller, in place of any earlier marks. */
@@ -28,7 +28,7 @@ ag_status ag__param_quantize(const ag_model *model, const ag__param *param, void
 /* Rounds a marked parameter's values as the conversion will. */
 void ag__param_round(const ag__param *param, float *values);
 
-/* Says what preparing the model is about to quantise, and what training it is about to make dense. */
+/* Says what preparing the model is about to quantize, and what training it is about to make dense. */
 void ag__note_conversions(const ag_model *model, bool for_training);
 
 #endif

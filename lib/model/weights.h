@@ -58,14 +58,14 @@ typedef struct ag__dropped_tensors {
 /* Reports those, and the parameters that are new. Fails if any other parameter is still without values. */
 ag_status ag__model_end_mapping(ag_model *model, const ag__graph *stored_graph, ag__dropped_tensors dropped);
 
-/* ---- Quantised folders of mlx-lm ---- */
+/* ---- Quantized folders of mlx-lm ---- */
 
 /* A matrix is three tensors: NAME.weight with its integers, NAME.scales and NAME.biases. */
 typedef struct ag__mlx_matrix {
     const ag__stored_tensor *integers, *scales, *biases;
 } ag__mlx_matrix;
 
-/* Takes mlx-lm's quantisation settings out of a config, and sets *is_quantized if it had them. */
+/* Takes mlx-lm's quantization settings out of a config, and sets *is_quantized if it had them. */
 ag_status ag__mlx_take_settings(cJSON *config, bool *is_quantized);
 bool      ag__mlx_is_packed(const ag__stored_tensor *tensor);
 /* Copies the integers into blocks of the parameter's own. The caller adds the file to a message. */

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The figures of docs/quantization.md.
 
-loss    eval on GGUF files and with --quantize, against PyTorch on the dequantised weights. The model is of
+loss    eval on GGUF files and with --quantize, against PyTorch on the dequantized weights. The model is of
         the Llama family, and PYTHONPATH has llama.cpp's gguf-py.
 qlora   the speed and memory of LoRA with --quantize q4_0, against LoRA on the stored weights
 large   the peak memory of one step of QLoRA on a 4B-parameter shape
@@ -76,7 +76,7 @@ def loss(args: argparse.Namespace) -> None:
 
 
 def qlora(args: argparse.Namespace) -> None:
-    """The weights' memory is their files' size, less what quantising takes off the process's peak."""
+    """The weights' memory is their files' size, less what quantizing takes off the process's peak."""
     runs: dict[str, list[Any]] = {"none": [], "q4_0": []}
     for _ in range(args.runs):
         for name, results in runs.items():

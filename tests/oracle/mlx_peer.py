@@ -4,7 +4,7 @@ A job loads "model", and either loads the adapter in "adapter" or, if it has "se
 there as mlx-lm's trainer does. The logits for "tokens" then go to the file "logits".
 
 A job with "quantized" saves the model there in groups of "group_size", with the "bits" of the first name that
-a layer's has in it, and with scales of "dtype". The logits are then those of the dequantised weights in fp32.
+a layer's has in it, and with scales of "dtype". The logits are then those of the dequantized weights in fp32.
 """
 
 import json

@@ -156,7 +156,7 @@ def test_our_own_exports_load(anegrad, build, tmp_path, random_model, name):
 @pytest.mark.parametrize(
     "kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 )
-def test_each_type_gives_the_dequantised_weights_and_their_loss(
+def test_each_type_gives_the_dequantized_weights_and_their_loss(
     anegrad, convert, llama_cpp, chat_model, tmp_path, kind
 ):
     gguf = tmp_path / "model.gguf"

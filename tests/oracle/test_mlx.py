@@ -1,4 +1,4 @@
-"""Adapters to and from mlx-lm itself, and the quantised folders that it writes."""
+"""Adapters to and from mlx-lm itself, and the quantized folders that it writes."""
 
 import json
 import os

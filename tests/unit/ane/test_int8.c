@@ -1,4 +1,4 @@
-/* A quantised model on the stand-in: each form of int8, and each way back to fp16. */
+/* A quantized model on the stand-in: each form of int8, and each way back to fp16. */
 #include "standin/standin.h"
 #include "support/small_model.h"
 
@@ -92,7 +92,7 @@ static void expect_right_step(const scenario *s) {
 
 static void weights_are_int8_inputs_where_that_works(void **state) {
     (void)state;
-    static const char     UNPACKS[]   = "the host unpacks quantised weights";
+    static const char     UNPACKS[]   = "the host unpacks quantized weights";
     static const scenario SCENARIOS[] = {
         {"", NULL, true, NULL},
         {"chip=3,hardware_errors", NULL, true, NULL},

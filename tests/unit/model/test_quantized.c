@@ -17,7 +17,7 @@ enum { SEQ = 19 };
 #define EMBEDDING "model.embed_tokens.weight"
 #define QUERY "model.layers.1.self_attn.q_proj"
 
-/* Decoding rounds the input of a quantised layer to 8 bits, which is an error of 0.5% each time. */
+/* Decoding rounds the input of a quantized layer to 8 bits, which is an error of 0.5% each time. */
 #define ROUNDED 0.03
 
 /* Rows of 256 take every format, those of 96 the 32-value ones, and those of 35 none. */
@@ -180,7 +180,7 @@ static void a_custom_node_gets_the_values(void **state) {
     ag_registry_destroy(registry);
 }
 
-/* ---- Quantising on loading ---- */
+/* ---- Quantizing on loading ---- */
 
 static ag_device *device;
 static char       notices[1024]; /* the latest */

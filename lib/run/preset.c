@@ -1,5 +1,6 @@
 /* The "finetune" preset: settings that suit a data set of examples. It fills in only what was not given, and
- * each choice depends only on the data and the options, so a resumed run makes the same ones. */
+ * each choice that shapes the result depends only on the data and the options, so a resumed run makes the
+ * same ones. */
 #include "run/run.h"
 
 #include "base/string.h"
@@ -17,6 +18,7 @@ enum {
 };
 
 #define LORA_LEARNING_RATE 1e-3
+#define ROOMY_SHARE 0.75 /* of the memory; a laptop's system and other programs need the rest */
 
 /* Larger data can afford fewer, less noisy steps. */
 static size_t windows_in_a_step(size_t n_windows) {
@@ -82,4 +84,21 @@ ag_status ag__preset_choose_recipe(ag_run *run, const ag_run_options *given, dou
     if (!settings->val_windows) settings->val_windows = MOST_VAL_WINDOWS;
     if (!given->sample_tokens && !given->sample_prompt && run->data.n_examples) settings->sample_tokens = 0;
     return log_choices(run, epochs);
+}
+
+/* Recomputing takes longer, so it has to save a tenth of the memory. Ranks must all have the same plan. */
+ag_status ag__preset_fit_memory(ag_run *run) {
+    double plain = run->plan.memory_bytes, limit = run->plan.memory_limit_bytes;
+    bool   is_roomy = plain <= ROOMY_SHARE * limit && ag__run_check_memory(run) == AG_OK;
+    if (is_roomy || run->settings.trainer.recompute || run->n_ranks > 1) return AG_OK;
+    run->settings.trainer.recompute = 1;
+    AG__TRY(ag__run_make_plan(run));
+    if (run->plan.memory_bytes > 0.9 * plain) {
+        run->settings.trainer.recompute = 0;
+        return ag__run_make_plan(run);
+    }
+    ag__notice(&run->log, "the run would need %s of the %s of memory, so it takes --recompute, and needs %s",
+               ag__bytes_text(plain).text, ag__bytes_text(limit).text,
+               ag__bytes_text(run->plan.memory_bytes).text);
+    return AG_OK;
 }

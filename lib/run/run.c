@@ -222,7 +222,8 @@ static ag_status plan_run(ag_run *run, const given *options, const ag__run_origi
     AG__TRY(check_model_files(run, origin));
     AG__TRY(ag__dpo_choose(run, &options->run));
     AG__TRY(set_schedule(run, &options->run));
-    return ag__run_make_plan(run);
+    AG__TRY(ag__run_make_plan(run));
+    return run->settings.compares ? ag__preset_fit_memory(run) : AG_OK;
 }
 
 /* A dry run is told of each shortage, and goes on. */

@@ -175,6 +175,8 @@ void ag__run_check_turn_end(const ag_run *run);
 double ag__preset_choose_epochs(ag_run *run, const ag_run_options *given);
 /* Once the steps are known, chooses the rest and logs it all. */
 ag_status ag__preset_choose_recipe(ag_run *run, const ag_run_options *given, double epochs);
+/* After the plan is made: turns on activation checkpointing if memory is tight. */
+ag_status ag__preset_fit_memory(ag_run *run);
 
 /* ---- preflight.c: what the run needs, and whether the machine has it. ---- */
 

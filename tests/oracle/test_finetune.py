@@ -2,7 +2,9 @@
 
 import json
 import re
+import resource
 import shlex
+import sys
 
 import pytest
 from surroundings import files_of, save_chat_tokenizer
@@ -110,3 +112,19 @@ def test_running_text_and_standard_input_are_fitted_too(job):
     assert result["seq"] == job.run(dry_run=True)["seq"]
     result = job.run(data=job.folder / "text.txt", steps=3)
     assert result["answers"] == [] and result["val_loss"] < result["initial_val_loss"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce the limit")
+def test_it_recomputes_where_memory_is_tight(job, tmp_path, random_model):
+    random_model(tmp_path / "base", vocab_size=len(job.tokenizer), num_hidden_layers=8)
+    (tmp_path / "prose.txt").write_text(prose(2000))
+    words = job.words(dry_run=True, data=tmp_path / "prose.txt", seq=512, batch=128)
+
+    def dry_run(megabytes):
+        cap = (int(megabytes) << 20,) * 2
+        done = job.anegrad(*words, "--json", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, cap))
+        return json.loads(done.stdout)["memory_mb"], "it takes --recompute" in done.stderr
+
+    roomy, roomy_says = dry_run(1 << 20)
+    tight, tight_says = dry_run(1.2 * roomy)
+    assert tight_says and not roomy_says and tight < 0.75 * roomy

@@ -19,9 +19,9 @@ enum {
 };
 
 static const ag__gguf_type types[] = {
-    [AG__F32]  = {0, 0, 1, 4, AG__F32},
-    [AG__BF16] = {30, 32, 1, 2, AG__BF16},
-    [AG__F16]  = {1, 1, 1, 2, AG__F16},
+    [AG__F32]  = {0, 0, 1, 4, AG__F32, AG__DENSE},
+    [AG__BF16] = {30, 32, 1, 2, AG__BF16, AG__DENSE},
+    [AG__F16]  = {1, 1, 1, 2, AG__F16, AG__DENSE},
     {2, 2, AG__BLOCK_VALUES, sizeof(ag__q4_0), AG__F32, AG__Q4_0},
     {3, 3, AG__BLOCK_VALUES, sizeof(ag__q4_1), AG__F32, AG__Q4_1},
     {6, 8, AG__BLOCK_VALUES, sizeof(ag__q5_0), AG__F32, AG__Q5_0},

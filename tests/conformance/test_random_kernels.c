@@ -174,7 +174,7 @@ static void expect_text_agrees(const model *m, const reference *r) {
 static void fused_kernels_and_their_text_agree_with_the_reference(void **state) {
     (void)state;
     for (size_t isa = 0; ag__cpu_isa_at(isa); isa++) {
-        cpu_trial trial = {.allowed = {1e-4, true}}; /* some fifty ops, forward and backward, in fp32 */
+        cpu_trial trial = {.allowed = {1e-4, true, 0}}; /* some fifty ops, forward and backward, in fp32 */
         assert_ok(ag__cpu_create(ag__cpu_isa_at(isa), 2, &trial.cpu));
         for (uint64_t seed = 0; seed < n_seeds; seed++) {
             model m;

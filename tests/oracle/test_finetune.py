@@ -123,7 +123,7 @@ def test_it_recomputes_where_memory_is_tight(job, tmp_path, random_model):
     def dry_run(megabytes):
         cap = (int(megabytes) << 20,) * 2
         done = job.anegrad(*words, "--json", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, cap))
-        return json.loads(done.stdout)["memory_mb"], "it takes --recompute" in done.stderr
+        return json.loads(done.stdout)["peak_rss_mb"], "it takes --recompute" in done.stderr
 
     roomy, roomy_says = dry_run(1 << 20)
     tight, tight_says = dry_run(1.2 * roomy)

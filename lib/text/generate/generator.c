@@ -34,7 +34,7 @@ ag_status ag_generator_create(ag_model *model, const ag_tokenizer *tokenizer,
         ag_sampler_destroy(sampler);
         return AG__NO_MEMORY();
     }
-    **out = (ag_generator){model, read, sampler, .completion = {model, tokenizer}};
+    **out = (ag_generator){model, read, sampler, .completion = {.model = model, .tokenizer = tokenizer}};
     return AG_OK;
 }
 

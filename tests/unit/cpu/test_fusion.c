@@ -16,7 +16,7 @@ static ag__id matrix(ag__func *func, size_t rows, size_t cols) {
 static void expect_agrees(ag__func *func, ag__cpu_mode mode) {
     reference r     = reference_create(func);
     uint64_t  seed  = 1;
-    cpu_trial trial = {.mode = mode, .allowed = {mode == AG__CPU_BF16 ? 0.02 : 1e-5, true}};
+    cpu_trial trial = {.mode = mode, .allowed = {mode == AG__CPU_BF16 ? 0.02 : 1e-5, true, 0}};
     for (size_t i = 0; i < func->inputs.count; i++)
         for (size_t j = 0; j < reference_size(&r, func->inputs.items[i].value); j++)
             r.values[func->inputs.items[i].value][j] = (float)ag__random_normal(&seed);

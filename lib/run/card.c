@@ -6,6 +6,7 @@
 #include "base/string.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* An indented block, in which Markdown takes whatever the text holds as text. */
 static void append_block(ag__string *card, const char *text) {
@@ -50,7 +51,9 @@ static void append_card(ag__string *card, const ag_run *run) {
                           ag__loss_text(run->metrics.initial_loss).text);
     if (run->val_tokens)
         ag__string_printf(card, "| Held-out loss after | %s |\n", ag__loss_text(run->val_loss).text);
-    ag__string_printf(card, "\nTo talk with it:\n\n    anegrad chat %s\n\nIt was trained by anegrad %s%s\n",
+    bool is_chat = run->data.prompt_format && strcmp(run->data.prompt_format, "chat") == 0;
+    ag__string_printf(card, "\nTo try it:\n\n    anegrad %s %s\n\nIt was trained by anegrad %s%s\n",
+                      is_chat ? "chat" : "generate --prompt TEXT",
                       is_adapter ? "--model BASE --adapter THIS_FOLDER" : "--model THIS_FOLDER", ag_version(),
                       run->settings.command ? ", with this command:" : ".");
     if (run->settings.command) append_block(card, run->settings.command);

@@ -96,6 +96,7 @@ def test_the_loss_and_the_answers_are_shown_before_and_after(job):
     assert f"{before:.4f} before, {result['val_loss']:.4f} after\n" in shown and "\x1b" not in shown
     card = (job.out / "README.md").read_text()
     assert card.startswith("---\nlibrary_name: peft\n") and f"{result['val_loss']:.4f}" in card
+    assert "anegrad chat" in card
 
 
 def test_a_readme_or_a_finished_adapter_is_not_overwritten(job):
@@ -112,6 +113,7 @@ def test_running_text_and_standard_input_are_fitted_too(job):
     assert result["seq"] == job.run(dry_run=True)["seq"]
     result = job.run(data=job.folder / "text.txt", steps=3)
     assert result["answers"] == [] and result["val_loss"] < result["initial_val_loss"]
+    assert "anegrad generate" in (job.out / "README.md").read_text()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce the limit")

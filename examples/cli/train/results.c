@@ -139,7 +139,8 @@ void train_print_result(const train_options *options, const ag_device *device, c
         return;
     }
     print_comparison(run, info);
-    printf("%s steps in %s", CLI_FIGURE(info->step, "count"), CLI_FIGURE(info->seconds, "seconds"));
+    printf("%s step%s in %s", CLI_FIGURE(info->step, "count"), info->step == 1 ? "" : "s",
+           CLI_FIGURE(info->seconds, "seconds"));
     if (info->step) printf(": training loss %s in the last step", CLI_FIGURE(info->loss, "loss"));
     if (info->val_tokens)
         printf("%s held-out loss %s over %s tokens", info->step ? "," : ":",

@@ -1,6 +1,4 @@
-/* A matmul with a few columns, as in decoding. A task is some bands of A's rows, which are read once, where
- * they lie.
- */
+/* A matmul with a few columns, as in decoding. A task is some bands of A, which is read where it lies. */
 #include "cpu/matmul.h"
 
 enum { TASK_BYTES = 64 * 1024 };

@@ -216,7 +216,7 @@ static void rounded_activations_stay_close(void **state) {
 /* The sums that are kept in int16 come nearest to its ends here. */
 static void the_largest_integers_do_not_overflow(void **state) {
     (void)state;
-    static const uint8_t BYTES[] = {0xff, 0x80, 0x7f, 0};
+    static const uint8_t BYTES[] = {0xff, 0x80, 0x7f, 1};
     for (ag__block_format format = AG__DENSE + 1; format < AG__N_BLOCK_FORMATS; format++)
         for (size_t i = 0; i < 2 * AG__COUNT(BYTES); i++) {
             matrix w    = random_blocks(3, AG__SUPERBLOCK_VALUES, format),

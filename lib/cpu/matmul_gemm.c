@@ -195,16 +195,16 @@ static size_t choose_k_per_block(const ag__gemm_isa *gemm, size_t k) {
 }
 
 /* Half the L2 cache. Floating point reads B slowly enough for L3 to make up what a small L2 loses, and gains
- * more from packing A less often. */
-static size_t block_budget(const ag__cpu *cpu, const ag__gemm_isa *gemm) {
-    return ag__max(cpu->cache_bytes / 2,
-                   gemm->dtype == AG__I32 ? 0 : ag__min(cpu->cache_bytes, SMALL_CACHE_BYTES));
+ * more from reading a weight less often. A weight's gradient has no weight to read. */
+static size_t block_budget(const ag__cpu *cpu, const gemm_step *p) {
+    bool may_spill = p->gemm->dtype != AG__I32 && !p->shape.b_transposed;
+    return ag__max(cpu->cache_bytes / 2, may_spill ? ag__min(cpu->cache_bytes, SMALL_CACHE_BYTES) : 0);
 }
 
 /* Blocks are as wide as the cache allows, and narrower where there would be too few tasks. */
 static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) {
     const size_t m = p->shape.m, n = p->shape.n, n_threads = c->cpu->n_threads,
-                 budget = block_budget(c->cpu, p->gemm);
+                 budget = block_budget(c->cpu, p);
     size_t widest =
         ag__max(budget / column_bytes(p->gemm, p->k_per_block) / COLUMN_MULTIPLE * COLUMN_MULTIPLE,
                 p->gemm->tile_cols);

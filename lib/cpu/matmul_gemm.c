@@ -197,8 +197,9 @@ static size_t choose_k_per_block(const ag__gemm_isa *gemm, size_t k) {
 /* Half the L2 cache. Floating point reads B slowly enough for L3 to make up what a small L2 loses, and gains
  * more from reading a weight less often. A weight's gradient has no weight to read. */
 static size_t block_budget(const ag__cpu *cpu, const gemm_step *p) {
-    bool may_spill = p->gemm->dtype != AG__I32 && !p->shape.b_transposed;
-    return ag__max(cpu->cache_bytes / 2, may_spill ? ag__min(cpu->cache_bytes, SMALL_CACHE_BYTES) : 0);
+    bool   may_spill = p->gemm->dtype != AG__I32 && !p->shape.b_transposed;
+    size_t half      = cpu->cache_bytes / 2;
+    return may_spill ? ag__max(half, ag__min(cpu->cache_bytes, SMALL_CACHE_BYTES)) : half;
 }
 
 /* Blocks are as wide as the cache allows, and narrower where there would be too few tasks. */

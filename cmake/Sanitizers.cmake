@@ -17,3 +17,13 @@ endif()
 if(ANEGRAD_FUZZ)
   list(APPEND ANEGRAD_UNROLLED_FLAGS -fno-sanitize=fuzzer-no-link)
 endif()
+
+# The AVX-512 loops are the slowest of them, so they are not instrumented on a processor that cannot run them.
+set(ANEGRAD_AVX512_UNROLLED_FLAGS "")
+if(ANEGRAD_SANITIZE AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND NOT CMAKE_CROSSCOMPILING)
+  include(CheckCSourceRuns)
+  check_c_source_runs("int main(void) { return !__builtin_cpu_supports(\"avx512f\"); }" ANEGRAD_HOST_HAS_AVX512)
+  if(NOT ANEGRAD_HOST_HAS_AVX512)
+    set(ANEGRAD_AVX512_UNROLLED_FLAGS -fno-sanitize=all)
+  endif()
+endif()

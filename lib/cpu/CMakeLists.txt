@@ -41,7 +41,7 @@ endfunction()
 
 anegrad_add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  set(avx512_flags -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512_flags -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl ${ANEGRAD_AVX512_UNROLLED_FLAGS})
   anegrad_add_isa(avx2 -mavx2 -mfma -mf16c)
   anegrad_add_isa(avx512 ${avx512_flags})
   anegrad_add_isa(avx512bf16 ${avx512_flags} -mavx512bf16 -mavx512vnni)

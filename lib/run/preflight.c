@@ -151,7 +151,7 @@ static int savings_that_fit(const ag_run *run, ag__block_format format) {
 
 enum { REMEDY_BYTES = 160 };
 
-/* Quantising comes last, since it changes the model. Q8_0 changes it least. */
+/* Quantizing comes last, since it changes the model. Q8_0 changes it least. */
 static bool find_sure_remedy(const ag_run *run, char *text) {
     ag__block_format own = run->model->graph->quantize, format = own;
     bool             has_frozen =

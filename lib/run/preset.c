@@ -63,9 +63,9 @@ static ag_status log_choices(const ag_run *run, double epochs) {
     if (!settings->fits_warmup) ag__string_printf(&flags, " --warmup %zu", run->state.warmup);
     if (run->data.n_val_windows) ag__string_printf(&flags, " --eval-every %zu", settings->eval_every);
     if (!flags.failed)
-        ag__notice(&run->log, "for %zu %s, with %zu more held out, the run takes %zu steps with%s",
+        ag__notice(&run->log, "for %zu %s, with %zu more held out, the run takes %zu step%s with%s",
                    run->data.n_train_windows, run->data.n_examples ? "examples" : "windows of text",
-                   run->data.n_val_windows, trainer->steps, flags.data);
+                   run->data.n_val_windows, trainer->steps, trainer->steps == 1 ? "" : "s", flags.data);
     free(flags.data);
     return flags.failed ? AG__NO_MEMORY() : AG_OK;
 }

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from compare import BUILD, run_json
 
-TRIALS = [[], ["--lr", "2e-4"], ["--lr", "5e-3"], ["--epochs", "1"], ["--epochs", "1", "--batch", "16"]]
+TRIALS = [[], ["--lr", "2e-4"], ["--epochs", "1"], ["--epochs", "1", "--lr", "5e-3"]]
+TRIALS += [["--epochs", "1", "--batch", "16"]]
 NAMES = ["Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana"]
 NAMES += ["Ivo", "June", "Kofi", "Lena", "Milo", "Nora", "Omar", "Pia"]
 CITIES = ["Oslo", "Lima", "Cairo", "Perth", "Quito", "Riga"]

@@ -33,7 +33,7 @@ def job(anegrad, tmp_path, random_model):
 
 
 def chosen_flags(notices):
-    return shlex.split(re.search(r"steps with (.*)", notices)[1])
+    return shlex.split(re.search(r"steps? with (.*)", notices)[1])
 
 
 def test_it_is_the_run_that_train_makes_with_the_flags_that_it_prints(job):

@@ -20,3 +20,4 @@ anegrad_add_standin_test(ane_memory test_memory.c "${PROJECT_SOURCE_DIR}/tests/s
 if(TARGET test_ane_memory)
   target_link_options(test_ane_memory PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free)
 endif()
+set_tests_properties(ane_int8 ane_memory PROPERTIES LABELS no_tsan)

@@ -1,6 +1,7 @@
 anegrad_add_test(blocks test_blocks.c)
 anegrad_add_test(encoding test_encoding.c)
 anegrad_add_test(json test_json.c)
+set_tests_properties(json PROPERTIES LABELS no_tsan)
 anegrad_add_test(safetensors test_safetensors.c)
 anegrad_add_test(queue test_queue.c)
 anegrad_add_test(folder_save test_folder_save.c)

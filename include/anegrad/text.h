@@ -33,7 +33,7 @@ typedef struct ag_answer {
     const char *prompt; /* as the model sees it, with the chat template's markers */
     const char *text;
     const char *expected; /* NULL unless it is being scored */
-    int         is_match;
+    size_t      is_match; /* 0 or 1 */
 } ag_answer;
 
 /* Gets the answers in order. Non-zero ends the call with AG_ERR_CANCELLED. */

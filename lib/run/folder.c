@@ -73,7 +73,7 @@ static ag_status list_numbered(const char *path, const char *prefix, const char 
         has_memory = item != NULL;
     }
     closedir(listing);
-    if (found->count) qsort(found->items, found->count, sizeof *found->items, compare_sizes);
+    if (has_memory && found->count) qsort(found->items, found->count, sizeof *found->items, compare_sizes);
     if (has_memory) return AG_OK;
     free(found->items);
     *found = (ag__step_list){0};

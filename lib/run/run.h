@@ -129,7 +129,7 @@ void ag__run_send(ag_run *run, ag_run_event event);
 /* Names what the run is doing, and sends AG_RUN_WORKING. */
 void ag__run_work_on(ag_run *run, const char *activity);
 /* Sends AG_RUN_WORKING again, and returns non-zero once the caller has asked to stop. An ag_stop_fn. */
-int ag__run_should_stop(void *run);
+int ag__run_should_stop(void *user);
 /* As ag_exchange_agree, but a rank that has failed keeps its own message. */
 ag_status ag__run_agree(const ag_run *run, ag_status own);
 

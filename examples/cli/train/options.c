@@ -33,7 +33,7 @@ bool train_parse_duration(const char *text, double *seconds) {
 
 static bool has_dash(const cli_list *paths) {
     for (size_t i = 0; i < paths->count; i++)
-        if (strcmp(paths->items[i], "-") == 0 || strncmp(paths->items[i], "/dev/stdin", 11) == 0) return true;
+        if (strcmp(paths->items[i], "-") == 0 || strcmp(paths->items[i], "/dev/stdin") == 0) return true;
     return false;
 }
 

@@ -60,7 +60,7 @@ INLINE size_t strip_tiles(const size_t n_rows, const ag__block *given, size_t ro
 static void strips_multiply(const ag__block *block) {
     size_t row = strip_tiles(STRIP_ROWS, block, 0);
     if (STRIP_ROWS > 2) row = strip_tiles(2, block, row);
-    if (STRIP_ROWS > 1) strip_tiles(1, block, row);
+    strip_tiles(1, block, row);
 }
 
 static size_t strips_packed_bytes(size_t k, size_t n) {

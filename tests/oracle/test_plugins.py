@@ -47,7 +47,8 @@ def test_a_bottleneck_adapter_on_the_real_model(anegrad, smollm2, bottleneck, tm
     recipe = ("--seq", 32, "--warmup", 0, "--lr", 3e-3, "--val-fraction", 0.05, "--sample-tokens", 0, *FP32)
     train = ("train", "--model", smollm2, "--data", data, *recipe)
 
-    unchanged = anegrad.json(*train, "--steps", 0, "--lora-rank", 1, "--out", tmp_path / "stock")["val_loss"]
+    stock = ("--train-only", "norm", "--out", tmp_path / "stock")  # the same kernels, so the same rounding
+    unchanged = anegrad.json(*train, "--steps", 0, *stock)["val_loss"]
     train += (*bottleneck, "--train-only", "bottleneck", "--out", out, "--save-every", 4)
     assert anegrad.json(*train, "--steps", 0)["val_loss"] == unchanged
     done = anegrad(*train, "--steps", 8, "--resume", "--json")

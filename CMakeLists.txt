@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(anegrad VERSION 0.1.0 LANGUAGES C
+project(anegrad VERSION 0.2.0 LANGUAGES C
         DESCRIPTION "Trains and runs transformers on the Apple Neural Engine and the CPU")
 
 option(ANEGRAD_BUILD_EXAMPLES "Build the anegrad command and the example trainers" ${PROJECT_IS_TOP_LEVEL})

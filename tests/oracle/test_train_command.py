@@ -39,12 +39,12 @@ def held_out_loss_in_transformers(folder, text, seq):
 
 
 def test_the_tiny_model_learns_a_language_and_transformers_agrees(anegrad, root, tmp_path):
-    """With this recipe PyTorch reaches 0.347 and 0.350, by two seeds. The bound is a fifth above that."""
+    """With this recipe PyTorch reaches 0.347 and 0.350, by two seeds. The bound is 9% above that."""
     data, out = tmp_path / "language.txt", tmp_path / "out"
     entropy = write_invented_language(data)
     shape = ["--config", root / "examples/configs/tiny.json", "--seq", 64, "--batch", 12]
     result = anegrad.json("train", *shape, "--data", data, "--steps", 600, "--out", out)
-    assert result["steps"] == 600 and entropy < result["val_loss"] < 0.42
+    assert result["steps"] == 600 and entropy < result["val_loss"] < 0.38
 
     text = data.read_bytes()
     assert result["val_tokens"] == len(text) - len(text) * 9 // 10 - 1

@@ -60,8 +60,7 @@ static ag_status report(const answering *a, const ag__completion *c, ag_answer a
 size_t ag__reply_length(const ag_tokenizer *tokenizer, const int32_t *ids, size_t n_ids) {
     for (size_t length = 0; length < n_ids; length++) {
         if (ids[length] == AG_NO_TARGET || ids[length] == ag_tokenizer_turn_end_id(tokenizer)) return length;
-        for (size_t i = 0; i < tokenizer->stop_ids.count; i++)
-            if (ids[length] == tokenizer->stop_ids.items[i]) return length;
+        if (ag__is_stop_id(tokenizer, ids[length])) return length;
     }
     return n_ids;
 }

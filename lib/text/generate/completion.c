@@ -64,9 +64,7 @@ ag_status ag__completion_advance(ag__completion *c, ag_sampler *sampler, const f
     int32_t id;
     AG__TRY(ag_sampler_pick(sampler, logits, n_choices, c->sequence.items, c->sequence.count, &id));
     AG__TRY(ag__ids_append(&c->sequence, &id, 1));
-    c->has_stopped = id == c->turn_end;
-    for (size_t i = 0; i < tokenizer->stop_ids.count; i++)
-        c->has_stopped |= tokenizer->stop_ids.items[i] == id;
+    c->has_stopped = id == c->turn_end || ag__is_stop_id(tokenizer, id);
     if (c->has_stopped) return ag__completion_end(c);
     c->is_done = c->sequence.count - c->n_prompt == c->max_tokens ||
                  c->sequence.count - 1 == ag_model_max_positions(c->model);

@@ -226,9 +226,8 @@ ag_status ag__add_bos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first)
 }
 
 bool ag__ends_text(const ag_tokenizer *tokenizer, int32_t id) {
-    for (size_t i = 0; i < tokenizer->stop_ids.count; i++)
-        if (tokenizer->stop_ids.items[i] == id) return true;
-    return id == tokenizer->end_of_text_id || id == ag_tokenizer_turn_end_id(tokenizer);
+    return ag__is_stop_id(tokenizer, id) || id == tokenizer->end_of_text_id ||
+           id == ag_tokenizer_turn_end_id(tokenizer);
 }
 
 ag_status ag__add_eos(const ag_tokenizer *tokenizer, ag__ids *ids, size_t first) {

@@ -122,6 +122,12 @@ static inline ag__span ag__token_bytes(const ag_tokenizer *tokenizer, int32_t id
     return is_known ? tokenizer->pieces[id] : (ag__span){"", 0};
 }
 
+static inline bool ag__is_stop_id(const ag_tokenizer *tokenizer, int32_t id) {
+    for (size_t i = 0; i < tokenizer->stop_ids.count; i++)
+        if (tokenizer->stop_ids.items[i] == id) return true;
+    return false;
+}
+
 /* Of what each id stands for. */
 uint64_t ag__tokenizer_fingerprint(const ag_tokenizer *tokenizer);
 

@@ -7,20 +7,13 @@ this processor. Each figure is the median of the runs. Both sides take one threa
 """
 
 import argparse
-import json
-import os
-import subprocess
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-BUILD = Path(os.environ.get("ANEGRAD_BUILD", Path(__file__).resolve().parents[2] / "build"))
+from compare import BUILD, run_json
+
 TOKENS = {"decode": 128, "prefill": 512}
 SEQUENCES = 16
-
-
-def run_json(*words: object) -> Any:
-    return json.loads(subprocess.run(list(map(str, words)), capture_output=True, check=True).stdout)
 
 
 def run_ours(model: Path, work: str, n_sequences: int = 1) -> dict[str, float]:

@@ -190,10 +190,14 @@ static const char *likely_remedy(const ag_run *run) {
                        : "try a smaller model";
 }
 
+bool ag__run_fits_memory(const ag_run *run) {
+    return added_bytes(run, &run->plan.estimate) <= ag__available_memory();
+}
+
 ag_status ag__run_check_memory(const ag_run *run) {
     double added = added_bytes(run, &run->plan.estimate);
     char   remedy[REMEDY_BYTES];
-    if (added <= ag__available_memory()) return AG_OK;
+    if (ag__run_fits_memory(run)) return AG_OK;
     return ag__memory_check(added, "this run", find_sure_remedy(run, remedy) ? remedy : likely_remedy(run));
 }
 

@@ -89,7 +89,7 @@ ag_status ag__preset_choose_recipe(ag_run *run, const ag_run_options *given, dou
 /* Recomputing takes longer, so it has to save a tenth of the memory. Ranks must all have the same plan. */
 ag_status ag__preset_fit_memory(ag_run *run) {
     double plain = run->plan.memory_bytes, limit = run->plan.memory_limit_bytes;
-    bool   is_roomy = plain <= ROOMY_SHARE * limit && ag__run_check_memory(run) == AG_OK;
+    bool   is_roomy = plain <= ROOMY_SHARE * limit && ag__run_fits_memory(run);
     if (is_roomy || run->settings.trainer.recompute || run->n_ranks > 1) return AG_OK;
     run->settings.trainer.recompute = 1;
     AG__TRY(ag__run_make_plan(run));

@@ -181,6 +181,8 @@ ag_status ag__preset_fit_memory(ag_run *run);
 /* ---- preflight.c: what the run needs, and whether the machine has it. ---- */
 
 ag_status ag__run_make_plan(ag_run *run);
+bool      ag__run_fits_memory(const ag_run *run);
+/* If it does not fit, this plans the run in several other ways, to name one that would. */
 ag_status ag__run_check_memory(const ag_run *run);
 ag_status ag__run_check_disk(ag_run *run, const ag__run_origin *origin);
 /* On the disk, with headers and small files. */

@@ -30,7 +30,7 @@ static ag_status list_weights(ag__gguf_export *job) {
 /* Without a head of its own, llama.cpp uses the embedding. */
 static bool serves_as_head(const ag__gguf_export *job, const ag__gguf_source *source) {
     for (size_t i = 0; i < job->sources.count; i++)
-        if (strcmp(job->sources.items[i].place.name, "output.weight") == 0)
+        if (strcmp(job->sources.items[i].place.name, AG__GGUF_HEAD) == 0)
             return source == &job->sources.items[i];
     return strcmp(source->place.name, "token_embd.weight") == 0;
 }

@@ -79,9 +79,7 @@ bool ag__is_scaled_int8_constant(const ag__func *func, const ag__op *op) {
 ag__id ag__int8_input_of(const ag__func *func, ag__id weight) {
     const ag__op *product = ag__op_at(func, weight);
     if (product->code != AG__OP_MUL) return 0;
-    ag__id values = product->operands[0];
-    while (ag__op_is(ag__op_at(func, values)->code, AG__VIEW))
-        values = ag__op_at(func, values)->operands[0];
+    ag__id values = ag__behind_views(func, product->operands[0]);
     return ag__is_int8_input(func, values) ? values : 0;
 }
 

@@ -196,4 +196,11 @@ ag__id ag__matmul(ag__func *func, ag__id x, bool transpose_x, ag__id y, bool tra
  * where there is none yet; inputs must be mapped beforehand. Constants' data stays borrowed. */
 ag__id ag__func_copy_value(ag__func *to, const ag__func *from, ag__id value, ag__id *map);
 
+/* The value that `id` only re-indexes. */
+static inline ag__id ag__behind_views(const ag__func *func, ag__id id) {
+    while (ag__op_is(ag__op_at(func, id)->code, AG__VIEW))
+        id = ag__op_at(func, id)->operands[0];
+    return id;
+}
+
 #endif

@@ -5,13 +5,6 @@
 
 #include "ir/ir.h"
 
-/* The value that `id` only re-indexes. */
-static inline ag__id ag__behind_views(const ag__func *func, ag__id id) {
-    while (ag__op_is(ag__op_at(func, id)->code, AG__VIEW))
-        id = ag__op_at(func, id)->operands[0];
-    return id;
-}
-
 /* Whether the op is a slice that starts past 0 on the last axis, which on the ANE has a ceiling. */
 static inline bool ag__is_width_slice(const ag__op *op) {
     return op->code == AG__OP_SLICE && op->shape.rank > 0 && op->attrs.index[op->shape.rank - 1] > 0;

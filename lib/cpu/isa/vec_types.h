@@ -3,7 +3,16 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
+
+/* For a loop whose count is a constant once its function is inlined. Clang takes GCC's form as a factor,
+ * applies it before inlining, and is left with the sums in memory. */
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define KEEP_ROLLED _Pragma("clang loop unroll(disable)")
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#define KEEP_ROLLED _Pragma("GCC unroll 1")
+#endif
 
 typedef float    vec __attribute__((vector_size(VEC_BYTES)));
 typedef int32_t  ivec __attribute__((vector_size(VEC_BYTES)));

@@ -45,7 +45,7 @@ packages_for() {
     tidy) echo clang-tidy:llvm:clang-tidy libc6-dev-arm64-cross: ;;
     asan | fuzz) echo clang:llvm libclang-rt-dev: ;;
     package) echo g++::c++ git::git pkg-config:pkgconf:pkg-config binutils::nm ;;
-    cross) echo gcc-aarch64-linux-gnu: libc6-dev-arm64-cross: qemu-user: libsimde-dev: ;;
+    cross) echo gcc-aarch64-linux-gnu: libc6-dev-arm64-cross: qemu-user: libsimde-dev: clang: llvm: python3: ;;
     python | oracle) have micromamba || [ -n "${ANEGRAD_PYTHON:-}" ] || echo python3-venv:python@3.12 ;;
     esac
 }

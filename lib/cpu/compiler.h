@@ -86,7 +86,7 @@ typedef struct ag__compiler {
     /* The right operand that the threads last packed together. */
     struct ag__shared_operand {
         const ag__gemm_isa *gemm;
-        size_t              key, block_cols;
+        size_t              key, first_k, block_cols;
         ag__view            view;
     } last_packed;
 } ag__compiler;

@@ -11,8 +11,7 @@ static inline size_t ag__gemm_packed_bytes(const ag__gemm_isa *gemm, size_t k, s
 
 /* A[m][k] where it lies. It has the matmul's element type, and whole k-groups and tiles can be read. */
 static inline ag__left ag__gemm_left_in_place(const ag__gemm_isa *gemm, ag__rows a) {
-    return (ag__left){a.data, a.pitch_bytes, sizeof(uint32_t), gemm->tile_rows,
-                      gemm->tile_rows * a.pitch_bytes};
+    return (ag__left){a.data, a.pitch_bytes, gemm->tile_rows, gemm->tile_rows * a.pitch_bytes, false};
 }
 
 /* `from` is [m][k], or [k][m] if transposed. */

@@ -6,8 +6,8 @@
 #include "cpu/compiler.h"
 #include "cpu/isa/matmul.h"
 
-/* The step's views. Each is a batch of matrices with five axes. */
-enum { A, B, C, ADDEND, PACKED_B, N_VIEWS };
+/* The step's views. Each is a batch of matrices with five axes. SUMS is C so far, where k goes in parts. */
+enum { A, B, C, ADDEND, PACKED_B, SUMS, N_VIEWS };
 enum { ROW = AG__MAX_RANK - 2, COL = AG__MAX_RANK - 1 };
 
 typedef struct ag__matmul_shape {
@@ -52,7 +52,7 @@ static inline ag__rows ag__matmul_addend(const ag__job *job, size_t batch_index)
 
 enum {
     AG__SMALL_PANEL_BYTES = 64 * 1024,
-    AG__MAX_COLUMN_BYTES  = 5 * 1024 /* of a packed column of B, or row of A. A longer k goes in blocks. */
+    AG__MAX_COLUMN_BYTES  = 5 * 1024 /* of a packed column of B, or row of A. A longer k goes in parts. */
 };
 
 /* Says which block of B a thread has packed, and for which loops. Projections of one input share it. */

@@ -1,16 +1,16 @@
 /* A matmul by the instruction set's GEMM, on a grid of tasks.
  *
- * B is packed a block of columns at a time, sized to stay in the L2 cache, and a task is a chunk of rows
- * of A against one block. Where k is too long for that, a task is many rows, and walks along k with its
- * partial sums in fp32. A thread packs the blocks that it uses, unless many threads use each: then they pack
- * all of B together, in a step before. */
+ * B is packed a block of columns at a time, and a task is a chunk of rows of A against one block. A long k is
+ * cut into parts, with a step for each, which pass their sums on in fp32. A thread packs the blocks that it
+ * uses, unless many threads use each: then they pack all of B together, in a step before. */
 #include "cpu/gemm.h"
 #include "cpu/matmul.h"
 
 enum {
-    SPLIT_COLUMN_BYTES = 2 * 1024,   /* of a packed column, where k goes in blocks */
+    SPLIT_COLUMN_BYTES = 2 * 1024,   /* of a packed column, where k goes in parts */
     CACHED_ELEMENTS    = 128 * 1024, /* an A this small is likely to be in the cache */
-    SMALL_CACHE_BYTES  = 512 * 1024,
+    MAX_BLOCK_BYTES    = 1024 * 1024,
+    SWEEPS_IN_CACHE    = 8,
     K_MULTIPLE         = 32,
     COLUMN_MULTIPLE    = 16, /* a line of the result */
     TASKS_PER_THREAD   = 4,  /* with fewer, a thread that has one more than the others holds them up */
@@ -21,16 +21,19 @@ enum {
 typedef struct gemm_step {
     ag__matmul_shape    shape;
     const ag__gemm_isa *gemm;
-    size_t              rows_per_task, cols_per_task, k_per_block, n_row_tasks, n_col_tasks;
+    size_t              first_k, depth; /* this step's part of the sum */
+    size_t              cols_per_task, n_row_tasks, n_col_tasks, sweep_cols;
     size_t              block_bytes; /* of packed B */
 } gemm_step;
 
 /* ---- B ---- */
 
-/* The whole of the block at (k, col), as it is to be packed. */
-static ag__packing block_of_b(const gemm_step *p, ag__operand b, size_t k, size_t col) {
-    size_t depth = ag__min(p->k_per_block, p->shape.k - k), n = ag__min(p->cols_per_task, p->shape.n - col);
-    return (ag__packing){NULL, ag__operand_from(b, k, col), depth, n, n, 0, depth};
+/* The whole of the block at `col`, as it is to be packed. */
+static ag__packing block_of_b(const ag__job *job, size_t batch_index, size_t col) {
+    const gemm_step *p = job->params;
+    ag__operand      b = ag__matrix(job, B, p->shape.b_transposed, batch_index);
+    size_t           n = ag__min(p->cols_per_task, p->shape.n - col);
+    return (ag__packing){NULL, ag__operand_from(b, p->first_k, col), p->depth, n, n, 0, p->depth};
 }
 
 /* Packs a few stored rows while the next few arrive. Rows that lie a power of two apart would push each other
@@ -49,35 +52,33 @@ static void pack_steps(const ag__gemm_isa *gemm, ag__packing packing) {
     }
 }
 
-static void *shared_block(const ag__job *job, size_t k, size_t col) {
+static void *shared_block(const ag__job *job, size_t col) {
     const gemm_step *p = job->params;
-    return ag__address(job, PACKED_B) +
-           (k / p->k_per_block * p->n_col_tasks + col / p->cols_per_task) * p->block_bytes;
+    return ag__address(job, PACKED_B) + col / p->cols_per_task * p->block_bytes;
 }
 
 static size_t packing_tasks_per_block(const gemm_step *p) {
-    return ag__ceil_div(p->k_per_block, PACKED_K_PER_TASK);
+    return ag__ceil_div(p->depth, PACKED_K_PER_TASK);
 }
 
 static void run_shared_packing(const ag__job *job, size_t task, size_t thread) {
     (void)thread;
-    const gemm_step *p     = job->params;
-    size_t           block = task / packing_tasks_per_block(p);
-    size_t      k = block / p->n_col_tasks * p->k_per_block, col = block % p->n_col_tasks * p->cols_per_task;
-    ag__packing packing = block_of_b(p, ag__matrix(job, B, p->shape.b_transposed, 0), k, col);
-    packing.to          = shared_block(job, k, col);
-    packing.first_k     = task % packing_tasks_per_block(p) * PACKED_K_PER_TASK;
-    packing.end_k       = ag__min(packing.first_k + PACKED_K_PER_TASK, packing.k);
+    const gemm_step *p       = job->params;
+    size_t           col     = task / packing_tasks_per_block(p) * p->cols_per_task;
+    ag__packing      packing = block_of_b(job, 0, col);
+    packing.to               = shared_block(job, col);
+    packing.first_k          = task % packing_tasks_per_block(p) * PACKED_K_PER_TASK;
+    packing.end_k            = ag__min(packing.first_k + PACKED_K_PER_TASK, packing.k);
     pack_steps(p->gemm, packing);
 }
 
-static const void *packed_b(const ag__job *job, size_t thread, ag__operand b, size_t k, size_t col) {
-    if (job->views[PACKED_B].home) return shared_block(job, k, col);
+static const void *packed_b(const ag__job *job, size_t thread, size_t batch_index, size_t col) {
+    if (job->views[PACKED_B].home) return shared_block(job, col);
     const gemm_step *p       = job->params;
-    ag__packing      packing = block_of_b(p, b, k, col);
+    ag__packing      packing = block_of_b(job, batch_index, col);
     ag__rows         rows    = packing.from.rows;
     ag__panel_key    key = {job->cpu->n_runs, p->gemm,   rows.data, (size_t)(rows.data - ag__address(job, B)),
-                            p->shape.b_key,   packing.n, packing.k, b.transposed};
+                            p->shape.b_key,   packing.n, packing.k, p->shape.b_transposed};
     if (ag__find_panel(ag__panels_of(job, thread), &key, p->block_bytes, &packing.to)) return packing.to;
     pack_steps(p->gemm, packing);
     return packing.to;
@@ -85,12 +86,11 @@ static const void *packed_b(const ag__job *job, size_t thread, ag__operand b, si
 
 /* ---- A ---- */
 
-/* The whole of the chunk at (row, k). It has no rows if it lies past the end. */
-static ag__packing chunk_of_a(const gemm_step *p, ag__operand a, size_t row, size_t k) {
+/* The whole of the chunk at `row`. It has no rows if it lies past the end. */
+static ag__packing chunk_of_a(const gemm_step *p, ag__operand a, size_t row) {
     if (row >= p->shape.m) return (ag__packing){0};
-    size_t height = ag__min(AG__CHUNK_ROWS, p->shape.m - row),
-           depth  = ag__min(p->k_per_block, p->shape.k - k);
-    return (ag__packing){NULL, ag__operand_from(a, row, k), depth, height, height, 0, depth};
+    size_t height = ag__min(AG__CHUNK_ROWS, p->shape.m - row);
+    return (ag__packing){NULL, ag__operand_from(a, row, p->first_k), p->depth, height, height, 0, p->depth};
 }
 
 static struct ag__chunk_key key_of(const ag__job *job, const ag__packing *chunk) {
@@ -128,57 +128,34 @@ static void prepare_chunk(const ag__job *job, size_t thread, ag__packing *chunk,
 
 /* ---- A task ---- */
 
-/* One chunk's rows of a result or an addend, starting one tile further down. */
-static ag__region one_tile_ahead(const gemm_step *p, ag__rows rows, size_t row, size_t n_cols,
-                                 bool is_written) {
-    size_t distance = p->gemm->tile_rows;
-    if (row + distance >= p->shape.m) return (ag__region){0};
-    return ag__region_of(ag__rows_from(rows, distance, 0),
-                         ag__min(AG__CHUNK_ROWS, p->shape.m - row - distance), n_cols, is_written);
-}
-
 static void run_gemm(const ag__job *job, size_t task, size_t thread) {
     const gemm_step *p           = job->params;
-    size_t           first_row   = task % p->n_row_tasks * p->rows_per_task;
+    size_t           row         = task % p->n_row_tasks * AG__CHUNK_ROWS;
     size_t           col         = task / p->n_row_tasks % p->n_col_tasks * p->cols_per_task;
     size_t           batch_index = task / p->n_row_tasks / p->n_col_tasks;
-    size_t           end_row     = ag__min(first_row + p->rows_per_task, p->shape.m);
+    bool             is_last     = p->first_k + p->depth == p->shape.k;
 
-    ag__operand a      = ag__matrix(job, A, p->shape.a_transposed, batch_index);
-    ag__operand b      = ag__matrix(job, B, p->shape.b_transposed, batch_index);
-    ag__rows    c      = ag__rows_from(ag__matmul_result(job, batch_index), first_row, col);
-    ag__rows    addend = ag__rows_from(ag__matmul_addend(job, batch_index), first_row, col);
-    ag__rows    sums   = {ag__workspace(job, thread), p->cols_per_task * sizeof(float), AG__F32};
-
-    ag__region ahead[AG__MAX_REGIONS];
-    ag__block  block = {.n = ag__min(p->cols_per_task, p->shape.n - col), .ahead = ahead};
-    for (size_t k = 0; k < p->shape.k; k += block.k) {
-        block.k = ag__min(p->k_per_block, p->shape.k - k);
-        block.b = packed_b(job, thread, b, k, col);
-
-        bool is_last = k + block.k == p->shape.k;
-        for (size_t row = first_row; row < end_row; row += block.m) {
-            block.m      = ag__min(AG__CHUNK_ROWS, end_row - row);
-            block.c      = ag__rows_from(is_last ? c : sums, row - first_row, 0);
-            block.addend = ag__rows_from(k == 0 ? addend : sums, row - first_row, 0);
-
-            ag__packing next       = row + block.m < end_row || is_last ? chunk_of_a(p, a, row + block.m, k)
-                                                                        : chunk_of_a(p, a, first_row, k + block.k);
-            block.n_ahead          = 0;
-            ahead[block.n_ahead++] = ag__region_of_operand(&next.from, next.n, next.k);
-            if (is_last) ahead[block.n_ahead++] = one_tile_ahead(p, block.c, row, block.n, true);
-            if (k == 0 && addend.data != c.data)
-                ahead[block.n_ahead++] = one_tile_ahead(p, block.addend, row, block.n, false);
-            if (job->epilogue)
-                block.n_ahead +=
-                    ag__elementwise_regions(job->epilogue, row, block.m, col, block.n, ahead + block.n_ahead);
-            ag__packing chunk = chunk_of_a(p, a, row, k);
-            prepare_chunk(job, thread, &chunk, &next, &block);
-            p->gemm->multiply(&block);
-            if (is_last) ag__add_squares(job, C, task, block.c, block.m, block.n);
-            if (job->epilogue) ag__elementwise_tile(job->epilogue, row, block.m, col, block.n, thread);
-        }
-    }
+    ag__operand a     = ag__matrix(job, A, p->shape.a_transposed, batch_index);
+    ag__packing chunk = chunk_of_a(p, a, row), next = chunk_of_a(p, a, row + AG__CHUNK_ROWS);
+    ag__rows    sums = ag__matrix(job, SUMS, false, batch_index).rows;
+    ag__region  ahead[AG__MAX_REGIONS];
+    ag__block   block = {.b          = packed_b(job, thread, batch_index, col),
+                         .m          = chunk.n,
+                         .n          = ag__min(p->cols_per_task, p->shape.n - col),
+                         .k          = p->depth,
+                         .sweep_cols = p->sweep_cols,
+                         .c = ag__rows_from(is_last ? ag__matmul_result(job, batch_index) : sums, row, col),
+                         .addend =
+                             ag__rows_from(p->first_k ? sums : ag__matmul_addend(job, batch_index), row, col),
+                         .ahead = ahead};
+    if (next.n) ahead[block.n_ahead++] = ag__region_of_operand(&next.from, next.n, next.k);
+    if (job->epilogue)
+        block.n_ahead +=
+            ag__elementwise_regions(job->epilogue, row, block.m, col, block.n, ahead + block.n_ahead);
+    prepare_chunk(job, thread, &chunk, &next, &block);
+    p->gemm->multiply(&block);
+    ag__add_squares(job, C, task, block.c, block.m, block.n);
+    if (job->epilogue) ag__elementwise_tile(job->epilogue, row, block.m, col, block.n, thread);
 }
 
 /* ---- Compiling ---- */
@@ -188,27 +165,24 @@ static size_t column_bytes(const ag__gemm_isa *gemm, size_t k) {
 }
 
 /* The order of a sum depends on this alone, and so not on the cache or the threads. */
-static size_t choose_k_per_block(const ag__gemm_isa *gemm, size_t k) {
+static size_t choose_depth(const ag__gemm_isa *gemm, size_t k) {
     if (column_bytes(gemm, k) <= AG__MAX_COLUMN_BYTES) return k;
     size_t longest = SPLIT_COLUMN_BYTES / column_bytes(gemm, K_MULTIPLE) * K_MULTIPLE;
     return ag__round_up(ag__ceil_div(k, ag__ceil_div(k, longest)), K_MULTIPLE);
 }
 
-/* Half the L2 cache. Floating point reads B slowly enough for L3 to make up what a small L2 loses, and gains
- * more from reading a weight less often. A weight's gradient has no weight to read. */
+/* A wider block reads and packs A less often. Floating point reads B slowly enough to take each sweep from L3
+ * once for a chunk, so its block may be twice the L2 cache. Integers need it all in L2. */
 static size_t block_budget(const ag__cpu *cpu, const gemm_step *p) {
-    bool   may_spill = p->gemm->dtype != AG__I32 && !p->shape.b_transposed;
-    size_t half      = cpu->cache_bytes / 2;
-    return may_spill ? ag__max(half, ag__min(cpu->cache_bytes, SMALL_CACHE_BYTES)) : half;
+    return p->gemm->dtype == AG__I32 ? cpu->cache_bytes / 2 : ag__min(2 * cpu->cache_bytes, MAX_BLOCK_BYTES);
 }
 
 /* Blocks are as wide as the cache allows, and narrower where there would be too few tasks. */
 static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) {
     const size_t m = p->shape.m, n = p->shape.n, n_threads = c->cpu->n_threads,
                  budget = block_budget(c->cpu, p);
-    size_t widest =
-        ag__max(budget / column_bytes(p->gemm, p->k_per_block) / COLUMN_MULTIPLE * COLUMN_MULTIPLE,
-                p->gemm->tile_cols);
+    size_t widest   = ag__max(budget / column_bytes(p->gemm, p->depth) / COLUMN_MULTIPLE * COLUMN_MULTIPLE,
+                              p->gemm->tile_cols);
     size_t n_blocks = ag__ceil_div(n, widest), n_chunks = n_matrices * ag__ceil_div(m, AG__CHUNK_ROWS);
     if (n_threads > 1)
         n_blocks = ag__max(n_blocks, ag__min(ag__ceil_div(TASKS_PER_THREAD * n_threads, n_chunks),
@@ -216,34 +190,30 @@ static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) 
     if (n_matrices == 1) n_blocks = ag__round_up(n_blocks, ag__column_parts(c, n));
     p->cols_per_task = ag__round_up(ag__ceil_div(n, n_blocks), COLUMN_MULTIPLE);
     p->n_col_tasks   = ag__ceil_div(n, p->cols_per_task);
-    p->block_bytes   = p->gemm->packed_bytes(p->k_per_block, p->cols_per_task);
-    p->rows_per_task = AG__CHUNK_ROWS;
-    if (p->k_per_block < p->shape.k) {
-        size_t n_row_tasks = ag__ceil_div(m * p->cols_per_task * sizeof(float), budget);
-        while (n_row_tasks * p->n_col_tasks % n_threads)
-            n_row_tasks++;
-        p->rows_per_task = ag__round_up(ag__ceil_div(m, n_row_tasks), AG__CHUNK_ROWS);
-    }
-    p->n_row_tasks = ag__ceil_div(m, p->rows_per_task);
+    p->block_bytes   = p->gemm->packed_bytes(p->depth, p->cols_per_task);
+    if (p->block_bytes > c->cpu->cache_bytes / 2)
+        p->sweep_cols = ag__ceil_div(c->cpu->cache_bytes / SWEEPS_IN_CACHE, column_bytes(p->gemm, p->depth));
+    p->n_row_tasks = ag__ceil_div(m, AG__CHUNK_ROWS);
 }
 
-/* Packs all of B, if that takes no more room than the threads' own blocks would. The next projection of the
- * same input uses it too. */
+/* Packs all of the step's B, if that takes no more room than the threads' own blocks would. The next
+ * projection of the same input uses it too. */
 static ag__view share_b(ag__compiler *c, const gemm_step *p, ag__view *views) {
-    size_t n_blocks  = p->n_col_tasks * ag__ceil_div(p->shape.k, p->k_per_block),
-           n_threads = c->cpu->n_threads;
-    if (ag__min(n_threads / p->n_col_tasks, p->n_row_tasks) < SHARING_THREADS || n_blocks > n_threads ||
+    size_t n_blocks = p->n_col_tasks, n_threads = c->cpu->n_threads;
+    if (ag__min(n_threads / n_blocks, p->n_row_tasks) < SHARING_THREADS ||
         n_blocks * p->block_bytes <= AG__SMALL_PANEL_BYTES || ag__batch_size(&views[C]) > 1)
         return (ag__view){0};
     struct ag__shared_operand *last = &c->last_packed;
-    if (last->gemm == p->gemm && last->key == p->shape.b_key && last->block_cols == p->cols_per_task)
+    if (last->gemm == p->gemm && last->key == p->shape.b_key && last->first_k == p->first_k &&
+        last->block_cols == p->cols_per_task)
         return last->view;
     ag__view packing_views[N_VIEWS] = {[B] = views[B]};
     packing_views[PACKED_B] =
         ag__temporary_view(c, ag__shape4(1, n_blocks, 1, p->block_bytes / sizeof(float)), AG__F32);
     ag__add_step(c, run_shared_packing, n_blocks * packing_tasks_per_block(p), packing_views, N_VIEWS, p,
                  sizeof *p);
-    *last = (struct ag__shared_operand){p->gemm, p->shape.b_key, p->cols_per_task, packing_views[PACKED_B]};
+    *last = (struct ag__shared_operand){p->gemm, p->shape.b_key, p->first_k, p->cols_per_task,
+                                        packing_views[PACKED_B]};
     return last->view;
 }
 
@@ -257,18 +227,19 @@ static const ag__gemm_isa *choose_gemm(const ag__compiler *c, const ag__matmul_s
 static void add_grid(ag__compiler *c, ag__matmul_shape shape, ag__view *views) {
     size_t    n_matrices = ag__batch_size(&views[C]);
     gemm_step p          = {shape, .gemm = choose_gemm(c, &shape, views[A].format)};
-    p.k_per_block        = choose_k_per_block(p.gemm, shape.k);
+    p.depth              = choose_depth(p.gemm, shape.k);
     choose_grid(c, &p, n_matrices);
-    views[PACKED_B] = share_b(c, &p, views);
-    ag__reserve_panel(c, views[PACKED_B].home ? 0 : p.block_bytes);
-
-    bool is_split = p.k_per_block < shape.k;
-    if (is_split)
-        c->workspace_bytes = ag__max(c->workspace_bytes, p.rows_per_task * p.cols_per_task * sizeof(float));
-    ag__add_step(c, run_gemm, n_matrices * p.n_col_tasks * p.n_row_tasks, views, N_VIEWS, &p, sizeof p);
+    if (p.depth < shape.k)
+        views[SUMS] = views[C].dtype == AG__F32 ? views[C] : ag__temporary_view(c, views[C].shape, AG__F32);
+    for (; p.first_k < shape.k; p.first_k += p.depth) {
+        p.depth         = ag__min(p.depth, shape.k - p.first_k);
+        views[PACKED_B] = share_b(c, &p, views);
+        ag__reserve_panel(c, views[PACKED_B].home ? 0 : p.block_bytes);
+        ag__add_step(c, run_gemm, n_matrices * p.n_col_tasks * p.n_row_tasks, views, N_VIEWS, &p, sizeof p);
+    }
     ag__plan_squares(c, C, false);
     ag__step *step = c->failed ? NULL : &c->kernel->steps.items[c->kernel->steps.count - 1];
-    if (step && !is_split && n_matrices == 1) step->fusable_result = &step->views[C];
+    if (step && n_matrices == 1) step->fusable_result = &step->views[C];
 }
 
 /* The gradient of a small weight over many tokens is summed by each thread over its own, and then over the

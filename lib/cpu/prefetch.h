@@ -52,6 +52,13 @@ static inline void ag__prefetch_row(const ag__region *region, size_t row) {
             __builtin_prefetch(line, 0, 2);
 }
 
+static inline void ag__prefetch_line(const char *line, bool is_written) {
+    if (is_written)
+        ag__prefetch_to_write(line);
+    else
+        __builtin_prefetch(line, 0, 2);
+}
+
 static inline void ag__prefetch(ag__rows rows, size_t n_rows, size_t n_cols, bool is_written) {
     ag__region region = ag__region_of(rows, n_rows, n_cols, is_written);
     for (size_t row = 0; row < region.n_rows; row++)

@@ -71,7 +71,7 @@ static size_t strips_packed_bytes(size_t k, size_t n) {
 static ag__left strips_pack_left(const ag__packing *p) {
     size_t row_bytes = p->k * sizeof(float);
     transpose((ag__rows){p->to, row_bytes, AG__F32}, p->from.rows, p->k, p->n);
-    return (ag__left){p->to, row_bytes, sizeof(float), 1, row_bytes};
+    return (ag__left){p->to, row_bytes, 1, row_bytes, false};
 }
 
 static void strips_pack_right(const ag__packing *p) {

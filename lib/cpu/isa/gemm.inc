@@ -6,7 +6,11 @@ INLINE vec multiply_add(bool paired, vec a, vec b, vec c) {
     if (paired) return vec_dot_pairs(a, b, c);
 #endif
     (void)paired;
+#ifdef VEC_HAS_FMA_IN_PLACE
+    return vec_fma_in_place(a, b, c);
+#else
     return vec_fma(a, b, c);
+#endif
 }
 
 /* ---- Packing ---- */
@@ -142,7 +146,7 @@ INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing 
         for (size_t row = 0; paired && p->k % 2 && row < p->n; row++)
             memset(ag__element(rows, row, p->k), 0, sizeof(uint16_t));
         memset(ag__element(rows, p->n, 0), 0, (ag__round_up(p->n, TILE_ROWS) - p->n) * row_bytes);
-        return (ag__left){p->to, row_bytes, sizeof(uint32_t), TILE_ROWS, TILE_ROWS * row_bytes};
+        return (ag__left){p->to, row_bytes, TILE_ROWS, TILE_ROWS * row_bytes, false};
     }
     for (size_t k = p->first_k; k < p->end_k; k += ROWS_AT_A_TIME) {
         _Alignas(AG__LINE_BYTES) float values[ROWS_AT_A_TIME][AG__CHUNK_ROWS];
@@ -159,57 +163,85 @@ INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing 
         else
             into_panels(p, true, rows, false, k, count);
     }
-    return (ag__left){p->to, sizeof(uint32_t), PANEL_ROWS * sizeof(uint32_t), PANEL_ROWS,
-                      PANEL_ROWS * row_bytes};
+    return (ag__left){p->to, sizeof(uint32_t), PANEL_ROWS, PANEL_ROWS * row_bytes, true};
 }
 
 /* ---- The microkernel ---- */
 
 INLINE void multiply_step(bool paired, const size_t n_vectors, vec sums[TILE_ROWS][MAX_VECTORS],
-                          const char *a, size_t row_bytes, const uint32_t *b) {
+                          const char *const rows[TILE_ROWS], size_t offset_bytes, const uint32_t *b) {
     vec columns[MAX_VECTORS];
     UNROLL
-    for (size_t v = 0; v < n_vectors; v++)
+    for (size_t v = 0; v < n_vectors; v++) {
         columns[v] = vec_load(b + v * LANES, AG__F32, LANES);
+    }
     UNROLL
     for (size_t i = 0; i < TILE_ROWS; i++) {
         float k_group;
-        memcpy(&k_group, a + i * row_bytes, sizeof k_group);
+        memcpy(&k_group, rows[i] + offset_bytes, sizeof k_group);
         UNROLL
-        for (size_t v = 0; v < n_vectors; v++)
+        for (size_t v = 0; v < n_vectors; v++) {
             sums[i][v] = multiply_add(paired, vec_set(k_group), columns[v], sums[i][v]);
+        }
     }
 }
 
-INLINE void multiply_tile(bool paired, const size_t n_vectors, const tile *t) {
-    enum { STEPS_PER_LINE = 4 };
+/* The empty asm keeps a row's address whole, so that each step's load is at a constant offset from it. */
+INLINE void multiply_steps(bool paired, const size_t n_vectors, const bool is_panel, const size_t n_steps,
+                           vec sums[TILE_ROWS][MAX_VECTORS], const char **a, size_t row_bytes,
+                           const uint32_t **b) {
+    const size_t step_bytes = (is_panel ? PANEL_ROWS : 1) * sizeof(uint32_t);
+    const char  *rows[TILE_ROWS];
+    UNROLL
+    for (size_t i = 0; i < TILE_ROWS; i++) {
+        rows[i] = *a + i * (is_panel ? sizeof(uint32_t) : row_bytes);
+        if (n_steps > 1 && !is_panel) __asm__("" : "+r"(rows[i]));
+    }
+    UNROLL
+    for (size_t k = 0; k < n_steps; k++)
+        multiply_step(paired, n_vectors, sums, rows, k * step_bytes, *b + k * n_vectors * LANES);
+    *a += n_steps * step_bytes;
+    *b += n_steps * n_vectors * LANES;
+}
+
+INLINE void multiply_tile(bool paired, const size_t n_vectors, const bool is_panel, const tile *t) {
+    enum { STEPS_PER_LINE = UNROLLED_STEPS > 4 ? UNROLLED_STEPS : 4 };
     vec      sums[TILE_ROWS][MAX_VECTORS];
     EACH_SUM sums[i][v] = vec_set(0);
 
-    const char     *a         = t->a;
-    const uint32_t *b         = t->b;
-    const size_t    row_bytes = t->a_row_bytes, k_group_bytes = t->a_k_group_bytes;
-    const size_t    n_spread = ag__min(t->n_lines, t->n_steps / STEPS_PER_LINE);
-    for (size_t line = 0; line < n_spread; line++) {
-        __builtin_prefetch(t->lines[line], 0, 2);
-        for (size_t k = 0; k < STEPS_PER_LINE; k++, a += k_group_bytes, b += n_vectors * LANES)
-            multiply_step(paired, n_vectors, sums, a, row_bytes, b);
+    const size_t    row_bytes = t->a_row_bytes, width = n_vectors * LANES;
+    const char     *a = t->a;
+    const uint32_t *b = t->b, *end = b + t->n_steps * width;
+    line_cursor     ahead = start_tile(n_vectors, t);
+    for (const uint32_t *last = end - t->n_steps % STEPS_PER_LINE * width; b < last;) {
+        if (UNROLLED_STEPS == 1 && !ahead.rest.n_rows) break;
+        prefetch_next_line(&ahead);
+        KEEP_ROLLED
+        for (size_t k = 0; k < STEPS_PER_LINE; k += UNROLLED_STEPS)
+            multiply_steps(paired, n_vectors, is_panel, UNROLLED_STEPS, sums, &a, row_bytes, &b);
     }
-    prefetch_lines(t, n_spread, t->n_lines);
-    for (size_t k = n_spread * STEPS_PER_LINE; k < t->n_steps;
-         k++, a += k_group_bytes, b += n_vectors * LANES)
-        multiply_step(paired, n_vectors, sums, a, row_bytes, b);
-
+    KEEP_ROLLED
+    while (b < end)
+        multiply_steps(paired, n_vectors, is_panel, 1, sums, &a, row_bytes, &b);
+    while (ahead.rest.n_rows)
+        prefetch_next_line(&ahead);
     finish_tile(n_vectors, t, sums);
 }
 
-INLINE void any_tile(bool paired, const tile *t) {
-    if (t->n_cols <= LANES)
-        multiply_tile(paired, 1, t);
-    else if (t->n_cols <= 2 * LANES)
-        multiply_tile(paired, 2, t);
+INLINE void tile_of_any_width(bool paired, const bool is_panel, const tile *t) {
+    if (t->n_cols > 2 * LANES && MAX_VECTORS > 2)
+        multiply_tile(paired, MAX_VECTORS, is_panel, t);
+    else if (t->n_cols > LANES)
+        multiply_tile(paired, 2, is_panel, t);
     else
-        multiply_tile(paired, MAX_VECTORS, t);
+        multiply_tile(paired, 1, is_panel, t);
+}
+
+INLINE void any_tile(bool paired, const tile *t) {
+    if (t->a_is_panel)
+        tile_of_any_width(paired, true, t);
+    else
+        tile_of_any_width(paired, false, t);
 }
 
 INLINE double spin(bool paired, size_t n_rounds) {

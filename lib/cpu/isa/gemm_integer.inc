@@ -155,9 +155,12 @@ INLINE void multiply_integer_tile(bool is_short, const size_t n_vectors, const t
     EACH_SUM     totals[i][v] = vec_set(0);
 
     const uint32_t *a = (const void *)t->a, *b = t->b;
-    const size_t    lines_per_group = ag__ceil_div(t->n_lines, t->n_steps);
+    line_cursor     ahead = start_tile(n_vectors, t);
+    const size_t    lines_per_group =
+        ag__ceil_div(t->ahead.n_rows * (t->ahead.row_bytes / AG__LINE_BYTES + 2), t->n_steps);
     for (size_t g = 0; g < t->n_steps; g++, a += TILE_ROWS * words, b += words * width) {
-        prefetch_lines(t, g * lines_per_group, (g + 1) * lines_per_group);
+        for (size_t i = 0; i < lines_per_group; i++)
+            prefetch_next_line(&ahead);
         ivec     sums[TILE_ROWS][INTEGER_VECTORS];
         EACH_SUM sums[i][v] = (ivec){0};
         UNROLL

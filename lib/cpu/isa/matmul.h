@@ -23,8 +23,8 @@ typedef struct ag__packing {
 /* A, as a GEMM reads it. Its rows come in panels. */
 typedef struct ag__left {
     const char *data;
-    size_t      row_bytes, k_group_bytes;
-    size_t      panel_rows, panel_bytes;
+    size_t      row_bytes, panel_rows, panel_bytes;
+    bool        is_panel; /* a panel is [k][rows], and not [rows][k] */
 } ag__left;
 
 /* One thread's work at a time. */
@@ -34,8 +34,9 @@ typedef struct ag__block {
                *unpacked; /* in place of `a`, if it is not transposed: rows are packed as they are due */
     const void *b;        /* packed, with n as its n_padded */
     size_t      m, n, k;
-    ag__rows    c, addend; /* the addend may be absent, or be c */
-    /* What will be needed next, starting with the next A. A few rows are prefetched with each tile. */
+    size_t      sweep_cols; /* all rows pass over about this many columns before the next; 0 is all */
+    ag__rows    c, addend;  /* the addend may be absent, or be c */
+    /* What will be needed next, starting with the next A. None is empty. Each tile prefetches a few rows. */
     const ag__region *ahead;
     size_t            n_ahead;
     /* If set, ahead[0] is this transposed left operand, which is packed as it arrives. Its lines lie so

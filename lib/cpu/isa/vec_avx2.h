@@ -4,6 +4,7 @@
 #include "cpu/isa/vec_types.h"
 
 enum { TILE_ROWS = 4, MAX_VECTORS = 3 }; /* 12 sums, 3 of B and 1 of A in 16 registers */
+enum { UNROLLED_STEPS = 8 }; /* of k: a tile this small would lose a tenth to its loop's own instructions */
 
 INLINE vec vec_set(float x) {
     return _mm256_set1_ps(x);
@@ -11,6 +12,13 @@ INLINE vec vec_set(float x) {
 
 INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
+}
+
+/* The same into c's register, for a tile that fills all 16. Given the choice, GCC copies and reloads. */
+#define VEC_HAS_FMA_IN_PLACE
+INLINE vec vec_fma_in_place(vec a, vec b, vec c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
 }
 
 INLINE vec vec_max(vec a, vec b) {

@@ -4,6 +4,7 @@
 #include "cpu/isa/vec_types.h"
 
 enum { TILE_ROWS = 8, MAX_VECTORS = 3 }; /* 24 sums, 3 of B and 1 of A in 32 registers */
+enum { UNROLLED_STEPS = 1 };             /* with more, compilers spill the sums */
 
 INLINE vec vec_set(float x) {
     return (vec)vdupq_n_f32(x);

@@ -4,6 +4,7 @@
 #include "cpu/isa/vec_types.h"
 
 enum { TILE_ROWS = 4, MAX_VECTORS = 2 };
+enum { UNROLLED_STEPS = 1 }; /* with more, compilers spill the sums */
 
 INLINE vec vec_set(float x) {
     return (vec){x, x, x, x};

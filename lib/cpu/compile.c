@@ -229,6 +229,14 @@ static bool can_fuse(const ag__compiler *c, const ag__op *op, ag__id operand) {
     return op->code == AG__OP_COPY && (is_matmul || inner->code == AG__OP_SCATTER);
 }
 
+/* The larger of two products goes last: it has the arithmetic to hide the result's way to memory, and an
+ * epilogue's. LoRA's thin one does not. */
+static bool is_better_fused(const ag__func *func, ag__id id, ag__id other) {
+    if (!other) return true;
+    double flops = ag__op_flops(func, ag__op_at(func, id)), other_flops = ag__op_flops(func, ag__op_at(func, other));
+    return flops != other_flops ? flops > other_flops : id > other;
+}
+
 static void analyse(ag__compiler *c) {
     const ag__func *func = c->func;
     for (size_t i = 0; i < func->inputs.count; i++)
@@ -243,7 +251,7 @@ static void analyse(ag__compiler *c) {
         const ag__op *op    = ag__op_at(func, id);
         ag__value    *value = &c->values[id];
         for (size_t i = 0; value->n_uses && i < op->n_operands; i++)
-            if (op->operands[i] > value->fused_operand && can_fuse(c, op, op->operands[i]))
+            if (can_fuse(c, op, op->operands[i]) && is_better_fused(func, op->operands[i], value->fused_operand))
                 value->fused_operand = op->operands[i];
         if (value->fused_operand) c->values[value->fused_operand].is_fused = true;
     }

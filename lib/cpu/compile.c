@@ -233,7 +233,8 @@ static bool can_fuse(const ag__compiler *c, const ag__op *op, ag__id operand) {
  * epilogue's. LoRA's thin one does not. */
 static bool is_better_fused(const ag__func *func, ag__id id, ag__id other) {
     if (!other) return true;
-    double flops = ag__op_flops(func, ag__op_at(func, id)), other_flops = ag__op_flops(func, ag__op_at(func, other));
+    double flops       = ag__op_flops(func, ag__op_at(func, id)),
+           other_flops = ag__op_flops(func, ag__op_at(func, other));
     return flops != other_flops ? flops > other_flops : id > other;
 }
 
@@ -251,7 +252,8 @@ static void analyse(ag__compiler *c) {
         const ag__op *op    = ag__op_at(func, id);
         ag__value    *value = &c->values[id];
         for (size_t i = 0; value->n_uses && i < op->n_operands; i++)
-            if (can_fuse(c, op, op->operands[i]) && is_better_fused(func, op->operands[i], value->fused_operand))
+            if (can_fuse(c, op, op->operands[i]) &&
+                is_better_fused(func, op->operands[i], value->fused_operand))
                 value->fused_operand = op->operands[i];
         if (value->fused_operand) c->values[value->fused_operand].is_fused = true;
     }

@@ -178,7 +178,8 @@ static size_t block_budget(const ag__cpu *cpu, const gemm_step *p) {
 }
 
 /* Blocks are as wide as the cache allows, and narrower where there would be too few tasks. Threads that have
- * their own columns have equal work, and one packing then serves all projections of an input, thin ones too. */
+ * their own columns have equal work, and one packing then serves all projections of an input, thin ones too.
+ */
 static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) {
     const size_t m = p->shape.m, n = p->shape.n, n_threads = c->cpu->n_threads,
                  budget = block_budget(c->cpu, p);
@@ -189,7 +190,7 @@ static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) 
     if (parts < n_threads)
         n_blocks = ag__max(n_blocks, ag__min(ag__ceil_div(TASKS_PER_THREAD * n_threads, n_chunks),
                                              n / (2 * p->gemm->tile_cols)));
-    n_blocks = ag__round_up(n_blocks, parts);
+    n_blocks         = ag__round_up(n_blocks, parts);
     p->cols_per_task = ag__round_up(ag__ceil_div(n, n_blocks), COLUMN_MULTIPLE);
     p->n_col_tasks   = ag__ceil_div(n, p->cols_per_task);
     p->block_bytes   = p->gemm->packed_bytes(p->depth, p->cols_per_task);

@@ -36,7 +36,8 @@ INLINE bool is_dense_column(ag__rows rows) {
 enum { NORM_VECTORS = AG__NORM_COLS / LANES };
 
 /* The mean of each token, in a pass of its own: taking it from the sum of squares would cancel. */
-static void token_means(const ag__norm *norm, vec mean[NORM_VECTORS]) {
+static void token_means(const ag__norm given, vec mean[NORM_VECTORS]) {
+    const ag__norm *norm = &given;
     for (size_t row = 0; row < norm->n_rows; row++) {
         prefetch_norm(norm, row);
         EACH_VECTOR(norm->n_cols, mean[at / LANES] += vec_read(norm->x, row, at, n));
@@ -49,10 +50,9 @@ static void token_means(const ag__norm *norm, vec mean[NORM_VECTORS]) {
 #define CENTERED_X \
     (is_centered ? vec_read(norm.x, row, at, n) - mean[at / LANES] : vec_read(norm.x, row, at, n))
 
-INLINE void norm_tokens(bool is_centered, const ag__norm *given) {
-    const ag__norm norm            = *given;
-    vec            r[NORM_VECTORS] = {{0}}, mean[NORM_VECTORS] = {{0}};
-    if (is_centered) token_means(given, mean);
+INLINE void norm_tokens(bool is_centered, const ag__norm norm) {
+    vec r[NORM_VECTORS] = {{0}}, mean[NORM_VECTORS] = {{0}};
+    if (is_centered) token_means(norm, mean);
     for (size_t row = 0; row < norm.n_rows; row++) {
         if (!is_centered) prefetch_norm(&norm, row);
         EACH_VECTOR(norm.n_cols, {
@@ -68,22 +68,38 @@ INLINE void norm_tokens(bool is_centered, const ag__norm *given) {
     }
 }
 
+INLINE bool is_fp32(ag__rows rows) {
+    return !rows.data || rows.dtype == AG__F32;
+}
+
+INLINE bool is_rms_in_fp32(const ag__norm *norm) {
+    return !norm->is_centered && is_fp32(norm->x) && is_fp32(norm->dy) && is_fp32(norm->addend) &&
+           is_fp32(norm->out);
+}
+
+/* The same, with types that the compiler knows. */
+INLINE ag__norm in_fp32(ag__norm norm) {
+    norm.x.dtype = norm.dy.dtype = norm.addend.dtype = norm.out.dtype = AG__F32;
+    return norm;
+}
+
 static void norm_forward(const ag__norm *norm) {
     if (norm->n_cols == 1 && is_dense_column(norm->x) && is_dense_column(norm->out))
         norm_token(norm);
+    else if (is_rms_in_fp32(norm))
+        norm_tokens(false, in_fp32(*norm));
     else if (norm->is_centered)
-        norm_tokens(true, norm);
+        norm_tokens(true, *norm);
     else
-        norm_tokens(false, norm);
+        norm_tokens(false, *norm);
 }
 
 /* With r = 1 / rms and g = gain dy:  dx = r (g - x r^2 mean(g x)),  dgain = sum of dy x r.
  * In LayerNorm x is centered first, and mean(g) is subtracted from g. */
-INLINE void norm_tokens_backward(bool is_centered, const ag__norm *given) {
-    const ag__norm norm            = *given;
-    vec            r[NORM_VECTORS] = {{0}}, projection[NORM_VECTORS] = {{0}};
-    vec            mean[NORM_VECTORS] = {{0}}, mean_g[NORM_VECTORS] = {{0}};
-    if (is_centered) token_means(given, mean);
+INLINE void norm_tokens_backward(bool is_centered, const ag__norm norm) {
+    vec r[NORM_VECTORS] = {{0}}, projection[NORM_VECTORS] = {{0}};
+    vec mean[NORM_VECTORS] = {{0}}, mean_g[NORM_VECTORS] = {{0}};
+    if (is_centered) token_means(norm, mean);
     for (size_t row = 0; row < norm.n_rows; row++) {
         float gain = norm.gain[row] + norm.gain_offset;
         if (!is_centered) prefetch_norm(&norm, row);
@@ -120,14 +136,16 @@ INLINE void norm_tokens_backward(bool is_centered, const ag__norm *given) {
 #undef CENTERED_X
 
 static void norm_backward(const ag__norm *norm) {
-    if (norm->is_centered)
-        norm_tokens_backward(true, norm);
+    if (is_rms_in_fp32(norm))
+        norm_tokens_backward(false, in_fp32(*norm));
+    else if (norm->is_centered)
+        norm_tokens_backward(true, *norm);
     else
-        norm_tokens_backward(false, norm);
+        norm_tokens_backward(false, *norm);
 }
 
-static void rope(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
-                 size_t n_cols) {
+INLINE void rotate(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
+                   size_t n_cols) {
     ag__rows out_high = ag__rows_from(out, half, 0), x_high = ag__rows_from(x, half, 0);
     if (n_cols == 1 && is_dense_column(out) && is_dense_column(x) && is_dense_column(cosine) &&
         is_dense_column(sine)) {
@@ -143,4 +161,13 @@ static void rope(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float
             vec_write(out, row, at, n, vec_fma(low, c, -(high * s)));
             vec_write(out_high, row, at, n, vec_fma(high, c, low * s));
         });
+}
+
+static void rope(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
+                 size_t n_cols) {
+    if (is_fp32(out) && is_fp32(x) && is_fp32(cosine) && is_fp32(sine))
+        rotate(typed(out, AG__F32), typed(x, AG__F32), typed(cosine, AG__F32), typed(sine, AG__F32), sign,
+               half, n_cols);
+    else
+        rotate(out, x, cosine, sine, sign, half, n_cols);
 }

@@ -11,6 +11,7 @@ enum {
     CACHED_ELEMENTS    = 128 * 1024, /* an A this small is likely to be in the cache */
     MAX_BLOCK_BYTES    = 1024 * 1024,
     SWEEPS_IN_CACHE    = 8,
+    TILES_IN_SWEEP     = 4,
     K_MULTIPLE         = 32,
     COLUMN_MULTIPLE    = 16, /* a line of the result */
     TASKS_PER_THREAD   = 4,  /* with fewer, a thread that has one more than the others holds them up */
@@ -177,6 +178,14 @@ static size_t block_budget(const ag__cpu *cpu, const gemm_step *p) {
     return p->gemm->dtype == AG__I32 ? cpu->cache_bytes / 2 : ag__min(2 * cpu->cache_bytes, MAX_BLOCK_BYTES);
 }
 
+/* A sweep stays in L2 for a whole chunk. It is also too short a run of each row for the hardware to prefetch
+ * on into another thread's columns, which costs most where the cores share no cache. */
+static size_t choose_sweep(const ag__cpu *cpu, const gemm_step *p) {
+    size_t n_cols = ag__min(ag__ceil_div(cpu->cache_bytes / SWEEPS_IN_CACHE, column_bytes(p->gemm, p->depth)),
+                            TILES_IN_SWEEP * p->gemm->tile_cols);
+    return p->gemm->dtype != AG__I32 && n_cols < p->cols_per_task ? n_cols : 0;
+}
+
 /* Blocks are as wide as the cache allows, and narrower where there would be too few tasks. Threads that have
  * their own columns have equal work, and one packing then serves all projections of an input, thin ones too.
  */
@@ -194,9 +203,8 @@ static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) 
     p->cols_per_task = ag__round_up(ag__ceil_div(n, n_blocks), COLUMN_MULTIPLE);
     p->n_col_tasks   = ag__ceil_div(n, p->cols_per_task);
     p->block_bytes   = p->gemm->packed_bytes(p->depth, p->cols_per_task);
-    if (p->block_bytes > c->cpu->cache_bytes / 2)
-        p->sweep_cols = ag__ceil_div(c->cpu->cache_bytes / SWEEPS_IN_CACHE, column_bytes(p->gemm, p->depth));
-    p->n_row_tasks = ag__ceil_div(m, AG__CHUNK_ROWS);
+    p->sweep_cols    = choose_sweep(c->cpu, p);
+    p->n_row_tasks   = ag__ceil_div(m, AG__CHUNK_ROWS);
 }
 
 /* Packs all of the step's B, if that takes no more room than the threads' own blocks would. The next

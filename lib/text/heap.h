@@ -15,7 +15,9 @@ static inline bool ag__heap_before(ag__heap_item a, ag__heap_item b) {
 }
 
 static inline bool ag__heap_push(ag__heap *heap, uint64_t key, uint64_t value) {
-    if (!ag__grow(&heap->items, &heap->capacity, heap->count + 1, sizeof *heap->items)) return false;
+    bool is_full = heap->count == heap->capacity;
+    if (is_full && !ag__grow(&heap->items, &heap->capacity, heap->count + 1, sizeof *heap->items))
+        return false;
     ag__heap_item item = {key, value};
     size_t        at   = heap->count++;
     for (; at > 0 && ag__heap_before(item, heap->items[(at - 1) / 2]); at = (at - 1) / 2)

@@ -14,7 +14,8 @@ struct ag_sampler {
     uint64_t           random;
     ag__heap           candidates;
     float             *penalized; /* a copy of the logits */
-    size_t             penalized_capacity;
+    float             *weights;   /* of all tokens */
+    size_t             penalized_capacity, weights_capacity;
 };
 
 static ag_status check_options(const ag_sampler_options *options) {
@@ -46,6 +47,7 @@ void ag_sampler_destroy(ag_sampler *sampler) {
     if (!sampler) return;
     free(sampler->candidates.items);
     free(sampler->penalized);
+    free(sampler->weights);
     free(sampler);
 }
 
@@ -66,6 +68,44 @@ static ag_status penalize(ag_sampler *sampler, const float *logits, size_t n_log
 /* A candidate's weight is exp((logit - largest logit) / temperature). Its key falls as that rises. */
 static double weight_of(ag__heap_item candidate) {
     return ag__bits_float(~(uint32_t)candidate.key);
+}
+
+/* The weight below which top-k or top-p cannot keep a token. The tokens under (1 - top_p) sum / n weigh less
+ * than 1 - top_p of the sum together, and half of that bound leaves room for rounding. For top-k the tokens
+ * go in k groups, each of which has one that weighs at least the least of their maxima. */
+static float least_kept_weight(const ag_sampler_options *options, const float *weights, size_t n,
+                               double sum) {
+    if (options->top_k == 0)
+        return options->top_p > 0 ? (float)((1 - options->top_p) * sum / 2 / (double)n) : 0;
+    size_t group = n / options->top_k;
+    float  least = 1;
+    for (const float *first = weights; group && first < weights + options->top_k * group; first += group) {
+        float most = 0;
+        for (size_t i = 0; i < group; i++)
+            most = first[i] > most ? first[i] : most;
+        least = most < least ? most : least;
+    }
+    return group ? least : 0;
+}
+
+/* Fills the heap with the tokens that may be kept. *sum is the weight of all tokens. */
+static ag_status list_candidates(ag_sampler *sampler, const float *logits, size_t n, float largest,
+                                 double *sum) {
+    if (!ag__grow(&sampler->weights, &sampler->weights_capacity, n, sizeof *logits)) return AG__NO_MEMORY();
+    float *weights = sampler->weights;
+    double total = 0, temperature = sampler->options.temperature;
+    for (size_t i = 0; i < n; i++) {
+        double exponent = (logits[i] - largest) / temperature;
+        weights[i]      = exponent > -200 ? expf((float)exponent) : 0;
+        total += weights[i];
+    }
+    float least               = least_kept_weight(&sampler->options, weights, n, *sum = total);
+    sampler->candidates.count = 0;
+    for (size_t i = 0; i < n; i++)
+        if (weights[i] > 0 && weights[i] >= least &&
+            !ag__heap_push(&sampler->candidates, ~ag__float_bits(weights[i]), i))
+            return AG__NO_MEMORY();
+    return AG_OK;
 }
 
 /* A partial heapsort: the `count` likeliest end up last in the array, with the very likeliest at its end. */
@@ -115,21 +155,17 @@ ag_status ag_sampler_pick(ag_sampler *sampler, const float *logits, size_t n_log
         AG__TRY(penalize(sampler, logits, n_logits, history, n_history));
         logits = sampler->penalized;
     }
-    size_t best = 0;
+    size_t best    = 0;
+    float  largest = logits[0];
     for (size_t i = 0; i < n_logits; i++)
-        if (logits[i] > logits[best] || isnan(logits[i])) best = i;
-    if (!isfinite(logits[best])) return AG__FAIL(AG_ERR_DIVERGED, "the model's logits are not finite");
+        if (logits[i] > largest || isnan(logits[i])) largest = logits[best = i];
+    if (!isfinite(largest)) return AG__FAIL(AG_ERR_DIVERGED, "the model's logits are not finite");
     *id = (int32_t)best;
     if (sampler->options.temperature == 0) return AG_OK;
 
     ag__heap *heap = &sampler->candidates;
-    double    sum  = 0;
-    heap->count    = 0;
-    for (size_t i = 0; i < n_logits; i++) {
-        float weight = expf((float)fmax((logits[i] - logits[best]) / sampler->options.temperature, -200));
-        if (weight > 0 && !ag__heap_push(heap, ~ag__float_bits(weight), i)) return AG__NO_MEMORY();
-        sum += weight;
-    }
+    double    sum;
+    AG__TRY(list_candidates(sampler, logits, n_logits, largest, &sum));
     size_t end = heap->count, n_kept = end;
     keep_top(sampler, &n_kept, &sum);
     *id = draw(sampler, heap->items + end - n_kept, n_kept, sum, *id);

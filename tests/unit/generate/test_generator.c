@@ -191,6 +191,33 @@ static void samples_follow_temperature_top_k_top_p_and_min_p(void **state) {
     }
 }
 
+/* Logits fall with the rank, and ranks are scattered over the ids. A long, light tail follows a flat head. */
+static void top_k_and_top_p_keep_exactly_the_likeliest_of_many(void **state) {
+    (void)state;
+    enum { N = 1009, HEAD = 20, STRIDE = 389, DRAWS = 600 };
+    static float logits[N];
+    for (size_t rank = 0; rank < N; rank++)
+        logits[rank * STRIDE % N] = (rank < HEAD ? 0 : -8) - 1e-4f * (float)rank;
+    /* The tail weighs 0.32, so 0.6 of the total is reached by 13 of the head. */
+    static const struct {
+        size_t top_k, n_kept;
+        double top_p;
+    } cases[] = {{1, 1, 0}, {7, 7, 0}, {HEAD, HEAD, 1}, {0, 13, 0.6}, {10, 6, 0.55}};
+    for (size_t c = 0; c < AG__COUNT(cases); c++) {
+        const ag_sampler_options options = {sizeof options, 1, cases[c].top_k, cases[c].top_p, .seed = c};
+        ag_sampler              *sampler;
+        bool                     is_drawn[N] = {0};
+        assert_ok(ag_sampler_create(&options, &sampler));
+        for (int32_t draw = 0, id; draw < DRAWS; draw++) {
+            assert_ok(ag_sampler_pick(sampler, logits, N, NULL, 0, &id));
+            is_drawn[id] = true;
+        }
+        for (size_t rank = 0; rank < N; rank++)
+            assert_int_equal(is_drawn[rank * STRIDE % N], rank < cases[c].n_kept);
+        ag_sampler_destroy(sampler);
+    }
+}
+
 static void a_repeated_token_is_penalized_once_whatever_its_sign(void **state) {
     (void)state;
     const ag_sampler_options options   = {sizeof options, .repetition_penalty = 2};
@@ -214,6 +241,7 @@ int main(void) {
         cmocka_unit_test(only_whole_characters_are_streamed),
         cmocka_unit_test(the_callback_can_end_a_run),
         cmocka_unit_test(a_later_prompt_reuses_the_cache_which_grows),
+        cmocka_unit_test(top_k_and_top_p_keep_exactly_the_likeliest_of_many),
         cmocka_unit_test(a_repeated_token_is_penalized_once_whatever_its_sign),
         cmocka_unit_test(samples_follow_temperature_top_k_top_p_and_min_p),
     };

@@ -132,7 +132,8 @@ static bool has_finished_untrained(const ag__run_folder *folder) {
 
 /* Where no run has begun, an entry with one of a run's names is somebody else's. */
 static ag_status refuse_foreign_entries(const ag__run_folder *folder) {
-    static const char *const names[] = {AG__RUN_METRICS, AG__RUN_REPORT, AG__RUN_BEST, AG__RUN_CARD};
+    static const char *const names[] = {AG__RUN_METRICS, AG__RUN_REPORT, AG__RUN_BEST, AG__RUN_STALE_BEST,
+                                        AG__RUN_CARD};
     for (size_t i = 0; i < AG__COUNT(names) - !folder->writes_card; i++)
         if (has(folder, names[i]))
             return AG__FAIL(AG_ERR_FILE,

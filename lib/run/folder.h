@@ -12,6 +12,7 @@
 #define AG__RUN_REPORT "report.html"
 #define AG__RUN_CARD "README.md"
 #define AG__RUN_BEST "best"
+#define AG__RUN_STALE_BEST "best.stale" /* from steps that were lost; it stays until there is a new best */
 #define AG__RUN_CHECKPOINTS "checkpoints"
 
 typedef struct ag__path {

@@ -111,7 +111,8 @@ static ag_status add_replaced(search *s, const char *path) {
 }
 
 static bool is_run_entry(const char *name) {
-    static const char *const names[] = {AG__RUN_METRICS, AG__RUN_REPORT, AG__RUN_BEST, AG__RUN_CHECKPOINTS};
+    static const char *const names[] = {AG__RUN_METRICS, AG__RUN_REPORT, AG__RUN_BEST, AG__RUN_STALE_BEST,
+                                        AG__RUN_CHECKPOINTS};
     for (size_t i = 0; i < AG__COUNT(names); i++)
         if (strcmp(name, names[i]) == 0) return true;
     return false;
@@ -204,7 +205,9 @@ static ag_status check_place(const char *output) {
     struct stat info;
     if (stat(output, &info) == 0 && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode))
         return AG__FAIL(AG_ERR_INVALID, "%s is a pipe or a device: name a file or a folder to write", output);
-    if (strcmp(last_name(output), AG__RUN_BEST) == 0 && has_entry(parent_of(output).text, AG__RUN_METRICS) &&
+    const char *name    = last_name(output);
+    bool        is_best = strcmp(name, AG__RUN_BEST) == 0 || strcmp(name, AG__RUN_STALE_BEST) == 0;
+    if (is_best && has_entry(parent_of(output).text, AG__RUN_METRICS) &&
         has_entry(parent_of(output).text, AG__RUN_LOCK))
         return AG__FAIL(AG_ERR_INVALID,
                         "%s is where a training run keeps its best model: choose another place", output);

@@ -145,9 +145,13 @@ static ag_status forget_lost_best(ag_run *run, bool was_replaced) {
     run->state.best_step = 0;
     run->state.best_loss = NAN;
     if (!is_there) return AG_OK;
-    ag__notice(&run->log, "%s is from after step %zu, so it is removed until the next validation", best.text,
-               run->state.step);
-    return ag__saved_model_remove(best.text);
+    ag__path stale = ag__run_path(&run->folder, AG__RUN_STALE_BEST);
+    AG__TRY(ag__saved_model_remove(stale.text));
+    if (rename(best.text, stale.text) != 0)
+        return AG__FILE_ERROR(stale.text, "move the best model here", errno);
+    ag__notice(&run->log, "%s is from after step %zu, so it is kept as %s until there is a new best",
+               best.text, run->state.step, AG__RUN_STALE_BEST);
+    return AG_OK;
 }
 
 /* The metrics are cut last: until then, a crash leaves the evidence against best/ for the next attempt. */

@@ -149,7 +149,8 @@ static ag_status save_model(ag_run *run, const char *name, const char *folder) {
 }
 
 ag_status ag__run_save_best(ag_run *run) {
-    return save_model(run, "best", ag__run_path(&run->folder, AG__RUN_BEST).text);
+    AG__TRY(save_model(run, "best", ag__run_path(&run->folder, AG__RUN_BEST).text));
+    return run->rank ? AG_OK : ag__saved_model_remove(ag__run_path(&run->folder, AG__RUN_STALE_BEST).text);
 }
 
 ag_status ag__run_save_model(ag_run *run) {

@@ -89,6 +89,7 @@ def test_a_run_that_starts_at_step_0_inherits_nothing(job, steps):
     job.flags |= {"steps": steps, "val_fraction": 0.04}
     result = job.run(resume=True)
     assert (job.out / "best").exists() == (steps > 100) == (result["best_step"] is not None)
+    assert (job.out / "best.stale/model.safetensors").exists() == (steps <= 100)
     if steps > 100:
         assert held_out_loss(job, job.out / "best") == pytest.approx(result["best_val_loss"], rel=1e-3)
 

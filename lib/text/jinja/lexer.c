@@ -26,6 +26,9 @@ static ag_status malformed(lexer *l, const char *cause) {
 }
 
 static ag_status emit(lexer *l, ag__lexeme_kind kind, const char *start, const char *end) {
+    enum { MAX_LEXEMES = 1000000 }; /* each may become a node of the tree, which takes about 100 bytes */
+    if (l->lexemes->count == MAX_LEXEMES)
+        return malformed(l, "it has more than a million names, values and signs");
     ag__lexeme *lexeme = AG__PUSH(l->lexemes);
     if (!lexeme) return AG__NO_MEMORY();
     *lexeme = (ag__lexeme){kind, current_line(l), {start, (size_t)(end - start)}};

@@ -224,9 +224,9 @@ static ag__syntax *statements(parser *p) {
 }
 
 ag_status ag__template_parse(ag__span source, ag__template *template) {
-    enum { MAX_SOURCE_BYTES = 1 << 20 }; /* a node of the tree takes about 100 bytes */
+    enum { MAX_SOURCE_BYTES = 16 << 20 };
     if (source.length > MAX_SOURCE_BYTES)
-        return AG__FAIL(AG_ERR_UNSUPPORTED, "it is longer than the limit of 1 MB");
+        return AG__FAIL(AG_ERR_UNSUPPORTED, "it is longer than the limit of 16 MB");
     ag__lexemes lexemes = {0};
     ag_status   status  = ag__template_lex(source, &template->arena, &lexemes);
     parser      p       = {lexemes.items, &template->arena, .status = status};

@@ -118,12 +118,30 @@ static void nesting_is_limited(void **state) {
         AG_ERR_UNSUPPORTED, "nests deeper");
 }
 
+static void a_long_text_is_parsed_but_not_a_million_tags(void **state) {
+    (void)state;
+    ag__string comment = {0}, tags = {0};
+    ag__string_printf(&comment, "{#%*s#}a", 15 << 20, "");
+    char *text;
+    assert_ok(render(comment.data, &text));
+    assert_string_equal(text, "a");
+    free(text);
+    ag__string_printf(&comment, "%*s", 2 << 20, "");
+    assert_fails(render(comment.data, NULL), AG_ERR_UNSUPPORTED, "16 MB");
+    for (size_t i = 0; i < 400000; i++)
+        ag__span_append(&tags, ag__span_of("{{ 1 }}"));
+    assert_fails(render(tags.data, NULL), AG_ERR_UNSUPPORTED, "more than a million");
+    free(comment.data);
+    free(tags.data);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(templates_render_as_in_jinja),
         cmocka_unit_test(what_is_not_implemented_is_named),
         cmocka_unit_test(all_work_is_metered),
         cmocka_unit_test(nesting_is_limited),
+        cmocka_unit_test(a_long_text_is_parsed_but_not_a_million_tags),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

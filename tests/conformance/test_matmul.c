@@ -190,7 +190,7 @@ static void blocks_multiply_as_their_values_do(void **state) {
     }
 }
 
-/* Shared packing with k whole and in blocks, several blocks of columns, and two of the BLAS's strips. */
+/* Shared packing with k whole and in parts, several blocks of columns, and two of the BLAS's strips. */
 static void large_products_split_among_threads(void **state) {
     (void)state;
     static const size_t SIZES[][3] = {
@@ -200,6 +200,54 @@ static void large_products_split_among_threads(void **state) {
             try_sizes(code, AG__DENSE, i % 2 ? AG__F32 : AG__BF16, SIZES[i]);
             try_sizes(code, i % 2 ? AG__Q8_0 : AG__Q4_0, AG__F32, SIZES[i]);
         }
+}
+
+/* A long sum takes several steps. Only the last may round it, run an epilogue or count its squares, and only
+ * the first may add to an earlier gradient. */
+static void a_long_sum_is_finished_once(void **state) {
+    (void)state;
+    enum { M = 45, K = 2700, N = 210, COUNT = M * N };
+    matrix    w = normal_matrix(M, K, AG__BF16), x = normal_matrix(K, N, AG__BF16);
+    double   *product = product_in_double(AG__OP_LINEAR, &w, &x);
+    ag__func *func;
+    assert_ok(ag__func_create("long", &func));
+    ag__id first = input_of(func, "w", &w), second = input_of(func, "w2", &w),
+           input = input_of(func, "x", &x);
+    ag__id y     = ag__binary(func, AG__OP_LINEAR, first, input);
+    ag__output(func, "doubled", ag__binary(func, AG__OP_ADD, y, y), AG__F32);
+    ag__output(func, "sum", ag__unary(func, AG__OP_COPY, ag__binary(func, AG__OP_LINEAR, second, input)),
+               AG__F32);
+    func->outputs.items[1].is_gradient = true;
+
+    static float  results[2][COUNT];
+    static double expected[COUNT], actual[COUNT];
+    double        squares = 0;
+    for (size_t j = 0; j < COUNT; j++) {
+        expected[j] = 2 * product[j];
+        squares += expected[j] * expected[j];
+    }
+    for (size_t i = 0; i < 2 * n_cpus; i++) {
+        ag__cpu_mode    mode = i % 2 ? AG__CPU_BF16 : AG__CPU_EXACT;
+        ag__cpu_kernel *kernel;
+        assert_ok(ag__cpu_compile(cpus[i / 2], func, mode, &kernel));
+        for (size_t j = 0; j < COUNT; j++)
+            results[0][j] = NAN, results[1][j] = (float)product[j];
+        ag__cpu_run(kernel, (void *[]){w.stored, w.stored, x.stored, results[0], results[1]},
+                    (bool[]){false, true});
+        for (size_t which = 0; which < 2; which++) {
+            for (size_t j = 0; j < COUNT; j++)
+                actual[j] = results[which][j];
+            bool is_rounded = mode == AG__CPU_BF16 && which == 0;
+            expect_close(func->outputs.items[which].name, actual, expected, COUNT, AG__F32,
+                         (tolerance){is_rounded ? 0x1p-8 : 2e-5, .cancels = true});
+        }
+        REQUIRE(fabs(ag__cpu_squares(kernel, 1).sum / squares - 1) < 1e-5);
+        ag__cpu_kernel_destroy(kernel);
+    }
+    ag__func_destroy(func);
+    matrix_destroy(&w);
+    matrix_destroy(&x);
+    free(product);
 }
 
 /* int8 moves each of a group's values by up to 1/254 of the largest, which makes 0.5% of a typical sum. */
@@ -331,6 +379,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(blocks_multiply_as_their_values_do),
         cmocka_unit_test(large_products_split_among_threads),
+        cmocka_unit_test(a_long_sum_is_finished_once),
         cmocka_unit_test(rounded_activations_stay_close),
         cmocka_unit_test(the_largest_integers_do_not_overflow),
         cmocka_unit_test(what_is_not_finite_stays_so_in_its_own_token),

@@ -149,6 +149,7 @@ static ag_status take_row(void *user, const ag__row *row) {
         b->dataset->info.n_chats++;
         b->n_split_replies += b->chat.n_split_replies;
         b->n_lost_reasonings += b->chat.n_lost_reasonings;
+        b->n_untrained_texts += b->chat.n_untrained_texts;
         b->n_hidden_parts += b->chat.n_hidden_parts;
     }
     return row->n_replies > 1 && e.ids->count > 0 ? add_rejected(b, row, start + e.last_start) : AG_OK;
@@ -292,6 +293,11 @@ static void report_rows(const ag__dataset_builder *b) {
     if (b->n_lost_reasonings > 0)
         ag__notice(log, "dropped the reasoning of %zu turn%s, because the chat template does not show it",
                    AG__COUNTED(b->n_lost_reasonings));
+    if (b->n_untrained_texts > 0)
+        ag__notice(log,
+                   "in %zu turn%s the tool calls are trained and the text is not, because the chat template "
+                   "prints it after the results",
+                   AG__COUNTED(b->n_untrained_texts));
     if (b->n_hidden_parts > 0)
         ag__notice(log,
                    "dropped %zu part%s of the conversations, such as tools, calls or system messages, which "

@@ -18,7 +18,7 @@ typedef struct ag__dataset_builder {
     ag__ids           ids, undated_ids;
     ag__chat_examples chat, undated_chat;
     uint64_t          hashes[AG__N_PARTS], rejected_hash;
-    size_t            n_split_replies, n_lost_reasonings, n_hidden_parts;
+    size_t            n_split_replies, n_lost_reasonings, n_untrained_texts, n_hidden_parts;
 
     const char *name;           /* of the file being read */
     bool        is_lone_text;   /* that file is all of its data, so it gets no BOS and no EOS */

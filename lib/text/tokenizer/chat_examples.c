@@ -168,11 +168,11 @@ static ag_status add_reply(maker *m, size_t index, bool splits) {
     ag__chat_renderer      *r = &m->renderer;
     const ag__reply_finder *f = &m->finder;
     ag__value message = r->messages.items[index], calls = ag__chat_member(r, message, "tool_calls");
-    ag__span  reply    = text_in(&f->whole, f->in_whole),
-             own       = f->is_rewritten ? text_in(&f->own, f->in_own) : reply;
-    ag__span reasoning = reasoning_of(r, message);
-    bool     has_content =
-        ag__python_strip(ag__chat_member_text(r, message, "content"), AG__STRIP_BOTH).length > 0;
+    ag__span  reply      = text_in(&f->whole, f->in_whole),
+             own         = f->is_rewritten ? text_in(&f->own, f->in_own) : reply;
+    ag__span reasoning   = reasoning_of(r, message);
+    ag__span content     = ag__python_strip(ag__chat_member_text(r, message, "content"), AG__STRIP_BOTH);
+    bool     has_content = content.length > 0;
     if (reply.length == 0 && has_content)
         return AG__FAIL(AG_ERR_INVALID, "the chat template does not show message %zu, which is a reply",
                         index + 1);
@@ -184,6 +184,7 @@ static ag_status add_reply(maker *m, size_t index, bool splits) {
         m->examples->n_lost_reasonings++;
     else if (reasoning.length && (!holds(reply, reasoning) || reply.length + reasoning.length <= own.length))
         return splits ? split_off(m) : AG_OK;
+    m->examples->n_untrained_texts += f->is_cut && !holds(reply, content);
     return push_range(&m->ranges, f->in_whole);
 }
 

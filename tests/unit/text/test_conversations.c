@@ -59,7 +59,7 @@ static char *show(const ag_tokenizer *tokenizer, const ag__chat_examples *exampl
 typedef struct outcome {
     ag_status status;
     char      text[8192];
-    size_t    n_split, n_lost, n_hidden;
+    size_t    n_split, n_lost, n_hidden, n_untrained;
 } outcome;
 
 static outcome encode_with(const char *template, const char *messages, ag__conversation conversation) {
@@ -70,12 +70,13 @@ static outcome encode_with(const char *template, const char *messages, ag__conve
     ag__encoder       encoder  = {.tokenizer = tokenizer};
     ag__chat_examples examples = {0};
     conversation.messages      = tree;
-    outcome result             = {ag__chat_encode(&encoder, &conversation, &examples), "", 0, 0, 0};
+    outcome result             = {ag__chat_encode(&encoder, &conversation, &examples), "", 0, 0, 0, 0};
     char   *text               = result.status == AG_OK ? show(tokenizer, &examples) : NULL;
     snprintf(result.text, sizeof result.text, "%s", text ? text : ag_last_error());
-    result.n_split  = examples.n_split_replies;
-    result.n_lost   = examples.n_lost_reasonings;
-    result.n_hidden = examples.n_hidden_parts;
+    result.n_split     = examples.n_split_replies;
+    result.n_lost      = examples.n_lost_reasonings;
+    result.n_hidden    = examples.n_hidden_parts;
+    result.n_untrained = examples.n_untrained_texts;
     free(text);
     ag__chat_examples_free(&examples);
     ag__encoder_free(&encoder);
@@ -135,6 +136,18 @@ static void dropped_reasoning_gets_its_own_example_or_is_counted(void **state) {
     assert_int_equal(check(THINKING, TWO_TURNS, "^u:q$^a:[a$]^u:p$^a:[()b$]|").n_split, 0);
     check(THINKING, "[" USER("q") "," REPLY("4", THOUGHT("4")) "," USER("p") "]", "^u:q$^a:[(4)4$]|");
     assert_int_equal(encode_with(TURNS("{{ m.content }}", ""), messages, (ag__conversation){0}).n_lost, 3);
+}
+
+static void text_that_is_printed_after_a_result_is_counted(void **state) {
+    (void)state;
+    const char *late = "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role[0] }}:" CALLS(
+        "';'") "{% for t in messages if t.role == 'tool' and m.tool_calls %}{{ t.content }}{% endfor %}"
+               "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>a:{% endif %}";
+    const char *messages = "[" USER("q") "," REPLY(
+        "w", ", 'tool_calls': [{'function': {'name': 'fn', 'arguments': {}}}]") "," RESULT "]";
+    assert_int_equal(check(late, messages, "^u:q$^a:[fn;]7w$|").n_untrained, 1);
+    assert_int_equal(
+        check(TURNS("{{ m.content }}" CALLS("';'"), ""), messages, "^u:q$^a:[wfn;$]^t:7$|").n_untrained, 0);
 }
 
 static void arguments_of_a_call_are_encoded_once_in_any_form(void **state) {
@@ -254,6 +267,7 @@ int main(void) {
         cmocka_unit_test(replies_are_found_in_any_template),
         cmocka_unit_test(an_untrained_reply_is_context),
         cmocka_unit_test(dropped_reasoning_gets_its_own_example_or_is_counted),
+        cmocka_unit_test(text_that_is_printed_after_a_result_is_counted),
         cmocka_unit_test(arguments_of_a_call_are_encoded_once_in_any_form),
         cmocka_unit_test(what_a_template_leaves_out_is_counted_or_refused),
         cmocka_unit_test(a_rows_arguments_override_the_users),

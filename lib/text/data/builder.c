@@ -295,8 +295,8 @@ static void report_rows(const ag__dataset_builder *b) {
                    AG__COUNTED(b->n_lost_reasonings));
     if (b->n_untrained_texts > 0)
         ag__notice(log,
-                   "in %zu turn%s the tool calls are trained and the text is not, because the chat template "
-                   "prints it after the results",
+                   "trained the tool calls of %zu turn%s without their text, which the chat template leaves "
+                   "out or prints after the results",
                    AG__COUNTED(b->n_untrained_texts));
     if (b->n_hidden_parts > 0)
         ag__notice(log,

@@ -54,7 +54,7 @@ typedef struct ag__chat_examples {
      * conversation goes on. */
     size_t n_split_replies;
     size_t n_lost_reasonings; /* trained replies whose reasoning the template never shows */
-    size_t n_untrained_texts; /* replies whose text the template prints after the results of their calls */
+    size_t n_untrained_texts; /* replies with calls, whose text is left out or follows the results */
     /* Messages, tool calls and lists of tools that the template leaves out. A reply that has nothing but
      * such calls is not trained. */
     size_t n_hidden_parts;

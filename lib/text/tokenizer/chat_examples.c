@@ -109,6 +109,19 @@ static ag__span first_word(ag__span text) {
     return ag__span_slice(text, start, end);
 }
 
+/* The words of a reply, past any reasoning, up to its first sign. They survive quoting too. */
+static ag__span opening_words(ag__span content) {
+    ag__span closer = ag__span_of("</think>");
+    size_t   closes = ag__span_find(content, 0, closer);
+    if (closes != SIZE_MAX) content = ag__span_from(content, closes + closer.length);
+    ag__span words = first_word(content);
+    for (const char *at = words.data + words.length; at < content.data + content.length; at++) {
+        if (*at != ' ' && !is_word_byte(*at)) break;
+        words.length++;
+    }
+    return words;
+}
+
 /* How many of the tools, or of the calls, the text does not name. */
 static size_t count_unnamed(ag__chat_renderer *r, ag__value tools, size_t most, ag__span text) {
     size_t count = 0;
@@ -184,7 +197,8 @@ static ag_status add_reply(maker *m, size_t index, bool splits) {
         m->examples->n_lost_reasonings++;
     else if (reasoning.length && (!holds(reply, reasoning) || reply.length + reasoning.length <= own.length))
         return splits ? split_off(m) : AG_OK;
-    m->examples->n_untrained_texts += f->is_cut && !holds(reply, content);
+    m->examples->n_untrained_texts +=
+        AG__IS(calls, LIST) && calls.count && !holds(reply, opening_words(content));
     return push_range(&m->ranges, f->in_whole);
 }
 

@@ -118,8 +118,7 @@ static ag_status stop_before_result(ag__reply_finder *f, rendering whole, ag__sp
         !ag__span_is(ag__chat_member_text(r, r->messages.items[index + 1], "role"), "tool"))
         return AG_OK;
     AG__TRY(find_content_end(f, whole, index + 1, &result_end));
-    f->is_cut = result_end > f->in_whole.start && result_end <= f->in_whole.end;
-    if (f->is_cut)
+    if (result_end > f->in_whole.start && result_end <= f->in_whole.end)
         f->in_whole.end = follow(ag__span_slice(whole.text, 0, result_end), f->in_whole.start, reply);
     return AG_OK;
 }
@@ -196,7 +195,7 @@ static bool find_by_header(ag__reply_finder *f, size_t index) {
 }
 
 ag_status ag__reply_find(ag__reply_finder *f, size_t index) {
-    f->is_rewritten = f->is_cut = false;
+    f->is_rewritten = false;
     if (find_by_header(f, index)) return AG_OK;
     AG__TRY(ag__chat_spend(f->renderer, f->whole.length / 4)); /* for searching and comparing */
     return find_by_rendering(f, index);

@@ -19,7 +19,6 @@ typedef struct ag__reply_finder {
     ag__chat_renderer *renderer;
     ag__string         whole;
     ag__text_range     in_whole; /* the reply that was found last */
-    bool               is_cut; /* it was ended early, since the results of its calls are printed inside it */
     /* If `is_rewritten`, that reply reads differently where it is the last message: as `in_own` of `own`. */
     bool           is_rewritten;
     ag__string     own;

@@ -138,7 +138,7 @@ static void dropped_reasoning_gets_its_own_example_or_is_counted(void **state) {
     assert_int_equal(encode_with(TURNS("{{ m.content }}", ""), messages, (ag__conversation){0}).n_lost, 3);
 }
 
-static void text_that_is_printed_after_a_result_is_counted(void **state) {
+static void text_that_is_not_trained_with_its_calls_is_counted(void **state) {
     (void)state;
     const char *late = "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role[0] }}:" CALLS(
         "';'") "{% for t in messages if t.role == 'tool' and m.tool_calls %}{{ t.content }}{% endfor %}"
@@ -146,6 +146,8 @@ static void text_that_is_printed_after_a_result_is_counted(void **state) {
     const char *messages = "[" USER("q") "," REPLY(
         "w", ", 'tool_calls': [{'function': {'name': 'fn', 'arguments': {}}}]") "," RESULT "]";
     assert_int_equal(check(late, messages, "^u:q$^a:[fn;]7w$|").n_untrained, 1);
+    const char *never = TURNS("{{ m.content if not m.tool_calls }}" CALLS("';'"), "");
+    assert_int_equal(check(never, messages, "^u:q$^a:[fn;$]^t:7$|").n_untrained, 1);
     assert_int_equal(
         check(TURNS("{{ m.content }}" CALLS("';'"), ""), messages, "^u:q$^a:[wfn;$]^t:7$|").n_untrained, 0);
 }
@@ -267,7 +269,7 @@ int main(void) {
         cmocka_unit_test(replies_are_found_in_any_template),
         cmocka_unit_test(an_untrained_reply_is_context),
         cmocka_unit_test(dropped_reasoning_gets_its_own_example_or_is_counted),
-        cmocka_unit_test(text_that_is_printed_after_a_result_is_counted),
+        cmocka_unit_test(text_that_is_not_trained_with_its_calls_is_counted),
         cmocka_unit_test(arguments_of_a_call_are_encoded_once_in_any_form),
         cmocka_unit_test(what_a_template_leaves_out_is_counted_or_refused),
         cmocka_unit_test(a_rows_arguments_override_the_users),

@@ -1,9 +1,10 @@
 /* Orders a function's ops, chooses where each value lives, and runs the result. */
 #include "cpu/compiler.h"
+#include "cpu/isa/matmul.h"
 
 #include <stdlib.h>
 
-enum { ALIGN_BYTES = 128, MIN_COLUMNS_PER_THREAD = 192 };
+enum { ALIGN_BYTES = 128 };
 
 void ag__add_step(ag__compiler *c, ag__step_fn run, size_t n_tasks, const ag__view *views, size_t n_views,
                   const void *params, size_t params_bytes) {
@@ -119,8 +120,12 @@ ag__view ag__addend(ag__compiler *c, ag__id result) {
     return ag__as_rows(c, ag__need(c, op->operands[op->operands[0] == c->values[result].fused_operand]));
 }
 
+/* With short runs of each row, the hardware prefetches much of the other threads' columns. Sharing out rows
+ * avoids that, but has every thread fetch all of an input, which only fp32 products are slow enough to hide.
+ */
 size_t ag__column_parts(const ag__compiler *c, size_t n_cols) {
-    return n_cols >= MIN_COLUMNS_PER_THREAD * c->cpu->n_threads ? c->cpu->n_threads : 1;
+    size_t least = ag__gemm_of(c)->dtype == AG__BF16 ? 192 : 512;
+    return n_cols >= least * c->cpu->n_threads ? c->cpu->n_threads : 1;
 }
 
 const ag__gemm_isa *ag__gemm_of(const ag__compiler *c) {

@@ -24,7 +24,7 @@ const op_case CASES[] = {
     {OP(COPY, "(2,19)!")},
     {OP(ADD, "(2,n) (2,n)"), SIZES(1, 17, 511, 512, 513)},
     {OP(ADD, "[n] []"), SIZES(16385)},
-    {OP(ADD, "(3,n) (3,1)"), SIZES(577)},
+    {OP(ADD, "(3,n) (3,1)"), SIZES(577, 1537)},
     {OP(ADD, "[2,1,3,1,5] [4,1,2,1]")},
     {OP(SUB, "(1,n) (3,n)"), .sweep = VECTORS},
     {OP(SUB, "(3,9)= (3,9)")},
@@ -121,16 +121,16 @@ const op_case CASES[] = {
     {OP(LINEAR, "(24,n) (n,17)"), .sweep = VECTORS},
     {OP(LINEAR, "(9,n) (n,1)"), .sweep = VECTORS},
     {OP(LINEAR, "(70,n) (n,1)"), SIZES(513)},             /* one token, in several tasks */
-    {OP(LINEAR, "(8,n) (n,3)"), SIZES(1280, 1281, 2561)}, /* k goes in blocks, in fp32 and in bf16 */
+    {OP(LINEAR, "(8,n) (n,5)"), SIZES(1280, 1281, 2561)}, /* k goes in parts, in fp32 and in bf16 */
     {OP(LINEAR, "(33,n) (n,2)"), SIZES(1281)},
-    {OP(LINEAR, "(3,2) (2,n)"), SIZES(575, 576, 1025)}, /* each thread gets its own tokens */
+    {OP(LINEAR, "(3,2) (2,n)"), SIZES(575, 576, 1537)}, /* each thread gets its own tokens */
     {OP(LINEAR, "(2,1024) (1024,n)"), SIZES(129)},      /* more than one block of packed columns */
     {OP(LINEAR_DX, "(6,n) (6,5)"), .sweep = TILES},
     {OP(LINEAR_DX, "(n,9) (n,17)"), .sweep = VECTORS},
     {OP(LINEAR_DX, "(n,9) (n,1)"), SIZES(1, 17, 2561)},
     {OP(LINEAR_DW, "(n,6) (9,6)"), .sweep = TILES},
     {OP(LINEAR_DW, "(17,n) (8,n)"), .sweep = VECTORS},
-    {OP(LINEAR_DW, "(3,n) (5,n)"), SIZES(1281, 2561)},
+    {OP(LINEAR_DW, "(3,n) (5,n)"), SIZES(1281, 1536, 2561)}, /* at 1536 each thread sums its own tokens */
 
     {OP(RMS_NORM, "(7,n) (7,1)"), .attrs.number = 1e-5, SIZES(1, 15, 16, 17, 127, 128, 129)},
     {OP(RMS_NORM, "(3n,1) (n,1)"), .attrs.number = 1e-5, .sweep = VECTORS},
@@ -154,7 +154,7 @@ const op_case CASES[] = {
     {OP(ROPE, "(21,n) (2,n) (2,n)"), .attrs = {.number = 1, .heads = 3}, SIZES(1, 16, 33)},
     {OP(ROPE, "(12,n) (3,n) (3,n)"), .attrs.number = 1, .sweep = VECTORS},
     {OP(ROPE, "(4n,1) (n,1) (n,1)"), .attrs.number = -1, .sweep = VECTORS},
-    {OP(ROPE, "(4,n) (1,n) (1,n)"), .attrs.number = 1, SIZES(577)},
+    {OP(ROPE, "(4,n) (1,n) (1,n)"), .attrs.number = 1, SIZES(577, 1537)},
 
     {OP(ATTENTION, "(12,2n) (6,2n) (6,2n)"), HEADS(4, 2), .sweep = SEQUENCES},
     {OP(ATTENTION, "(n,9) (n,9) (n,9)"), HEADS(1, 1), SIZES(1, 2, 7, 16, 33, 64)},

@@ -63,13 +63,13 @@ INLINE size_t panel_width(size_t max_vectors, size_t n_left) {
 INLINE void prefetch_below(const size_t n_vectors, ag__rows rows, const bool is_written) {
     const size_t n_lines = (n_vectors * sizeof(vec) + AG__LINE_BYTES - 1) / AG__LINE_BYTES;
     const size_t last    = n_vectors * LANES * ag__dtype_bytes(rows.dtype) - 1;
-    uintptr_t    row     = (uintptr_t)rows.data + TILE_ROWS * rows.pitch_bytes;
+    const char  *row     = rows.data + TILE_ROWS * rows.pitch_bytes;
     UNROLL
     for (size_t i = 0; i < TILE_ROWS; i++, row += rows.pitch_bytes)
         UNROLL
     for (size_t line = 0; line < n_lines; line++) {
-        uintptr_t byte = row + (line + 1 < n_lines ? ag__min(line * AG__LINE_BYTES, last) : last);
-        ag__prefetch_line((const char *)byte, is_written);
+        size_t byte = line + 1 < n_lines ? ag__min(line * AG__LINE_BYTES, last) : last;
+        ag__prefetch_line(row + byte, is_written);
     }
 }
 

@@ -241,7 +241,9 @@ static void a_long_sum_is_finished_once(void **state) {
             expect_close(func->outputs.items[which].name, actual, expected, COUNT, AG__F32,
                          (tolerance){is_rounded ? 0x1p-8 : 2e-5, .cancels = true});
         }
-        REQUIRE(fabs(ag__cpu_squares(kernel, 1).sum / squares - 1) < 1e-5);
+        /* On a Mac the fp32 product goes to the BLAS, which counts no squares. */
+        ag__squares counted = ag__cpu_squares(kernel, 1);
+        REQUIRE(counted.is_known ? fabs(counted.sum / squares - 1) < 1e-5 : mode == AG__CPU_EXACT);
         ag__cpu_kernel_destroy(kernel);
     }
     ag__func_destroy(func);

@@ -121,11 +121,11 @@ ag__view ag__addend(ag__compiler *c, ag__id result) {
 }
 
 /* With short runs of each row, the hardware prefetches much of the other threads' columns. Sharing out rows
- * avoids that, but has every thread fetch all of an input, which only fp32 products are slow enough to hide.
- */
+ * avoids that, and lets a fast thread take over a slow one's work, but has every thread fetch all of an
+ * input. */
 size_t ag__column_parts(const ag__compiler *c, size_t n_cols) {
-    size_t least = ag__gemm_of(c)->dtype == AG__BF16 ? 192 : 512;
-    return n_cols >= least * c->cpu->n_threads ? c->cpu->n_threads : 1;
+    enum { LEAST_COLUMNS = 512 };
+    return n_cols >= LEAST_COLUMNS * c->cpu->n_threads ? c->cpu->n_threads : 1;
 }
 
 const ag__gemm_isa *ag__gemm_of(const ag__compiler *c) {

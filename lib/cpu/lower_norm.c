@@ -69,8 +69,10 @@ void ag__lower_norm(ag__compiler *c, const ag__op *op, ag__id result) {
     views[ADDEND] = ag__addend(c, result);
     if (op->code != AG__OP_RMS_NORM_DGAIN) views[OUT] = ag__place(c, result, AG__ANY_ROWS);
 
-    size_t width      = ag__round_up(ag__ceil_div(views[X].shape.dim[3], c->cpu->n_threads), 32);
-    tiling s          = make_tiling(op, &views[X], views[GAIN].shape.dim[1], ag__min(width, AG__NORM_COLS));
+    size_t n_cols     = views[X].shape.dim[3];
+    size_t n_parts    = ag__round_up(ag__ceil_div(n_cols, AG__NORM_COLS), c->cpu->n_threads);
+    size_t width      = ag__round_up(ag__ceil_div(n_cols, n_parts), 32);
+    tiling s          = make_tiling(op, &views[X], views[GAIN].shape.dim[1], width);
     size_t n_partials = s.n_groups * ag__ceil_div(s.n_cols, s.width);
     ag__id dgain      = op->code == AG__OP_RMS_NORM         ? 0
                         : op->code == AG__OP_RMS_NORM_DGAIN ? result

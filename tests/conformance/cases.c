@@ -123,8 +123,8 @@ const op_case CASES[] = {
     {OP(LINEAR, "(70,n) (n,1)"), SIZES(513)},             /* one token, in several tasks */
     {OP(LINEAR, "(8,n) (n,5)"), SIZES(1280, 1281, 2561)}, /* k goes in parts, in fp32 and in bf16 */
     {OP(LINEAR, "(33,n) (n,2)"), SIZES(1281)},
-    {OP(LINEAR, "(3,2) (2,n)"), SIZES(575, 576, 1537)}, /* each thread gets its own tokens */
-    {OP(LINEAR, "(2,1024) (1024,n)"), SIZES(129)},      /* more than one block of packed columns */
+    {OP(LINEAR, "(3,2) (2,n)"), SIZES(1535, 1536, 1537)}, /* each thread gets its own tokens */
+    {OP(LINEAR, "(2,1024) (1024,n)"), SIZES(129)},        /* more than one block of packed columns */
     {OP(LINEAR_DX, "(6,n) (6,5)"), .sweep = TILES},
     {OP(LINEAR_DX, "(n,9) (n,17)"), .sweep = VECTORS},
     {OP(LINEAR_DX, "(n,9) (n,1)"), SIZES(1, 17, 2561)},
@@ -132,25 +132,25 @@ const op_case CASES[] = {
     {OP(LINEAR_DW, "(17,n) (8,n)"), .sweep = VECTORS},
     {OP(LINEAR_DW, "(3,n) (5,n)"), SIZES(1281, 1536, 2561)}, /* at 1536 each thread sums its own tokens */
 
-    {OP(RMS_NORM, "(7,n) (7,1)"), .attrs.number = 1e-5, SIZES(1, 15, 16, 17, 127, 128, 129)},
+    {OP(RMS_NORM, "(7,n) (7,1)"), .attrs.number = 1e-5, SIZES(1, 15, 16, 17, 255, 256, 257, 801)},
     {OP(RMS_NORM, "(3n,1) (n,1)"), .attrs.number = 1e-5, .sweep = VECTORS},
     {OP(RMS_NORM, "(96,n)* (32,1)"), .attrs.number = 1e-6, SIZES(65)},
     {OP(RMS_NORM, "(6,5) (3,1)"), .attrs.number = 0},
-    {OP(RMS_NORM_DX, "(7,n) (7,1) (7,n)"), .attrs.number = 1e-5, SIZES(1, 15, 16, 17, 127, 128, 129)},
+    {OP(RMS_NORM_DX, "(7,n) (7,1) (7,n)"), .attrs.number = 1e-5, SIZES(1, 15, 16, 17, 255, 256, 257, 801)},
     {OP(RMS_NORM_DX, "(96,n)* (32,1) (96,n)"), .attrs.number = 1e-6, SIZES(1, 65)},
     {OP(RMS_NORM_DX, "(10,5) (5,1) (10,5)"), .attrs.number = 0},
     {OP(RMS_NORM_DX, "(3,5) (1,1) (3,5)"), .attrs.number = 1},
-    {OP(RMS_NORM_DGAIN, "(7,n) (7,1) (7,n)"), .attrs.number = 1e-5, SIZES(1, 15, 16, 17, 127, 128, 129)},
+    {OP(RMS_NORM_DGAIN, "(7,n) (7,1) (7,n)"), .attrs.number = 1e-5, SIZES(1, 15, 16, 17, 255, 256, 257, 801)},
     {OP(RMS_NORM_DGAIN, "(96,n)* (32,1) (96,n)"), .attrs.number = 1e-6, SIZES(1, 65)},
     {OP(RMS_NORM_DGAIN, "(9,5) (3,1) (9,5)"), .attrs.number = 0},
     {OP(RMS_NORM_DGAIN, "(3,5)+ (1,1) (3,5)+"), .attrs.number = 1},
     {OP(RMS_NORM, "(6,n) (3,1)"), .attrs = {.number = 1e-5, .gain_offset = 1}, SIZES(1, 17)},
     {OP(RMS_NORM_DX, "(14,17) (7,1) (14,17)"), .attrs = {.number = 1e-5, .gain_offset = 1}},
-    {OP(RMS_NORM, "(14,n)+ (7,1)"), LAYER_NORM, SIZES(1, 15, 17, 129)},
+    {OP(RMS_NORM, "(14,n)+ (7,1)"), LAYER_NORM, SIZES(1, 15, 17, 257)},
     {OP(RMS_NORM, "(n,1) (n,1)"), LAYER_NORM, SIZES(1, 7, 16, 33)},
-    {OP(RMS_NORM_DX, "(14,n)+ (7,1) (14,n)"), LAYER_NORM, SIZES(1, 15, 17, 129)},
+    {OP(RMS_NORM_DX, "(14,n)+ (7,1) (14,n)"), LAYER_NORM, SIZES(1, 15, 17, 257)},
     {OP(RMS_NORM_DX, "(9,5)* (9,1) (9,5)+"), LAYER_NORM},
-    {OP(RMS_NORM_DGAIN, "(14,n)+ (7,1) (14,n)"), LAYER_NORM, SIZES(1, 15, 17, 129)},
+    {OP(RMS_NORM_DGAIN, "(14,n)+ (7,1) (14,n)"), LAYER_NORM, SIZES(1, 15, 17, 257)},
     {OP(ROPE, "(21,n) (2,n) (2,n)"), .attrs = {.number = 1, .heads = 3}, SIZES(1, 16, 33)},
     {OP(ROPE, "(12,n) (3,n) (3,n)"), .attrs.number = 1, .sweep = VECTORS},
     {OP(ROPE, "(4n,1) (n,1) (n,1)"), .attrs.number = -1, .sweep = VECTORS},

@@ -64,7 +64,7 @@ typedef struct ag__strided {
 
 /* ---- The rest ---- */
 
-enum { AG__NORM_COLS = 128, AG__QUERY_BLOCK = 32 };
+enum { AG__NORM_COLS = 256, AG__QUERY_BLOCK = 32 };
 
 /* One group of channels, on at most AG__NORM_COLS tokens. */
 typedef struct ag__norm {

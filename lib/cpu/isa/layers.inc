@@ -1,12 +1,15 @@
 /* RMSNorm, LayerNorm and RoPE. Tokens lie along the vectors, so no sum crosses lanes. */
 
-/* While a norm sums one row, it prefetches a later row of what it sums, and this row of what comes next. */
-INLINE void prefetch_norm(const ag__norm *norm, size_t row) {
-    size_t later = ag__min(row + 12, norm->n_rows - 1);
+/* Each pass prefetches a later row. The last pass cannot count on the first's, since rows that lie a power of
+ * two apart push each other out of the cache. */
+INLINE void prefetch_norm(const ag__norm *norm, size_t row, const bool is_last_pass) {
+    enum { ROWS_AHEAD = 4 };
+    size_t later = ag__min(row + ROWS_AHEAD, norm->n_rows - 1);
     ag__prefetch(ag__rows_from(norm->x, later, 0), 1, norm->n_cols, false);
     ag__prefetch(ag__rows_from(norm->dy, later, 0), 1, norm->n_cols, false);
-    ag__prefetch(ag__rows_from(norm->addend, row, 0), 1, norm->n_cols, false);
-    ag__prefetch(ag__rows_from(norm->out, row, 0), 1, norm->n_cols, true);
+    if (!is_last_pass) return;
+    ag__prefetch(ag__rows_from(norm->addend, later, 0), 1, norm->n_cols, false);
+    ag__prefetch(ag__rows_from(norm->out, later, 0), 1, norm->n_cols, true);
 }
 
 INLINE vec inverse_rms(const ag__norm *norm, vec squares) {
@@ -39,7 +42,7 @@ enum { NORM_VECTORS = AG__NORM_COLS / LANES };
 static void token_means(const ag__norm given, vec mean[NORM_VECTORS]) {
     const ag__norm *norm = &given;
     for (size_t row = 0; row < norm->n_rows; row++) {
-        prefetch_norm(norm, row);
+        prefetch_norm(norm, row, false);
         EACH_VECTOR(norm->n_cols, mean[at / LANES] += vec_read(norm->x, row, at, n));
     }
     for (size_t v = 0; v < NORM_VECTORS; v++)
@@ -54,7 +57,7 @@ INLINE void norm_tokens(bool is_centered, const ag__norm norm) {
     vec r[NORM_VECTORS] = {{0}}, mean[NORM_VECTORS] = {{0}};
     if (is_centered) token_means(norm, mean);
     for (size_t row = 0; row < norm.n_rows; row++) {
-        if (!is_centered) prefetch_norm(&norm, row);
+        if (!is_centered) prefetch_norm(&norm, row, false);
         EACH_VECTOR(norm.n_cols, {
             vec x         = CENTERED_X;
             r[at / LANES] = vec_fma(x, x, r[at / LANES]);
@@ -64,6 +67,7 @@ INLINE void norm_tokens(bool is_centered, const ag__norm norm) {
         r[v] = inverse_rms(&norm, r[v]);
     for (size_t row = 0; row < norm.n_rows; row++) {
         float gain = norm.gain[row] + norm.gain_offset;
+        prefetch_norm(&norm, row, true);
         EACH_VECTOR(norm.n_cols, vec_write(norm.out, row, at, n, CENTERED_X * r[at / LANES] * gain));
     }
 }
@@ -102,7 +106,7 @@ INLINE void norm_tokens_backward(bool is_centered, const ag__norm norm) {
     if (is_centered) token_means(norm, mean);
     for (size_t row = 0; row < norm.n_rows; row++) {
         float gain = norm.gain[row] + norm.gain_offset;
-        if (!is_centered) prefetch_norm(&norm, row);
+        if (!is_centered) prefetch_norm(&norm, row, false);
         EACH_VECTOR(norm.n_cols, {
             vec x                  = CENTERED_X;
             vec g                  = vec_read(norm.dy, row, at, n) * gain;
@@ -120,6 +124,7 @@ INLINE void norm_tokens_backward(bool is_centered, const ag__norm norm) {
     for (size_t row = 0; row < norm.n_rows; row++) {
         float gain  = norm.gain[row] + norm.gain_offset;
         vec   dgain = {0};
+        prefetch_norm(&norm, row, true);
         EACH_VECTOR(norm.n_cols, {
             vec x  = CENTERED_X;
             vec dy = vec_read(norm.dy, row, at, n);

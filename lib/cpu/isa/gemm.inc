@@ -168,6 +168,12 @@ INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing 
 
 /* ---- The microkernel ---- */
 
+INLINE vec broadcast_k_group(const char *from) {
+    float k_group;
+    memcpy(&k_group, from, sizeof k_group);
+    return vec_set(k_group);
+}
+
 INLINE void multiply_step(bool paired, const size_t n_vectors, vec sums[TILE_ROWS][MAX_VECTORS],
                           const char *const rows[TILE_ROWS], size_t offset_bytes, const uint32_t *b) {
     vec columns[MAX_VECTORS];
@@ -177,16 +183,16 @@ INLINE void multiply_step(bool paired, const size_t n_vectors, vec sums[TILE_ROW
     }
     UNROLL
     for (size_t i = 0; i < TILE_ROWS; i++) {
-        float k_group;
-        memcpy(&k_group, rows[i] + offset_bytes, sizeof k_group);
+        vec factor = broadcast_k_group(rows[i] + offset_bytes);
         UNROLL
         for (size_t v = 0; v < n_vectors; v++) {
-            sums[i][v] = multiply_add(paired, vec_set(k_group), columns[v], sums[i][v]);
+            sums[i][v] = multiply_add(paired, factor, columns[v], sums[i][v]);
         }
     }
 }
 
-/* The empty asm keeps a row's address whole, so that each step's load is at a constant offset from it. */
+/* The empty asm keeps a row's address whole, so that each step's load is at a constant offset from it. That
+ * takes an addition for each row, which only many steps repay. */
 INLINE void multiply_steps(bool paired, const size_t n_vectors, const bool is_panel, const size_t n_steps,
                            vec sums[TILE_ROWS][MAX_VECTORS], const char **a, size_t row_bytes,
                            const uint32_t **b) {
@@ -195,7 +201,7 @@ INLINE void multiply_steps(bool paired, const size_t n_vectors, const bool is_pa
     UNROLL
     for (size_t i = 0; i < TILE_ROWS; i++) {
         rows[i] = *a + i * (is_panel ? sizeof(uint32_t) : row_bytes);
-        if (n_steps > 1 && !is_panel) __asm__("" : "+r"(rows[i]));
+        if (n_steps > TILE_ROWS && !is_panel) __asm__("" : "+r"(rows[i]));
     }
     UNROLL
     for (size_t k = 0; k < n_steps; k++)

@@ -4,7 +4,7 @@
 #include "cpu/isa/vec_types.h"
 
 enum { TILE_ROWS = 8, MAX_VECTORS = 3 }; /* 24 sums, 3 of B and 1 of A in 32 registers */
-enum { UNROLLED_STEPS = 1 };             /* with more, compilers spill the sums */
+enum { UNROLLED_STEPS = 4 };             /* of k, for a core whose other thread is busy too */
 
 INLINE vec vec_set(float x) {
     return _mm512_set1_ps(x);
@@ -13,6 +13,15 @@ INLINE vec vec_set(float x) {
 INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm512_fmadd_ps(a, b, c);
 }
+
+/* As in vec_avx2.h. tests/cross/avx512.sh has only the intrinsics. */
+#ifdef __AVX512F__
+#define VEC_HAS_FMA_IN_PLACE
+INLINE vec vec_fma_in_place(vec a, vec b, vec c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+#endif
 
 INLINE vec vec_max(vec a, vec b) {
     return _mm512_max_ps(a, b);
@@ -88,7 +97,12 @@ INLINE vec vec_where_less(vec x, float bound, float value, vec otherwise) {
 #define VEC_HAS_PAIRS
 /* c + a.low b.low + a.high b.high, for lanes that are pairs of bf16 */
 INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
+#ifdef VEC_HAS_FMA_IN_PLACE
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+#else
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#endif
 }
 #endif
 

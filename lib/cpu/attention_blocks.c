@@ -6,7 +6,7 @@
 
 enum {
     BLOCK            = AG__QUERY_BLOCK,
-    KEYS_IN_L1       = 128, /* whose weights stay there while the values pass */
+    STEPS_IN_L1      = 128, /* k-groups of keys, whose weights stay there while the values pass */
     PREFETCH_COLUMNS = 128  /* of a row; past those the hardware has caught on */
 };
 
@@ -53,7 +53,7 @@ static size_t take(size_t *end, size_t size_bytes) {
     return offset;
 }
 
-/* In fp32 the GEMM is the one of strips, which reads a block's weights where they lie. */
+/* In fp32 the GEMM reads a block's weights where they lie. */
 static bool is_fp32(const ag__attention *a) {
     return a->gemm->dtype == AG__F32;
 }
@@ -69,7 +69,8 @@ void ag__attention_lay_out(ag__attention *a, bool is_backward) {
     at->k_packed = take(&at->end, ag__gemm_packed_bytes(a->gemm, d, n_keys));
     at->scores   = take(&at->end, n_keys * BLOCK * sizeof(float));
     at->p        = is_fp32(a) ? at->scores : take(&at->end, n_keys * BLOCK * element_bytes);
-    at->right    = take(&at->end, ag__gemm_packed_bytes(a->gemm, is_fp32(a) ? d : ag__max(n_keys, d), BLOCK));
+    at->right =
+        take(&at->end, ag__gemm_packed_bytes(a->gemm, is_fp32(a) ? d : ag__max(2 * STEPS_IN_L1, d), BLOCK));
     at->v = at->v_packed = take(&at->end, d * a->key_pitch_bytes);
     at->partial          = take(&at->end, d * BLOCK * sizeof(float));
     at->runs             = take(&at->end, n_keys / AG__KEY_BLOCK * sizeof(ag__key_run));
@@ -161,7 +162,7 @@ static void weighted_sum(const block *b, ag__rows values, ag__rows weights) {
     size_t               n_left  = b->visible.n_keys;
     for (const ag__key_run *run = b->visible.runs; n_left > 0; run++)
         for (size_t done = 0; done < run->count; done += product.k) {
-            product.k = is_fp32(a) ? ag__min(KEYS_IN_L1, run->count - done) : run->count;
+            product.k = ag__min(STEPS_IN_L1 * a->gemm->depth, run->count - done);
             n_left -= product.k;
             product.a      = ag__gemm_left_in_place(a->gemm, ag__rows_from(values, 0, run->first + done));
             product.b      = is_fp32(a) ? weights.data : right;

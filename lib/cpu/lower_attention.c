@@ -82,11 +82,15 @@ static void store_sums(const ag__key_head *h, float *sums, size_t key, size_t n_
                                n_keys, h->a->head_dim);
 }
 
-/* Where a key head is one part. */
+/* With enough key heads, one thread has all parts of each. */
 static void run_key_head(const ag__job *job, size_t task, size_t thread) {
     ag__key_head h    = key_head_at(job, task, thread);
-    float       *sums = (float *)(void *)(h.workspace + h.a->at.end);
+    float       *sums = (float *)(void *)(h.workspace + h.a->at.end), *more = sums + sums_floats(h.a);
     sum_part(&h, 0, sums);
+    for (size_t part = 1; part < h.a->n_parts; part++) {
+        sum_part(&h, part, more);
+        job->isa->add(sums, more, sums_floats(h.a));
+    }
     for (size_t view = AG__ATTENTION_DK; view <= AG__ATTENTION_DV; view++)
         ag__prefetch(ag__head_rows(&h, view, h.index, 0), h.a->head_dim, ag__min(h.a->seq, 4 * BLOCK), true);
     store_sums(&h, sums, 0, h.a->seq);
@@ -139,8 +143,9 @@ static void lower_backward(ag__compiler *c, const ag__op *op, ag__attention a, a
     views[AG__ATTENTION_DK]  = gradient_view(c, op, AG__OP_ATTENTION_DK, views[AG__ATTENTION_K].shape);
     views[AG__ATTENTION_DV]  = gradient_view(c, op, AG__OP_ATTENTION_DV, views[AG__ATTENTION_V].shape);
     a.n_parts                = count_parts(&a, n_key_heads);
-    if (a.n_parts == 1) {
-        c->workspace_bytes = ag__max(c->workspace_bytes, a.at.end + sums_floats(&a) * sizeof(float));
+    if (a.n_parts == 1 || n_key_heads % c->cpu->n_threads == 0) {
+        c->workspace_bytes =
+            ag__max(c->workspace_bytes, a.at.end + ag__min(a.n_parts, 2) * sums_floats(&a) * sizeof(float));
         ag__add_step(c, run_key_head, n_key_heads, views, AG__ATTENTION_VIEWS, &a, sizeof a);
         return;
     }
@@ -160,14 +165,14 @@ static void lower_backward(ag__compiler *c, const ag__op *op, ag__attention a, a
 static ag__attention attention_of(const ag__compiler *c, const ag__op *op, ag__id id) {
     ag__shape     q = ag__shape_of(c->func, op->operands[0]), k = ag__shape_of(c->func, op->operands[1]);
     ag__attention a = {ag__gemm_of(c), id, .n_heads = op->attrs.heads, .group = q.dim[1] / k.dim[1]};
-    if (a.gemm->dtype == AG__F32) a.gemm = c->cpu->isa->gemm_strips;
-    a.n_key_heads = a.n_heads / a.group;
-    a.head_dim    = q.dim[1] / a.n_heads;
-    a.seq         = q.dim[3] / op->attrs.batch;
-    a.window      = op->attrs.window;
-    a.capacity    = op->attrs.capacity;
-    a.scale       = op->attrs.number != 0 ? (float)op->attrs.number : 1 / sqrtf((float)a.head_dim);
-    a.soft_cap    = (float)op->attrs.soft_cap;
+    a.gemm          = a.gemm->dtype == AG__F32 ? c->cpu->isa->strips_f32 : c->cpu->isa->strips_bf16;
+    a.n_key_heads   = a.n_heads / a.group;
+    a.head_dim      = q.dim[1] / a.n_heads;
+    a.seq           = q.dim[3] / op->attrs.batch;
+    a.window        = op->attrs.window;
+    a.capacity      = op->attrs.capacity;
+    a.scale         = op->attrs.number != 0 ? (float)op->attrs.number : 1 / sqrtf((float)a.head_dim);
+    a.soft_cap      = (float)op->attrs.soft_cap;
     return a;
 }
 

@@ -1,100 +1,5 @@
 /* Attention's inner loops. */
 
-enum { STRIP = AG__QUERY_BLOCK, QUERY_VECTORS = STRIP / LANES };
-
-/* ---- An fp32 GEMM whose tiles are as wide as a block of queries. B is packed in strips of [k][STRIP], so a
- * block's scores are a packed B as they lie. A is read a number at a time, from any rows. ---- */
-
-enum {
-    STRIP_FIT  = TILE_ROWS * MAX_VECTORS / QUERY_VECTORS, /* the rows whose sums fit the registers */
-    STRIP_ROWS = STRIP_FIT > 8 ? 8 : STRIP_FIT
-};
-
-#define EACH_STRIP_SUM                         \
-    UNROLL                                     \
-    for (size_t v = 0; v < QUERY_VECTORS; v++) \
-        UNROLL                                 \
-    for (size_t i = 0; i < n_rows; i++)
-
-/* On whole strips of fp32. */
-INLINE void strip_tile(const size_t n_rows, const char *a, size_t a_row_bytes, const float *b, size_t depth,
-                       ag__rows c, ag__rows addend) {
-    vec sums[STRIP_ROWS][QUERY_VECTORS];
-    if (addend.data) {
-        EACH_STRIP_SUM sums[i][v] = vec_read(typed(addend, AG__F32), i, v * LANES, LANES);
-    } else {
-        EACH_STRIP_SUM sums[i][v] = vec_set(0);
-    }
-    _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++, a += sizeof(float), b += STRIP) {
-        vec factors[STRIP_ROWS];
-        UNROLL
-        for (size_t i = 0; i < n_rows; i++)
-            factors[i] = vec_set(*(const float *)(const void *)(a + i * a_row_bytes));
-        EACH_STRIP_SUM sums[i][v] = vec_fma(factors[i], vec_get(b + v * LANES, LANES), sums[i][v]);
-    }
-    EACH_STRIP_SUM vec_write(typed(c, AG__F32), i, v * LANES, LANES, sums[i][v]);
-}
-
-#undef EACH_STRIP_SUM
-
-/* Rows from `row` on, in tiles of `n_rows`. Returns the first that is left. The addend is fp32, and has whole
- * strips. A result of another type or width goes through `spilled`. */
-INLINE size_t strip_tiles(const size_t n_rows, const ag__block *given, size_t row) {
-    const ag__block block = *given;
-    float           spilled[STRIP_ROWS][STRIP];
-    for (; row + n_rows <= block.m; row += n_rows)
-        for (size_t col = 0; col < block.n; col += STRIP) {
-            size_t   n_cols   = ag__min(STRIP, block.n - col);
-            bool     is_whole = n_cols == STRIP && block.c.dtype == AG__F32;
-            ag__rows c        = ag__rows_from(block.c, row, col);
-            strip_tile(n_rows, block.a.data + row * block.a.row_bytes, block.a.row_bytes,
-                       (const float *)block.b + col * block.k, block.k,
-                       is_whole ? c : (ag__rows){(char *)spilled, sizeof *spilled, AG__F32},
-                       ag__rows_from(typed(block.addend, AG__F32), row, col));
-            for (size_t i = 0; !is_whole && i < n_rows; i++)
-                convert(ag__element(c, i, 0), c.dtype, spilled[i], AG__F32, n_cols);
-        }
-    return row;
-}
-
-static void strips_multiply(const ag__block *block) {
-    size_t row = strip_tiles(STRIP_ROWS, block, 0);
-    if (STRIP_ROWS > 2) row = strip_tiles(2, block, row);
-    strip_tiles(1, block, row);
-}
-
-static size_t strips_packed_bytes(size_t k, size_t n) {
-    return k * ag__round_up(n, STRIP) * sizeof(float);
-}
-
-/* These two pack a whole dense operand at once, and A only if it is transposed. */
-static ag__left strips_pack_left(const ag__packing *p) {
-    size_t row_bytes = p->k * sizeof(float);
-    transpose((ag__rows){p->to, row_bytes, AG__F32}, p->from.rows, p->k, p->n);
-    return (ag__left){p->to, row_bytes, 1, row_bytes, false};
-}
-
-static void strips_pack_right(const ag__packing *p) {
-    for (size_t col = 0; col < p->n; col += STRIP) {
-        size_t   count = ag__min(STRIP, p->n - col);
-        ag__rows to    = {(char *)p->to + col * p->k * sizeof(float), STRIP * sizeof(float), AG__F32};
-        ag__rows from  = ag__operand_from(p->from, 0, col).rows;
-        if (count < STRIP) memset(to.data, 0, p->k * to.pitch_bytes);
-        if (p->from.transposed)
-            transpose(to, from, count, p->k);
-        else if (count == STRIP && from.dtype == AG__F32)
-            for (size_t k = 0; k < p->k; k++)
-                memcpy(ag__element(to, k, 0), ag__element(from, k, 0), STRIP * sizeof(float));
-        else
-            for (size_t k = 0; k < p->k; k++)
-                convert(ag__element(to, k, 0), AG__F32, ag__element(from, k, 0), from.dtype, count);
-    }
-}
-
-static const ag__gemm_isa gemm_strips = {
-    AG__F32,      1, 1, STRIP, strips_packed_bytes, strips_pack_left, strips_pack_right, strips_multiply,
-    gemm_f32_spin};
-
 /* ---- Softmax, on [keys][AG__QUERY_BLOCK] scores. Queries lie along the vectors, so no sum crosses lanes.
  * ---- */
 
@@ -146,8 +51,8 @@ static void masked_softmax(float *scores, ag__rows copy, size_t n_keys, const ag
     }
 }
 
-static void softmax_backward(ag__rows ds, const float *p, const float *dp, const float *slopes, size_t n_keys,
-                             float scale) {
+INLINE void softmax_backward_as(ag__rows ds, const float *p, const float *dp, const float *slopes,
+                                size_t n_keys, float scale) {
     vec mean[QUERY_VECTORS] = {{0}};
     EACH_SCORE (0, n_keys)
         mean[v] = vec_fma(vec_get(SCORE(p), LANES), vec_get(SCORE(dp), LANES), mean[v]);
@@ -155,6 +60,14 @@ static void softmax_backward(ag__rows ds, const float *p, const float *dp, const
         vec gradient = vec_get(SCORE(p), LANES) * scale * (vec_get(SCORE(dp), LANES) - mean[v]);
         vec_write(ds, key, v * LANES, LANES, slopes ? gradient * vec_get(SCORE(slopes), LANES) : gradient);
     }
+}
+
+static void softmax_backward(ag__rows ds, const float *p, const float *dp, const float *slopes, size_t n_keys,
+                             float scale) {
+    if (ds.dtype == AG__BF16)
+        softmax_backward_as(typed(ds, AG__BF16), p, dp, slopes, n_keys, scale);
+    else
+        softmax_backward_as(typed(ds, AG__F32), p, dp, slopes, n_keys, scale);
 }
 
 static void scaled_tanh(float *x, float *slopes, float scale, size_t count) {

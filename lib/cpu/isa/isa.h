@@ -139,8 +139,8 @@ typedef struct ag__isa {
     void (*rope)(ag__rows out, ag__rows x, ag__rows cosine, ag__rows sine, float sign, size_t half,
                  size_t n_cols);
 
-    /* For attention in fp32: it takes [k][AG__QUERY_BLOCK] as a packed B. See attention.inc. */
-    const ag__gemm_isa *gemm_strips;
+    /* Attention's forms of the two GEMMs. The first takes [k][AG__QUERY_BLOCK] as a packed B. */
+    const ag__gemm_isa *strips_f32, *strips_bf16;
     /* weights = vectors keys, and vectors = weights values^T. The cache is [head_dim][n_keys]. */
     void (*cached_scores)(const ag__cached_heads *heads, ag__rows keys);
     void (*cached_sums)(const ag__cached_heads *heads, ag__rows values);

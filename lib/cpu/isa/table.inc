@@ -14,13 +14,17 @@
 #include "cpu/isa/layers.inc"
 #include "cpu/isa/optimizer.inc"
 
+#include "cpu/isa/strips.inc"
+
 #include "cpu/isa/attention.inc"
 
 const ag__isa ISA_TABLE = {
-    .name     = ISA_NAME,
-    .gemm_f32 = &gemm_f32,
+    .name       = ISA_NAME,
+    .gemm_f32   = &gemm_f32,
+    .strips_f32 = &strips_f32,
 #ifdef VEC_HAS_PAIRS
-    .gemm_bf16 = &gemm_bf16,
+    .gemm_bf16   = &gemm_bf16,
+    .strips_bf16 = &strips_bf16,
 #endif
     .gemm_integer     = INTEGER_GEMMS,
     .dots_f32         = &dots_f32,
@@ -40,7 +44,6 @@ const ag__isa ISA_TABLE = {
     .norm             = norm_forward,
     .norm_backward    = norm_backward,
     .rope             = rope,
-    .gemm_strips      = &gemm_strips,
     .cached_scores    = cached_scores,
     .cached_sums      = cached_sums,
     .shifted_exp      = shifted_exp,

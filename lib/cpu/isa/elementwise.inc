@@ -1,15 +1,19 @@
-/* The interpreter of element-wise programs. An instruction works on a few vectors, so that the processor
- * overlaps one's loads with another's arithmetic. Lanes past the end are computed, and never stored.
- * A whole block of fp32 is read and written where it lies. Anything else goes through a register. */
+/* The interpreter of element-wise programs. An instruction works on a block of a row, which is long enough to
+ * repay its decoding. A block is padded to whole groups of vectors. Lanes past the end are computed, and
+ * never stored. Whole groups of fp32 are read and written where they lie. Anything else goes through a
+ * register. */
 
-enum { BLOCK_VECTORS = 8, BLOCK_ELEMENTS = BLOCK_VECTORS * LANES };
+enum { BLOCK_ELEMENTS = AG__REGISTER_BYTES / sizeof(float), BLOCK_VECTORS = BLOCK_ELEMENTS / LANES };
+enum { GROUP_VECTORS = 4, GROUP_ELEMENTS = GROUP_VECTORS * LANES };
 
 /* A vector at any address of an fp32. */
 typedef vec loose_vec __attribute__((aligned(4), may_alias));
 
-#define EACH_OF_BLOCK \
-    UNROLL            \
-    for (size_t v = 0; v < BLOCK_VECTORS; v++)
+/* Each vector of a block of `count` elements. */
+#define EACH_OF_BLOCK                                                     \
+    for (size_t group = 0; group * LANES < count; group += GROUP_VECTORS) \
+        UNROLL                                                            \
+    for (size_t in_group = 0, v = group; in_group < GROUP_VECTORS; in_group++, v++)
 
 static void load_any(vec *to, const ag__strided *from, const char *first, size_t count) {
     size_t bytes = ag__dtype_bytes(from->rows.dtype);
@@ -20,7 +24,8 @@ static void load_any(vec *to, const ag__strided *from, const char *first, size_t
         EACH_OF_BLOCK to[v]  = vec_set(number);
         return;
     }
-    EACH_OF_BLOCK to[v] = vec_set(1); /* no op is slow on it */
+    for (size_t v = count / LANES; v * LANES < ag__round_up(count, GROUP_ELEMENTS); v++)
+        to[v] = vec_set(1); /* no op is slow on it */
     if (from->step_bytes == bytes)
         convert(lanes, AG__F32, first, from->rows.dtype, count);
     else
@@ -43,7 +48,7 @@ static void store_any(const ag__strided *to, char *first, const loose_vec *from,
 }
 
 INLINE bool is_whole_block(const ag__strided *operand, ag__dtype dtype, size_t count) {
-    return count == BLOCK_ELEMENTS && operand->rows.dtype == dtype &&
+    return count % GROUP_ELEMENTS == 0 && operand->rows.dtype == dtype &&
            operand->step_bytes == ag__dtype_bytes(dtype) && !operand->adds;
 }
 
@@ -52,9 +57,8 @@ INLINE char *block_at(const ag__strided *operand, size_t row, size_t col) {
 }
 
 /* Into the L1 cache. */
-INLINE void prefetch_next_row(const ag__strided *operand, const char *first, size_t element_bytes) {
-    UNROLL
-    for (size_t line = 0; line < BLOCK_ELEMENTS * element_bytes; line += AG__LINE_BYTES)
+INLINE void prefetch_next_row(const ag__strided *operand, const char *first, size_t size_bytes) {
+    for (size_t line = 0; line < size_bytes; line += AG__LINE_BYTES)
         __builtin_prefetch(first + operand->rows.pitch_bytes + line);
 }
 
@@ -62,11 +66,11 @@ INLINE void prefetch_next_row(const ag__strided *operand, const char *first, siz
 INLINE const loose_vec *load_block(vec *to, const ag__strided *from, size_t row, size_t col, size_t count) {
     const char *first = block_at(from, row, col);
     if (is_whole_block(from, AG__F32, count)) {
-        prefetch_next_row(from, first, 4);
+        prefetch_next_row(from, first, 4 * count);
         return (const void *)first;
     }
     if (is_whole_block(from, AG__BF16, count)) {
-        prefetch_next_row(from, first, 2);
+        prefetch_next_row(from, first, 2 * count);
         EACH_OF_BLOCK to[v] = vec_load(first + v * LANES * 2, AG__BF16, LANES);
     } else {
         load_any(to, from, first, count);
@@ -89,7 +93,7 @@ INLINE void store_block(const ag__strided *to, char *first, const loose_vec *fro
         EACH_OF_BLOCK out[v] = (value); \
     } while (0)
 
-static void power(loose_vec *restrict out, const loose_vec *x, float exponent) {
+static void power(loose_vec *restrict out, const loose_vec *x, float exponent, size_t count) {
     if (exponent == 1)
         GIVE(x[v]);
     else if (exponent == 2)
@@ -103,7 +107,7 @@ static void power(loose_vec *restrict out, const loose_vec *x, float exponent) {
     else if (exponent == -0.5f)
         GIVE(1.0f / vec_sqrt(x[v]));
     else
-        for (size_t i = 0; i < BLOCK_ELEMENTS; i++)
+        for (size_t i = 0; i < ag__round_up(count, GROUP_ELEMENTS); i++)
             out[i / LANES][i % LANES] = powf(x[i / LANES][i % LANES], exponent);
 }
 
@@ -126,14 +130,14 @@ INLINE vec gelu_tanh_slope(vec x) {
 }
 
 INLINE void compute_block(const ag__instruction *op, loose_vec *restrict out, const loose_vec *x,
-                          const loose_vec *y, const loose_vec *z) {
+                          const loose_vec *y, const loose_vec *z, size_t count) {
     switch (op->code) {
     case AG__OP_ADD: GIVE(x[v] + y[v]); break;
     case AG__OP_SUB: GIVE(x[v] - y[v]); break;
     case AG__OP_MUL:
     case AG__OP_SILU: GIVE(x[v] * y[v]); break;
     case AG__OP_DIV: GIVE(x[v] / y[v]); break;
-    case AG__OP_POW: power(out, x, op->number); break;
+    case AG__OP_POW: power(out, x, op->number, count); break;
     case AG__OP_EXP: GIVE(vec_exp(x[v])); break;
     case AG__OP_SIGMOID: GIVE(vec_sigmoid(x[v])); break;
     case AG__OP_TANH: GIVE(vec_tanh(x[v])); break;
@@ -169,7 +173,7 @@ static void elementwise(const ag__instruction *code, size_t length, const ag__st
                     values[i] = load_block(registers[i], &operands[op->x], row, col, count);
                 } else {
                     loose_vec *out = to && is_whole_block(to, AG__F32, count) ? place : registers[i];
-                    compute_block(op, out, values[op->x], values[op->y], values[op->z]);
+                    compute_block(op, out, values[op->x], values[op->y], values[op->z], count);
                     values[i] = out;
                 }
                 if (to && values[i] != place) store_block(to, place, values[i], count);

@@ -45,7 +45,7 @@ typedef struct ag__dots_isa ag__dots_isa;
 
 /* ---- Element-wise programs ---- */
 
-enum { AG__REGISTER_BYTES = 512 };
+enum { AG__REGISTER_BYTES = 1024 };
 
 /* Instruction i leaves its result in register i. An INPUT loads operand x. SiLU and its slope take
  * y = sigmoid(x). */

@@ -49,14 +49,14 @@ static inline void ag__prefetch_row(const ag__region *region, size_t row) {
             ag__prefetch_to_write(line);
     else
         for (; line < end; line += AG__LINE_BYTES)
-            __builtin_prefetch(line, 0, 2);
+            __builtin_prefetch(line);
 }
 
 static inline void ag__prefetch_line(const char *line, bool is_written) {
     if (is_written)
         ag__prefetch_to_write(line);
     else
-        __builtin_prefetch(line, 0, 2);
+        __builtin_prefetch(line);
 }
 
 static inline void ag__prefetch(ag__rows rows, size_t n_rows, size_t n_cols, bool is_written) {

@@ -34,10 +34,9 @@ INLINE void pack_two(bool paired, uint32_t *const to[2], const size_t width[2], 
         vec first = vec_read(from, k, 0, LANES), second = vec_read(from, k, LANES, LANES);
 #ifdef VEC_HAS_PAIRS
         if (paired) {
-            uvec low  = (uvec)vec_load(ag__element(from, k, 0), AG__F32, LANES);
-            uvec high = k + 1 < n_k ? (uvec)vec_load(ag__element(from, k + 1, 0), AG__F32, LANES) : (uvec){0};
-            vec  even = (vec)((low & 0xffff) | high << 16), odd = (vec)(low >> 16 | (high & 0xffff0000));
-            first = vec_zip_low(even, odd), second = vec_zip_high(even, odd);
+            vec even = vec_load(ag__element(from, k, 0), AG__F32, LANES);
+            vec odd  = k + 1 < n_k ? vec_load(ag__element(from, k + 1, 0), AG__F32, LANES) : vec_set(0);
+            first = vec_zip_pairs(even, odd, false), second = vec_zip_pairs(even, odd, true);
         }
 #endif
         vec_store(left, AG__F32, LANES, first);
@@ -148,6 +147,14 @@ INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing 
         memset(ag__element(rows, p->n, 0), 0, (ag__round_up(p->n, TILE_ROWS) - p->n) * row_bytes);
         return (ag__left){p->to, row_bytes, TILE_ROWS, TILE_ROWS * row_bytes, false};
     }
+    const ag__left panels = {p->to, sizeof(uint32_t), PANEL_ROWS, PANEL_ROWS * row_bytes, true};
+    if (paired && AG__CHUNK_ROWS == 2 * LANES && p->n == AG__CHUNK_ROWS && p->from.format == AG__DENSE) {
+        uint32_t *to = (uint32_t *)p->to + p->first_k / 2 * PANEL_ROWS;
+        pack_two(true, (uint32_t *[]){to, to + panels.panel_bytes / sizeof *to},
+                 (size_t[]){PANEL_ROWS, PANEL_ROWS}, ag__rows_from(p->from.rows, p->first_k, 0),
+                 p->end_k - p->first_k);
+        return panels;
+    }
     for (size_t k = p->first_k; k < p->end_k; k += ROWS_AT_A_TIME) {
         _Alignas(AG__LINE_BYTES) float values[ROWS_AT_A_TIME][AG__CHUNK_ROWS];
         size_t                         count = ag__min(ROWS_AT_A_TIME, p->end_k - k);
@@ -163,7 +170,7 @@ INLINE ag__left pack_left(bool paired, panels_fn into_panels, const ag__packing 
         else
             into_panels(p, true, rows, false, k, count);
     }
-    return (ag__left){p->to, sizeof(uint32_t), PANEL_ROWS, PANEL_ROWS * row_bytes, true};
+    return panels;
 }
 
 /* ---- The microkernel ---- */

@@ -95,6 +95,13 @@ INLINE vec vec_where_less(vec x, float bound, float value, vec otherwise) {
 
 #ifdef __AVX512BF16__
 #define VEC_HAS_PAIRS
+/* The pairs (a[i], b[i]) of one half of two vectors of bf16. */
+INLINE vec vec_zip_pairs(vec a, vec b, const bool is_high) {
+    const uvec firsts = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const uvec places = (firsts + (is_high ? LANES : 0)) * 0x10001 + (2 * LANES << 16);
+    return (vec)_mm512_permutex2var_epi16((__m512i)a, (__m512i)places, (__m512i)b);
+}
+
 /* c + a.low b.low + a.high b.high, for lanes that are pairs of bf16 */
 INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
 #ifdef VEC_HAS_FMA_IN_PLACE

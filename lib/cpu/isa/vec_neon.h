@@ -88,6 +88,12 @@ INLINE ivec vec_dot_quads(const uint32_t *a, size_t index, ivec b, ivec c) {
 #endif
 
 #ifdef VEC_HAS_PAIRS
+/* The pairs (a[i], b[i]) of one half of two vectors of bf16. */
+INLINE vec vec_zip_pairs(vec a, vec b, const bool is_high) {
+    return (vec)(is_high ? vzip2q_u16((uint16x8_t)a, (uint16x8_t)b)
+                         : vzip1q_u16((uint16x8_t)a, (uint16x8_t)b));
+}
+
 /* c + a.low b.low + a.high b.high, for lanes that are pairs of bf16 */
 INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
     return (vec)vbfdotq_f32((float32x4_t)c, vreinterpretq_bf16_f32((float32x4_t)a),

@@ -35,7 +35,7 @@ ISAS = {
     ),
 }
 FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-ffp-contract=off", f"-I{ROOT}/include", f"-I{ROOT}/lib"]
-TILE = re.compile(r"^(gemm_\w+_tile|strips_multiply):(.*?)^\t\.size", re.M | re.S)
+TILE = re.compile(r"^(gemm_\w+_tile|strips_\w+_multiply):(.*?)^\t\.size", re.M | re.S)
 PRODUCT = re.compile(r"\t(vfmadd|vpmadd|vpdpbusd|vdpbf16|fmla|sdot|bfdot)")
 SPILL = re.compile(r"\tv(?!broadcast).*\(%r[sb]p\)|\t(st|ld)u?[rp]\tq.*\[(sp|x29)")
 # For one product. An integer tile also scales its sums, and x86 adds them apart.

@@ -3,9 +3,20 @@
 #include "inference.h"
 
 #include <string.h>
+#include <strings.h>
 
 static bool is_quantized(const ag_export_options *options) {
     return options->dtype[0] == 'q';
+}
+
+/* The name does not choose the format, since scripts count on the default. */
+static const char *default_format(const char *out, const ag_export_options *options) {
+    if (is_quantized(options)) return "gguf";
+    const char *dot = strrchr(out, '.');
+    if (dot && strcasecmp(dot, ".gguf") == 0)
+        cli_log(NULL, "--out is named like a GGUF file, but this writes a folder for transformers: for a "
+                      "file, add --format gguf");
+    return "transformers";
 }
 
 static void report(const char *out, const ag_export_options *options, bool as_json) {
@@ -67,7 +78,7 @@ int cli_export(const cli_call *call) {
     };
     int exit_status;
     if (!cli_parse(call, flags, CLI_COUNT(flags), &exit_status)) return exit_status;
-    if (!options.format) options.format = is_quantized(&options) ? "gguf" : "transformers";
+    if (!options.format) options.format = default_format(out, &options);
     /* Merged into a base that is in 4 bits already, most of an adapter would round away again. */
     if (!inference.source.quantize && strcmp(options.dtype, "q4_0") == 0) inference.source.quantize = "none";
     if (!inference.device_options.name && !inference.device_options.precision) {

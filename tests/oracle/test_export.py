@@ -78,6 +78,14 @@ def test_other_files_stay_and_nothing_else_is_added(anegrad, base, tmp_path):
     assert set(files_of(tmp_path)) == {*files_of(base), "notes.txt"}
 
 
+def test_a_folder_named_like_a_gguf_file_gets_a_hint(anegrad, base, tmp_path):
+    flags = ["export", "--model", base, "--out"]
+    assert "--format gguf" in anegrad(*flags, tmp_path / "a.gguf").stderr
+    assert (tmp_path / "a.gguf/config.json").is_file()
+    assert "--format gguf" not in anegrad(*flags, tmp_path / "b.gguf", "--format", "transformers").stderr
+    assert "--format gguf" not in anegrad(*flags, tmp_path / "c").stderr
+
+
 def test_an_input_is_refused_as_the_output_through_a_link(anegrad, base, adapter, tmp_path):
     before = files_of(adapter)
     (tmp_path / "link").symlink_to(adapter)

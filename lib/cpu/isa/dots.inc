@@ -17,7 +17,7 @@ INLINE void store_dots(ag__rows c, ag__rows addend, size_t row, size_t col, cons
     }
 }
 
-enum { STREAM_AHEAD_BYTES = 512 };
+enum { STREAM_AHEAD_BYTES = 1024 };
 
 /* It may be past the last row, which then stands in for it. */
 INLINE size_t row_of_band(const ag__dots *d, size_t band, size_t stream) {
@@ -34,7 +34,7 @@ INLINE void prefetch_streams(const char *const *rows, const size_t n_rows, size_
     if (*n_fetched >= n_bytes) return;
     UNROLL
     for (size_t i = 0; i < n_rows; i++)
-        __builtin_prefetch(rows[i] + *n_fetched + STREAM_AHEAD_BYTES, 0, 2);
+        __builtin_prefetch(rows[i] + *n_fetched + STREAM_AHEAD_BYTES);
     *n_fetched += AG__LINE_BYTES;
 }
 
@@ -96,7 +96,26 @@ INLINE void dot_columns(const ag__dots *d, ag__dtype dtype, size_t band, size_t 
         dot_tile(d, dtype, band, stream, col, n_cols);
 }
 
+/* One column, against as many neighbouring rows as the bands have. The sums are those of dot_tile. */
+INLINE void dot_in_one_stream(const ag__dots *d, ag__dtype dtype) {
+    enum { AHEAD_BYTES = 4096 };
+    const ag__rows weights = typed(d->a.rows, dtype);
+    const size_t   end     = ag__min(d->end_band * AG__DOT_STREAMS, d->m);
+    for (size_t row = d->first_band * AG__DOT_STREAMS; row < end; row++) {
+        vec sums = {0};
+        EACH_VECTOR(d->k, {
+            __builtin_prefetch(ag__element(weights, row, at) + AHEAD_BYTES);
+            sums = vec_fma(vec_read(weights, row, at, n), vec_get((const float *)d->b + at, LANES), sums);
+        });
+        store_dots(d->c, d->addend, row, 0, 1, &(float){vec_sum(sums)});
+    }
+}
+
 INLINE void dots_of(const ag__dots *d, ag__dtype dtype) {
+    if (VEC_BYTES == 64 && d->n == 1) { /* a Zen 5 reads one stream a tenth faster than several */
+        dot_in_one_stream(d, dtype);
+        return;
+    }
     for (size_t band = d->first_band; band < d->end_band; band++) {
         size_t col = 0;
         for (; col + DOT_COLS <= d->n; col += DOT_COLS)

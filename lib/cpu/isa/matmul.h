@@ -59,8 +59,8 @@ struct ag__gemm_isa {
 
 /* ---- The same for a few columns, as dot products. A is not transposed, and is read where it lies. ---- */
 
-/* Memory sets the speed, and a core gets half as much again from several distant streams as from one. So A's
- * rows are cut into equal runs that are read side by side. A band is one row of each run. */
+/* Memory sets the speed, and a Zen 3 core gets half as much again from several distant streams as from one.
+ * So A's rows are cut into equal runs that are read side by side. A band is one row of each run. */
 enum { AG__DOT_STREAMS = 8 };
 
 static inline size_t ag__count_bands(size_t m) {

@@ -1,5 +1,7 @@
 #include "bench/simulation.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 
 /* The thread's own time, which other processes do not lengthen. */
@@ -28,9 +30,22 @@ static simulation_part *part_named(simulation *self, const char *name) {
     return &self->parts[self->n_parts - 1];
 }
 
+static const char SERIAL[] = "serial";
+
+static void add_round(simulation *self, simulation_round now) {
+    bool              is_new = self->next_round == self->rounds.count;
+    simulation_round *best   = is_new ? AG__PUSH(&self->rounds) : &self->rounds.items[self->next_round];
+    if (!best || (!is_new && strcmp(best->name, now.name) != 0)) {
+        fputs(best ? "the steps differ in their rounds\n" : "out of memory\n", stderr);
+        exit(1);
+    }
+    if (is_new || now.elapsed < best->elapsed) *best = now;
+    self->next_round++;
+}
+
 static void add_serial_time(simulation *self) {
-    self->parts[0].work += lap(self);
-    self->parts[0].elapsed = self->parts[0].work;
+    double seconds = lap(self);
+    add_round(self, (simulation_round){SERIAL, seconds, seconds});
 }
 
 typedef struct share {
@@ -49,30 +64,29 @@ static size_t claim(share *shares, size_t n_threads, size_t thread) {
 static void run_round(void *user, size_t n_tasks, ag__task_fn run, const void *context) {
     simulation *self = user;
     add_serial_time(self);
-    simulation_part *part      = part_named(self, self->cpu->running_op ? self->cpu->running_op : "update");
+    simulation_round round     = {.name = self->cpu->running_op ? self->cpu->running_op : "update"};
     size_t           n_threads = n_tasks > 1 ? self->cpu->n_threads : 1;
     share            shares[SIMULATION_MAX_THREADS] = {{0}};
     for (size_t i = 0; i < n_threads; i++)
         shares[i] =
             (share){ag__ceil_div(n_tasks * i, n_threads), ag__ceil_div(n_tasks * (i + 1), n_threads), 0};
-    double end = 0;
     for (size_t done = 0; done < n_tasks; done++) {
         size_t thread = 0;
         for (size_t i = 1; i < n_threads; i++)
             if (shares[i].clock < shares[thread].clock) thread = i;
         run(context, claim(shares, n_threads, thread), thread);
         double seconds = lap(self);
-        part->work += seconds;
+        round.work += seconds;
         shares[thread].clock += seconds;
-        if (shares[thread].clock > end) end = shares[thread].clock;
+        if (shares[thread].clock > round.elapsed) round.elapsed = shares[thread].clock;
     }
-    part->elapsed += end + (n_threads > 1 ? simulation_barrier_seconds(n_threads) : 0);
-    part->n_rounds++;
+    if (n_threads > 1) round.elapsed += simulation_barrier_seconds(n_threads);
+    add_round(self, round);
 }
 
-void simulation_start(simulation *self, const ag__cpu *cpu) {
+void simulation_create(simulation *self, const ag__cpu *cpu) {
     enum { N_READINGS = 1000 };
-    *self        = (simulation){.cpu = cpu, .n_parts = 1, .parts = {{.name = "serial"}}};
+    *self        = (simulation){.cpu = cpu};
     double first = read_clock();
     for (int i = 0; i < N_READINGS; i++)
         self->last_reading = read_clock();
@@ -80,10 +94,25 @@ void simulation_start(simulation *self, const ag__cpu *cpu) {
     ag__pool_hand_over(cpu->pool, run_round, self);
 }
 
-double simulation_stop(simulation *self) {
+void simulation_start(simulation *self) {
+    self->next_round   = 0;
+    self->last_reading = read_clock();
+}
+
+void simulation_stop(simulation *self) {
     add_serial_time(self);
+}
+
+double simulation_finish(simulation *self) {
     double seconds = 0;
-    for (size_t i = 0; i < self->n_parts; i++)
-        seconds += self->parts[i].elapsed;
+    for (size_t i = 0; i < self->rounds.count; i++) {
+        const simulation_round *round = &self->rounds.items[i];
+        simulation_part        *part  = part_named(self, round->name);
+        part->n_rounds += round->name != SERIAL;
+        part->work += round->work;
+        part->elapsed += round->elapsed;
+        seconds += round->elapsed;
+    }
+    free(self->rounds.items);
     return seconds;
 }

@@ -2,7 +2,7 @@
  * usage: bench_step [--simulate] CONFIG_OR_FOLDER BATCH SEQ STEPS PRECISION [LORA_RANK [THREADS]]
  *
  * With --simulate it prints an object for each of 1, 8, 16 and 32 simulated threads, or for 1 and THREADS:
- * see simulation.h. Each is the fastest of its steps. The first step also sets up, so ask for at least 2. */
+ * see simulation.h. */
 #include "bench/bench.h"
 #include "bench/simulation.h"
 
@@ -68,14 +68,15 @@ static void measure(const job *j) {
 /* Returns the seconds of a step. `alone` is those of one thread, or 0 if this is that. */
 static double simulate(const job *j, size_t n_threads, double alone) {
     run        r = open_run(j, n_threads);
-    simulation now, best = {0};
-    double     least = INFINITY;
+    simulation best;
+    bench_check(ag_trainer_step(r.trainer, j->batch, r.tokens, r.tokens + 1, NULL)); /* which sets up */
+    simulation_create(&best, r.device->host);
     for (size_t step = 0; step < j->n_steps; step++) {
-        simulation_start(&now, r.device->host);
+        simulation_start(&best);
         bench_check(ag_trainer_step(r.trainer, j->batch, r.tokens, r.tokens + 1, NULL));
-        double seconds = simulation_stop(&now);
-        if (seconds < least) best = now, least = seconds;
+        simulation_stop(&best);
     }
+    double least = simulation_finish(&best);
     printf("{\"simulation\": true, \"threads\": %zu, \"ms_per_step\": %.2f, \"speedup\": %.2f, "
            "\"assumed_barrier_us\": %.1f, \"ops\": {",
            n_threads, 1e3 * least, alone > 0 ? alone / least : 1,

@@ -186,6 +186,24 @@ static size_t choose_sweep(const ag__cpu *cpu, const gemm_step *p) {
     return p->gemm->dtype != AG__I32 && n_cols < p->cols_per_task ? n_cols : 0;
 }
 
+static size_t block_cols(size_t n, size_t n_blocks) {
+    return ag__round_up(ag__ceil_div(n, n_blocks), COLUMN_MULTIPLE);
+}
+
+/* Tasks go in waves, one for each thread, and the last wave may leave most of them idle. Finds the number of
+ * blocks from `least` to twice that with the shortest time, counted in columns. */
+static size_t fill_waves(const gemm_step *p, size_t least, size_t n_chunks, size_t n_threads) {
+    const size_t n          = p->shape.n,
+                 chunk_cost = p->shape.a_transposed ? 32 : 8; /* of reading it, or packing it */
+    size_t best = least, shortest = SIZE_MAX;
+    for (size_t n_blocks = least; n_blocks <= 2 * least; n_blocks++) {
+        size_t cols = block_cols(n, n_blocks), n_tasks = n_chunks * ag__ceil_div(n, cols);
+        size_t time = ag__ceil_div(n_tasks, n_threads) * (cols + chunk_cost);
+        if (time < shortest) best = n_blocks, shortest = time;
+    }
+    return best;
+}
+
 /* Blocks are as wide as the cache allows, and narrower where there would be too few tasks. Threads that have
  * their own columns have equal work, and one packing then serves all projections of an input, thin ones too.
  */
@@ -196,11 +214,12 @@ static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) 
                               p->gemm->tile_cols);
     size_t n_blocks = ag__ceil_div(n, widest), n_chunks = n_matrices * ag__ceil_div(m, AG__CHUNK_ROWS);
     size_t parts = n_matrices == 1 ? ag__column_parts(c, n) : 1;
-    if (parts < n_threads)
+    if (parts < n_threads) {
         n_blocks = ag__max(n_blocks, ag__min(ag__ceil_div(TASKS_PER_THREAD * n_threads, n_chunks),
                                              n / (2 * p->gemm->tile_cols)));
-    n_blocks         = ag__round_up(n_blocks, parts);
-    p->cols_per_task = ag__round_up(ag__ceil_div(n, n_blocks), COLUMN_MULTIPLE);
+        n_blocks = fill_waves(p, n_blocks, n_chunks, n_threads);
+    }
+    p->cols_per_task = block_cols(n, ag__round_up(n_blocks, parts));
     p->n_col_tasks   = ag__ceil_div(n, p->cols_per_task);
     p->block_bytes   = p->gemm->packed_bytes(p->depth, p->cols_per_task);
     p->sweep_cols    = choose_sweep(c->cpu, p);

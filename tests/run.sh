@@ -199,7 +199,8 @@ stage_fuzz() {
 
 stage_tsan() {
     build_sanitized "$ANEGRAD_BUILD-tsan" -DANEGRAD_SANITIZE=thread
-    run_ctest "$ANEGRAD_BUILD-tsan" --label-exclude 'fuzz|no_tsan'
+    # OpenBLAS is not instrumented, so the sanitizer would not see its own threads wait for each other.
+    OPENBLAS_NUM_THREADS=1 run_ctest "$ANEGRAD_BUILD-tsan" --label-exclude 'fuzz|no_tsan'
 }
 
 stage_package() {

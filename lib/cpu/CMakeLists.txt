@@ -35,13 +35,16 @@ target_sources(anegrad_objects PRIVATE
 # The inner loops keep their sums in registers only when optimised, so they are, in any build type.
 function(anegrad_add_isa name)
   target_sources(anegrad_objects PRIVATE isa/${name}.c)
+  if(name IN_LIST ANEGRAD_UNINSTRUMENTED_ISAS)
+    list(APPEND ARGN -fno-sanitize=all)
+  endif()
   set_source_files_properties(isa/${name}.c TARGET_DIRECTORY anegrad_objects PROPERTIES
                               COMPILE_OPTIONS "-O2;${ARGN};${ANEGRAD_UNROLLED_FLAGS}")
 endfunction()
 
 anegrad_add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  set(avx512_flags -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl ${ANEGRAD_AVX512_UNROLLED_FLAGS})
+  set(avx512_flags -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   anegrad_add_isa(avx2 -mavx2 -mfma -mf16c)
   anegrad_add_isa(avx512 ${avx512_flags})
   anegrad_add_isa(avx512bf16 ${avx512_flags} -mavx512bf16 -mavx512vnni)

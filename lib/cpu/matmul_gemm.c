@@ -212,8 +212,9 @@ static void choose_grid(const ag__compiler *c, gemm_step *p, size_t n_matrices) 
                  budget = block_budget(c->cpu, p);
     size_t widest   = ag__max(budget / column_bytes(p->gemm, p->depth) / COLUMN_MULTIPLE * COLUMN_MULTIPLE,
                               p->gemm->tile_cols);
-    size_t n_blocks = ag__ceil_div(n, widest), n_chunks = n_matrices * ag__ceil_div(m, AG__CHUNK_ROWS);
-    size_t parts = n_matrices == 1 ? ag__column_parts(c, n) : 1;
+    size_t n_blocks = ag__ceil_div(n, widest),
+           n_chunks = ag__max(n_matrices * ag__ceil_div(m, AG__CHUNK_ROWS), 1);
+    size_t parts    = n_matrices == 1 ? ag__column_parts(c, n) : 1;
     if (parts < n_threads) {
         n_blocks = ag__max(n_blocks, ag__min(ag__ceil_div(TASKS_PER_THREAD * n_threads, n_chunks),
                                              n / (2 * p->gemm->tile_cols)));

@@ -197,7 +197,7 @@ static void top_k_and_top_p_keep_exactly_the_likeliest_of_many(void **state) {
     enum { N = 1009, HEAD = 20, STRIDE = 389, DRAWS = 600 };
     static float logits[N];
     for (size_t rank = 0; rank < N; rank++)
-        logits[rank * STRIDE % N] = (rank < HEAD ? 0 : -8) - 1e-4f * (float)rank;
+        logits[rank * STRIDE % N] = (rank < HEAD ? 0.0f : -8.0f) - 1e-4f * (float)rank;
     /* The tail weighs 0.32, so 0.6 of the total is reached by 13 of the head. */
     static const struct {
         size_t top_k, n_kept;

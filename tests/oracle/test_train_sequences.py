@@ -42,7 +42,9 @@ def disk(tmp_path):
 
 
 def weights_of(folder):
-    """None unless a reader would take the folder for a model."""
+    """None unless a reader would take the folder for a model, and find that one."""
+    if (folder / ".anegrad-saved").exists():  # a killed save that the next reader will move into place
+        return None
     for config, weights in (("config", "model"), ("adapter_config", "adapter_model")):
         if (folder / f"{config}.json").exists() and (folder / f"{weights}.safetensors").exists():
             return (folder / f"{weights}.safetensors").read_bytes()

@@ -1,5 +1,6 @@
 /* Linear layers against sums in double: weights in every block format, sizes on both sides of each way to
  * multiply, and up to 32 threads. */
+#include "base/blas.h"
 #include "base/random.h"
 #include "conformance/compare.h"
 #include "cpu/cpu.h"
@@ -241,9 +242,10 @@ static void a_long_sum_is_finished_once(void **state) {
             expect_close(func->outputs.items[which].name, actual, expected, COUNT, AG__F32,
                          (tolerance){is_rounded ? 0x1p-8 : 2e-5, .cancels = true});
         }
-        /* On a Mac the fp32 product goes to the BLAS, which counts no squares. */
+        /* On a Mac, and in accelerate.sh, the fp32 product goes to the BLAS, which counts no squares. */
+        bool is_blas = mode == AG__CPU_EXACT && (AG__HAS_ACCELERATE || getenv("ANEGRAD_AS_ACCELERATE"));
         ag__squares counted = ag__cpu_squares(kernel, 1);
-        REQUIRE(counted.is_known ? fabs(counted.sum / squares - 1) < 1e-5 : mode == AG__CPU_EXACT);
+        REQUIRE(is_blas ? !counted.is_known : fabs(counted.sum / squares - 1) < 1e-5);
         ag__cpu_kernel_destroy(kernel);
     }
     ag__func_destroy(func);

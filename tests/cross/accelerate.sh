@@ -10,6 +10,6 @@ mkdir -p "$folder/Accelerate"
 cp -p "$ANEGRAD_ROOT/tests/cross/Accelerate.h" "$folder/Accelerate"
 for file in cpu/lower_matmul.c cpu/matmul_blas.c; do recompile "$folder" "$file" -DAG__USE_ACCELERATE "-I$folder"; done
 relink "$folder"
-quietly "$folder/test_matmul"
+ANEGRAD_AS_ACCELERATE=1 quietly "$folder/test_matmul"
 quietly "$folder/test_conformance"
 say "The results are right with the BLAS in Accelerate's place."

@@ -69,8 +69,9 @@ void ag__attention_lay_out(ag__attention *a, bool is_backward) {
     at->k_packed = take(&at->end, ag__gemm_packed_bytes(a->gemm, d, n_keys));
     at->scores   = take(&at->end, n_keys * BLOCK * sizeof(float));
     at->p        = is_fp32(a) ? at->scores : take(&at->end, n_keys * BLOCK * element_bytes);
-    at->right =
-        take(&at->end, ag__gemm_packed_bytes(a->gemm, is_fp32(a) ? d : ag__max(2 * STEPS_IN_L1, d), BLOCK));
+    at->right    = take(
+           &at->end,
+           ag__gemm_packed_bytes(a->gemm, is_fp32(a) ? d : ag__max(STEPS_IN_L1 * a->gemm->depth, d), BLOCK));
     at->v = at->v_packed = take(&at->end, d * a->key_pitch_bytes);
     at->partial          = take(&at->end, d * BLOCK * sizeof(float));
     at->runs             = take(&at->end, n_keys / AG__KEY_BLOCK * sizeof(ag__key_run));

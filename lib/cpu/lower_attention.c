@@ -163,9 +163,10 @@ static void lower_backward(ag__compiler *c, const ag__op *op, ag__attention a, a
 /* ---- The op ---- */
 
 static ag__attention attention_of(const ag__compiler *c, const ag__op *op, ag__id id) {
-    ag__shape     q = ag__shape_of(c->func, op->operands[0]), k = ag__shape_of(c->func, op->operands[1]);
-    ag__attention a = {ag__gemm_of(c), id, .n_heads = op->attrs.heads, .group = q.dim[1] / k.dim[1]};
-    a.gemm          = a.gemm->dtype == AG__F32 ? c->cpu->isa->strips_f32 : c->cpu->isa->strips_bf16;
+    ag__shape q = ag__shape_of(c->func, op->operands[0]), k = ag__shape_of(c->func, op->operands[1]);
+    const ag__gemm_isa *strips =
+        ag__gemm_of(c)->dtype == AG__F32 ? c->cpu->isa->strips_f32 : c->cpu->isa->strips_bf16;
+    ag__attention a = {strips, id, .n_heads = op->attrs.heads, .group = q.dim[1] / k.dim[1]};
     a.n_key_heads   = a.n_heads / a.group;
     a.head_dim      = q.dim[1] / a.n_heads;
     a.seq           = q.dim[3] / op->attrs.batch;
